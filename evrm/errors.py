@@ -1,0 +1,13 @@
+"""The few exceptions that cross layers."""
+
+
+class EvrmError(Exception):
+    """An expected failure. Its text is one line: the cause, then the next step."""
+
+
+class EngineError(EvrmError):
+    """An engine or the kernel refused a call, or did not answer in time."""
+
+
+class GoneError(EvrmError):
+    """The instance or device no longer exists."""
