@@ -1,0 +1,1 @@
+"""Private engines for tests: each runs in a network namespace with no route out."""
