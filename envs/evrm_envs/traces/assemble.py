@@ -1,0 +1,128 @@
+"""Join the rows that files hold about an instance into one ordered, uniquely named trace."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from evrm_envs.traces.files import stem
+from evrm_envs.traces.trace import GAP_STEPS, RESOURCES, Floats, Trace, means_by_slot
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """What one file says about one instance, in the file's order."""
+
+    path: Path
+    format: str
+    name: str
+    named_by_file: bool
+    backend: str
+    time_s: Floats
+    series: dict[str, Floats]
+    notes: tuple[str, ...]
+
+
+def assemble(pieces: list[Piece], root: Path) -> list[Trace]:
+    groups = _group(pieces)
+    names = _unique_names([group[0] for group in groups], root)
+    return [_join(name, group) for name, group in zip(names, groups, strict=True)]
+
+
+def _group(pieces: list[Piece]) -> list[list[Piece]]:
+    """Recordings continue from file to file in a folder. So do plain files that follow on."""
+    namesakes = defaultdict(list)
+    for piece in pieces:
+        continues = piece.format in ("recording", "plain") and not piece.named_by_file
+        place = piece.path.parent if continues else piece.path
+        namesakes[place, piece.format, piece.name, piece.backend].append(piece)
+    groups: list[list[Piece]] = []
+    for group in namesakes.values():
+        spans = sorted((piece.time_s.min(), piece.time_s.max()) for piece in group)
+        overlap = any(later[0] < earlier[1] for earlier, later in pairwise(spans))
+        if overlap and group[0].format != "recording":
+            groups += ([piece] for piece in group)
+        else:
+            groups.append(group)
+    return groups
+
+
+def _unique_names(pieces: list[Piece], root: Path) -> list[str]:
+    """Each instance's own name, led by as much of its origin as tells it from its namesakes."""
+
+    def spellings(piece: Piece) -> list[str]:
+        folder = piece.path.parent.relative_to(root)
+        file = "" if piece.named_by_file or piece.format == "recording" else stem(piece.path)
+        origins = (
+            Path(),
+            Path(piece.backend),
+            folder / file,
+            folder / piece.path.name / piece.backend,
+        )
+        return [f"{o.as_posix()}/{piece.name}" if o.parts else piece.name for o in origins]
+
+    choices = [spellings(piece) for piece in pieces]
+    names = [choice[0] for choice in choices]
+    for level in range(1, 4):
+        uses = Counter(names)
+        names = [c[level] if uses[n] > 1 else n for n, c in zip(names, choices, strict=True)]
+    return names
+
+
+def _join(name: str, pieces: list[Piece]) -> Trace:
+    notes = list(dict.fromkeys(note for piece in pieces for note in piece.notes))
+    if len(pieces) > 1:
+        notes.append(f"joined from {len(pieces)} files")
+    if any((np.diff(piece.time_s) < 0).any() for piece in pieces):
+        notes.append("rows were out of order, and were sorted by time")
+    time_s, slot = np.unique(np.concatenate([p.time_s for p in pieces]), return_inverse=True)
+    if repeats := slot.size - time_s.size:
+        notes.append(f"rows that repeat a time were averaged ({repeats} of {slot.size})")
+
+    series = {}
+    for key in dict.fromkeys(key for piece in pieces for key in piece.series):
+        parts = [p.series.get(key, np.full(p.time_s.size, np.nan)) for p in pieces]
+        values = means_by_slot(slot, np.concatenate(parts), time_s.size)
+        if key.endswith("_total"):
+            values = _rates(time_s, values, notes)
+        if np.isnan(values).all():
+            if key in RESOURCES and pieces[0].format != "recording":
+                notes.append(f"{key} has no known value, and is left out")
+        else:
+            series[key.removesuffix("_total")] = values
+
+    steps_s = np.diff(time_s)
+    step_s = _typical_step_s(steps_s)
+    if gaps := np.count_nonzero(steps_s > GAP_STEPS * step_s):
+        notes.append(f"gaps in time: {gaps}, the longest {steps_s.max():.0f} s")
+    return Trace(
+        name=name,
+        format=pieces[0].format,
+        time_s=time_s,
+        usage={key: series[key] for key in RESOURCES if key in series},
+        step_s=step_s,
+        notes=tuple(dict.fromkeys(notes)),
+        pressure={
+            key: series[f"{key}_pressure"] for key in RESOURCES if f"{key}_pressure" in series
+        },
+    )
+
+
+def _typical_step_s(steps_s: Floats) -> float:
+    """The median step without the clock's jitter, so that 59.998 s is a minute."""
+    if not steps_s.size:
+        return 1.0
+    median_s = float(np.quantile(steps_s, 0.5, method="lower"))
+    whole_s = float(round(median_s))
+    return whole_s if abs(whole_s - median_s) < median_s / 100 else float(f"{median_s:.4g}")
+
+
+def _rates(time_s: Floats, totals: Floats, notes: list[str]) -> Floats:
+    """Growth a second since the sample before. The first sample has none."""
+    rates = np.append(np.nan, np.diff(totals) / np.diff(time_s))
+    if (reset := rates < 0).any():
+        notes.append("a network counter went back, as after a restart: that rate is unknown")
+        rates[reset] = np.nan
+    return rates

@@ -1,0 +1,150 @@
+"""Find trace files and turn their bytes into text."""
+
+import codecs
+import gzip
+import os
+import re
+import zlib
+from pathlib import Path
+
+from evrm.errors import EvrmError
+
+MAX_FILE_BYTES = 256 * 2**20
+MAX_TOTAL_BYTES = 2 * 2**30
+
+_SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|citation)\b", re.I)
+_GZIP_MAGIC = b"\x1f\x8b"
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",
+    b"PAR1": "a Parquet file: export it as CSV",
+    b"\xfd7zXZ": "compressed with xz: unpack it, or use gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it, or use gzip",
+    b"BZh9": "compressed with bzip2: unpack it, or use gzip",
+}
+# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class NotATraceError(EvrmError):
+    """The file holds no samples in a known format. In a folder it is skipped, with a warning."""
+
+
+def stem(path: Path) -> str:
+    """The file's name without `.csv`, `.csv.gz` and the like."""
+    plain = _without_gz(path)
+    return plain.stem if plain.suffix.lower() in _SUFFIXES else plain.name
+
+
+def _without_gz(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def find_files(folder: Path) -> list[Path]:
+    """The tables under a folder, with `2.csv` before `10.csv`. Links are followed once."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    found: list[Path] = []
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += (Path(parent, name) for name in names if _looks_like_table(Path(parent, name)))
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), str(path)))
+
+
+def _looks_like_table(path: Path) -> bool:
+    suffix = _without_gz(path).suffix.lower()
+    if path.name.startswith((".", "~$")) or (suffix == ".txt" and _PAPERWORK.match(path.name)):
+        return False
+    return suffix in _SUFFIXES and path.is_file()
+
+
+def stated_size(path: Path) -> int:
+    """The unpacked size that the file admits to, without reading it. Gzip can understate it."""
+    if not path.is_file():
+        return 0
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if size < 18 or file.read(2) != _GZIP_MAGIC:
+            return size
+        file.seek(-4, os.SEEK_END)
+        unpacked = int.from_bytes(file.read(4), "little")
+    # A cut file ends in noise instead of a size; reading it will say so.
+    plausible = unpacked <= min(MAX_FILE_BYTES, 100 * size)
+    return max(size, unpacked) if plausible else size
+
+
+def check_sizes(path: Path, file_bytes: int, total_bytes: int) -> None:
+    if file_bytes > MAX_FILE_BYTES:
+        raise EvrmError(
+            f"{path} is over the limit of {MAX_FILE_BYTES / 2**20:g} MiB a file, unpacked: "
+            "split it into several files in one folder."
+        )
+    if total_bytes > MAX_TOTAL_BYTES:
+        raise EvrmError(
+            f"{path} takes the traces over the limit of {MAX_TOTAL_BYTES / 2**30:g} GiB in all, "
+            "unpacked: read a folder with fewer files."
+        )
+
+
+def read_bytes(path: Path) -> bytes:
+    """The unpacked content, cut off one byte past the limit."""
+    with path.open("rb") as file:
+        if not file.peek(2).startswith(_GZIP_MAGIC):
+            return file.read(MAX_FILE_BYTES + 1)
+        try:
+            return gzip.GzipFile(fileobj=file).read(MAX_FILE_BYTES + 1)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            # A crash while compressing leaves half an archive beside the whole original.
+            has_twin = _without_gz(path) != path and _without_gz(path).exists()
+            kind = NotATraceError if has_twin else EvrmError
+            raise kind(f"{path} is a damaged or cut gzip file: copy it again.") from error
+
+
+def decode(path: Path, data: bytes) -> tuple[str, list[str]]:
+    """Text with LF line ends, and notes on what was assumed."""
+    for magic, advice in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise NotATraceError(f"{path} is {advice}.")
+    if data[257:263] in (b"ustar\0", b"ustar "):
+        raise NotATraceError(f"{path} is a tar archive: unpack it and give the folder.")
+    notes = []
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if error.end == len(data) and error.reason.startswith(("unexpected end", "truncated")):
+            text = data.decode(encoding, errors="replace")
+        elif encoding == "utf-8":
+            text = data.decode("cp1252", errors="replace")
+            notes.append("not UTF-8, so read as Windows-1252; save as UTF-8 if names look wrong")
+        else:
+            raise EvrmError(f"{path} is not valid {encoding}: save it as UTF-8.") from error
+    # NULs pad fixed-width exports, and files that a power cut left half written.
+    text = text.replace("\0", "").replace("\ufeff", "")
+    return text.replace("\r\n", "\n").replace("\r", "\n"), notes
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:200:2], data[1:200:2]
+    if odd.count(0) > len(odd) / 2 > even.count(0):
+        return "utf-16-le"
+    if even.count(0) > len(even) / 2 > odd.count(0):
+        return "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,90 @@
+"""One instance's use of resources over time."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evrm.errors import EvrmError
+
+Floats = NDArray[np.float64]
+
+RESOURCES = ("cpu", "memory", "net_in", "net_out")
+MAX_GRID_POINTS = 50_000_000
+# Sampling jitters, so only a pause of more than this many typical steps counts as a gap.
+GAP_STEPS = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """What one instance used. NaN means unknown; it never stands for zero."""
+
+    name: str
+    format: str
+    time_s: Floats
+    """Strictly rising. Unix time where the file gave dates."""
+    usage: dict[str, Floats]
+    """Cores, bytes or bytes a second, for the resources that have a known value."""
+    step_s: float
+    """The median distance between samples."""
+    notes: tuple[str, ...] = ()
+    """What the reader assumed, merged or dropped."""
+    pressure: dict[str, Floats] = field(default_factory=dict)
+    """0 to 1 per resource, where it was recorded: how hard the limit held the instance back."""
+
+    def on_grid(self, step_s: float | None = None, *, fill_s: float = 0.0) -> "Trace":
+        """The same trace at `time_s[0] + k * step_s`, by default at its own typical step.
+
+        Samples that share a step are averaged, except memory, which keeps its peak. On a finer
+        grid a sample holds until the next. Gaps are NaN, but for their first `fill_s` seconds,
+        which repeat the last known value.
+        """
+        step_s = self.step_s if step_s is None else step_s
+        if not 0 < step_s < np.inf:
+            raise EvrmError(f"A grid step must be a positive number of seconds, not {step_s}.")
+        since_s = self.time_s - self.time_s[0]
+        position = (since_s + min(step_s, self.step_s) / 2) / step_s
+        if position[-1] >= MAX_GRID_POINTS:
+            raise EvrmError(
+                f"{self.name} spans {since_s[-1]:g} s, over {MAX_GRID_POINTS:,} steps of "
+                f"{step_s:g} s: use a longer step, or remove stray times from the trace."
+            )
+        slot = position.astype(np.intp)
+        size = int(slot[-1]) + 1
+        steps = np.arange(size)
+        latest = np.searchsorted(slot, steps, side="right") - 1
+        gap_follows = np.append(np.diff(since_s) > GAP_STEPS * self.step_s, False)
+        beyond_sample = steps * step_s - since_s[latest] >= self.step_s / 2
+        empty = slot[latest] != steps
+        in_gap = empty & gap_follows[latest] & beyond_sample
+
+        def regrid(values: Floats, *, peak: bool = False) -> Floats:
+            grid = _peaks(slot, values, size) if peak else means_by_slot(slot, values, size)
+            grid[empty] = values[latest[empty]]
+            grid[in_gap] = np.nan
+            last_known = np.maximum.accumulate(np.where(np.isnan(grid), 0, steps))
+            return np.where((steps - last_known) * step_s <= fill_s, grid[last_known], np.nan)
+
+        return replace(
+            self,
+            time_s=self.time_s[0] + steps * float(step_s),
+            step_s=float(step_s),
+            usage={key: regrid(v, peak=key == "memory") for key, v in self.usage.items()},
+            pressure={key: regrid(v) for key, v in self.pressure.items()},
+        )
+
+
+def means_by_slot(slot: NDArray[np.intp], values: Floats, size: int) -> Floats:
+    """The mean of the known values in each slot, and NaN for a slot with none."""
+    known = ~np.isnan(values)
+    counts = np.bincount(slot[known], minlength=size)
+    sums = np.bincount(slot[known], weights=values[known], minlength=size)
+    means = np.full(size, np.nan)
+    np.divide(sums, counts, out=means, where=counts > 0)
+    return means
+
+
+def _peaks(slot: NDArray[np.intp], values: Floats, size: int) -> Floats:
+    peaks = np.full(size, np.nan)
+    np.fmax.at(peaks, slot, values)
+    return peaks
