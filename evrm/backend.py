@@ -1,0 +1,183 @@
+"""What the loop asks of a backend: a monitor that reads and an executor that writes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from evrm.resources import STANDARD
+
+if TYPE_CHECKING:
+    from evrm.monitor.netdev import Port
+
+UNKNOWN = math.nan
+
+# An instance's limits in its engine's own terms: named knobs with JSON values (lists, not tuples).
+# Values that only make sense together, such as quota and period, are one knob.
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A running container, guest or pod container. A change is a new object with the same id."""
+
+    id: str  # never reused for another instance
+    name: str
+    labels: Mapping[str, str] = field(default_factory=dict)  # "evrm.enable" and so on; untrusted
+    started_at_s: float = 0.0  # Unix time, 0 if unknown; a new value means that it restarted
+    revision: int = 0  # a new value means that somebody may have changed its settings
+    on_hold: str | None = None  # why nothing may be changed just now: paused, migrating
+    refusals: Mapping[int, str] = field(default_factory=dict)  # resource -> why it is left alone
+    minimums: Mapping[int, float] = field(default_factory=dict)  # resource -> the engine's floor
+    maximums: Mapping[int, float] = field(default_factory=dict)  # resource -> the engine's cap
+    balloon: bool = False  # its memory ceiling is its share
+    ports: "tuple[Port, ...]" = ()  # host-side devices that carry its traffic alone
+    group: str | None = None  # a second name for --manage and the config, such as its pod's
+    notes: tuple[str, ...] = ()  # shown in `evrm status`
+    details: Any = None  # whatever its own executor needs
+
+
+@dataclass(slots=True)
+class Sample:
+    """Counters and levels at one moment. What is not known is NaN, never zero."""
+
+    time_s: float  # monotonic, when the counters were taken
+    cpu_s: float = UNKNOWN
+    periods: float = UNKNOWN
+    throttled_periods: float = UNKNOWN
+    cpu_stall_s: float = UNKNOWN
+    memory_bytes: float = UNKNOWN  # the working set
+    resident_bytes: float = UNKNOWN  # what it occupies on the host; a guest's balloon size
+    memory_stall_s: float = UNKNOWN
+    oom_kills: float = UNKNOWN
+    net_in_bytes: float = UNKNOWN
+    net_out_bytes: float = UNKNOWN
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What some settings amount to, in base units; inf for no limit."""
+
+    cpu_cores: float = math.inf
+    memory_bytes: float = math.inf
+    reservation_bytes: float = 0.0
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one instance should have. A resource that is absent must be left alone."""
+
+    share: Mapping[int, float]
+    ceiling: Mapping[int, float]  # inf only for a container that has no memory limit
+    rank: int = STANDARD
+    weight: float = 1.0  # CPU weight as a multiple of the engine's default, class included
+    cpus: tuple[int, ...] | None = None  # pin to these; None for the owner's setting
+
+
+class Monitor(ABC):
+    """Called from the loop, so after construction no method may wait on an engine."""
+
+    fault: str | None = None  # a lasting fault, such as a lost connection, while it lasts
+    pinning = True  # whether this backend can pin instances to cores
+
+    @abstractmethod
+    def instances(self) -> Sequence[Instance]:
+        """Every running instance, opted in or not. While the engine is away, the last known."""
+
+    @abstractmethod
+    def sample(self, instance: Instance) -> Sample | None:
+        """The latest figures, or None. The same `time_s` again means that nothing is new yet."""
+
+    def glance(self, instance: Instance) -> Sample | None:
+        """CPU and memory figures for the guard, ten times a second; None if not cheap to get."""
+        return None
+
+    def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
+        """File descriptors, with their poll masks, that wake the guard for this instance."""
+        return {}
+
+    def release(self, instance: Instance) -> None:  # noqa: B027
+        """The loop will not sample this instance again: close what was kept open for it."""
+
+    def pool(self, managed_ids: frozenset[str]) -> Mapping[int, float] | None:
+        """The default pool, where the engine knows it better than the host's own figures."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Stop threads and close connections."""
+
+
+@dataclass
+class Entry:
+    """One instance in the journal."""
+
+    backend: str
+    endpoint: str
+    id: str
+    name: str
+    original: Settings  # the owner's
+    # Per knob, our last value and any being written. A value that is in neither here nor
+    # `original` was set by the owner, and becomes the original.
+    ours: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class Store(ABC):
+    """Where the owners' settings are kept. `put` returns once the entry would survive a crash."""
+
+    @abstractmethod
+    def get(self, backend: str, id: str) -> Entry | None: ...
+
+    @abstractmethod
+    def put(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def delete(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def entries(self) -> list[Entry]: ...
+
+
+class Executor(ABC):
+    """`read`, `write` and `way_back` run on worker threads, one call at a time per instance.
+
+    They have deadlines, and raise `GoneError` or `EngineError`. The rest are pure and quick.
+    The loop does the journalling, ordering, read-back and retrying.
+    """
+
+    endpoint: str = ""  # the engine's address, so that a restore asks the same engine
+    store: Store | None = None  # used instead of the journal on disk
+
+    @abstractmethod
+    def read(self, id: str, expected: Settings) -> Settings:
+        """The present settings. `expected` has our last writes, for knobs that move slowly."""
+
+    @abstractmethod
+    def limits(self, settings: Settings) -> Limits: ...
+
+    @abstractmethod
+    def plan(
+        self, instance: Instance, target: Target, original: Settings, now: Settings
+    ) -> Settings:
+        """The knobs to write, valued as `read` will give them back; none without a real change."""
+
+    @abstractmethod
+    def write(self, id: str, changes: Settings) -> None: ...
+
+    def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
+        """The knobs that restore the owner's settings safely, and a line for each left different."""
+        return {knob: value for knob, value in original.items() if now.get(knob) != value}, []
+
+    def reclaim(self, id: str, amount_bytes: int) -> None:  # noqa: B027
+        """Ask the kernel to take back idle memory, where it can do so without any risk."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop threads and close connections."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    monitor: Monitor
+    executor: Executor
+    shapes_network: bool = False  # its executor takes bandwidth targets itself, without tc

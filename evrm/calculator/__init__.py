@@ -1,0 +1,1 @@
+"""From readings to decisions. Pure: the daemon and the simulator run this same code."""

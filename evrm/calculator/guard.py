@@ -1,0 +1,48 @@
+"""The guard: between ticks it grows an instance in trouble, and does nothing else."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from evrm.calculator.decision import Decision, Refinement
+from evrm.calculator.memory import limit_needed, memory_floor
+from evrm.calculator.refine import refine
+from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask, total
+
+NEARLY = 0.9
+_THROTTLED = 0.25
+_GROWTH = 2.0
+
+
+def alarms(state: HostState, settings: Refinement) -> Mask:
+    """Who is throttled, under memory pressure, nearing a limit, or far over a share of a full pool.
+
+    `state` holds the readings of the last moments only.
+    """
+    usage = state.usage
+    full = total(np.fmax(usage, 0)) >= NEARLY * state.pool
+    outgrown = full & (usage > _GROWTH * state.share) & (usage > state.pool / state.headcount / 2)
+    alarm = COMPRESSIBLE & ((usage >= NEARLY * state.ceiling) | outgrown)
+    # A guest sits right at its floor when the pool is tight, so half the reserve may go first.
+    hard_need = memory_floor(state, settings) - settings.reserve_bytes / 2
+    need = np.where(state.hard_memory, hard_need, limit_needed(usage[MEMORY_ROW], state, settings))
+    alarm[MEMORY_ROW] = need > state.ceiling[MEMORY_ROW]
+    raised: Mask = (alarm | (state.pressure > _THROTTLED)) & state.managed & ~np.isnan(usage)
+    return raised
+
+
+def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
+    """Grow the alarmed, from spare capacity, then lower classes, then whoever has over a fair part.
+
+    The result passes through refinement, so bounds and the pool hold as in a tick.
+    """
+    rivals = np.zeros_like(state.share)
+    for rank in np.flatnonzero(np.bincount(state.rank.ravel())):
+        rivals += total((state.managed & (state.rank <= rank)) * 1.0) * (state.rank == rank)
+    fair: Array = state.pool / np.maximum(rivals, 1)
+    grown = np.maximum(_GROWTH * np.fmax(state.share, state.usage), fair)
+    grown = np.where(COMPRESSIBLE, grown, state.share * (1 + state.pressure / 4))
+    # A pool without an alarm is left exactly as it is.
+    in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
+    # With the ceiling as the peak, no raised memory limit is taken back.
+    return refine(np.where(alarm, grown, state.share), in_trouble, state.ceiling, settings)

@@ -1,0 +1,46 @@
+"""Ceilings for CPU and bandwidth."""
+
+import numpy as np
+
+from evrm.calculator.decision import Reason, Refinement, Trail
+from evrm.calculator.state import COMPRESSIBLE, KERNEL_LENDS, Array, HostState, Mask, total
+
+# An instance that does not need a higher ceiling gets one only when it is this much higher.
+_COARSE_STEP = 1.25
+_FINE_STEP = 1.02
+
+
+def compressible_ceilings(
+    share: Array, free: Mask, base: Array, maximum: Array, state: HostState, settings: Refinement
+) -> Trail:
+    """The ceilings after each step. Memory, and what is not `free` to change, stay as they are."""
+    changeable = free & COMPRESSIBLE
+    if settings.lend_spare:
+        reason, ceiling = Reason.LENT, _lent(share, base, maximum, state)
+    else:
+        reason, ceiling = Reason.FOLLOWS_SHARE, share
+    ceiling = np.where(state.grow_only, np.clip(state.ceiling, ceiling, maximum), ceiling)
+    ceiling = np.where(changeable, ceiling, state.ceiling)
+    trail = [(reason, ceiling)]
+    if state.starting.any():
+        trail.append((Reason.STARTING, np.where(changeable & state.starting, maximum, ceiling)))
+    return trail
+
+
+def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
+    """The share plus all that no instance of the same or a higher class has a claim on."""
+    claimed = np.zeros_like(share)
+    untouchable = np.minimum(share, np.maximum(base, state.minimum))
+    for rank in np.flatnonzero(np.bincount(state.rank.ravel())):
+        claims = total(np.where(state.rank <= rank, share, untouchable))
+        claimed += claims * (state.rank == rank)
+    target = np.minimum(share + np.maximum(state.pool - claimed, 0), maximum)
+
+    # A loan that goes unused is not called in: that would rewrite every idle instance whenever
+    # one neighbour gets busy, and throttle it when it wakes.
+    now = np.minimum(state.ceiling, maximum)
+    borrowing = state.usage > share
+    wanting = (state.pressure > 0) | (state.usage * _COARSE_STEP > now)
+    too_high = borrowing & (now > target * _FINE_STEP)
+    too_low = (now < share) | (now * np.where(wanting, _FINE_STEP, _COARSE_STEP) < target)
+    return np.where(KERNEL_LENDS, maximum, np.where(too_high | too_low, target, now))

@@ -1,0 +1,1 @@
+"""Settings from the file, flags and labels."""

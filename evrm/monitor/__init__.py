@@ -1,0 +1,1 @@
+"""Reading instances and the host."""
