@@ -102,7 +102,9 @@ def check_sizes(path: Path, file_bytes: int, total_bytes: int) -> None:
 
 def read_bytes(path: Path) -> bytes:
     """The unpacked content, cut off one byte past the limit."""
-    with path.open("rb") as file:
+    # A running daemon may have compressed this hour since the folder was listed.
+    packed = path.with_name(f"{path.name}.gz")
+    with (path if path.exists() or not packed.exists() else packed).open("rb") as file:
         if not file.peek(2).startswith(_GZIP_MAGIC):
             return file.read(MAX_FILE_BYTES + 1)
         try:

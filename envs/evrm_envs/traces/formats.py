@@ -19,7 +19,7 @@ from evrm_envs.traces.numbers import (
     unit_size,
 )
 from evrm_envs.traces.options import TraceOptions
-from evrm_envs.traces.table import Table, key_of, quoted
+from evrm_envs.traces.table import NAME_ROLES, Table, key_of, quoted
 from evrm_envs.traces.times import SECONDS
 from evrm_envs.traces.trace import RESOURCES, Floats
 
@@ -54,7 +54,7 @@ _PLAIN_UNITS: dict[str, Units] = {
 }
 _PRESSURES = tuple(f"{resource}_pressure" for resource in RESOURCES)
 _plain_role = _by_title(
-    {role: role for role in ("instance", "backend", *_PLAIN_UNITS, *_PRESSURES)}
+    {role: role for role in (*NAME_ROLES, "backend", "date", *_PLAIN_UNITS, *_PRESSURES)}
     | {"timestamp": "time", "datetime": "time", "mem": "memory"}
 )
 

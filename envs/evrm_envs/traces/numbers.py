@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from evrm_envs.traces.options import TraceOptions
-from evrm_envs.traces.table import Table
+from evrm_envs.traces.table import NAME_ROLES, Table
 from evrm_envs.traces.trace import Floats
 
 Units = Mapping[str, float]
@@ -165,13 +165,14 @@ def _settle_mark(table: Table, role: str, cell: str, digits: str) -> str:
     proven = _marks_proven(table.cells[role])
     if not proven:
         for other, cells in table.cells.items():
-            if other not in ("instance", "container"):
+            if other not in NAME_ROLES:
                 proven |= _marks_proven(cells)
         # Three points are more likely an IP address than a number.
         proven |= _marks_proven(other for other in table.other_cells if other.count(".") != 3)
     if len(proven) == 1:
         return proven.pop()
     if not proven and table.separator == "," and "," not in "".join(table.cells[role]):
+        table.notes.append(f"the point in {table.titles[role]} read as a decimal mark (--decimal)")
         return "."
     raise table.error(
         role,

@@ -18,6 +18,7 @@ from evrm_envs.traces.numbers import is_unknown, read_numbers
 from evrm_envs.traces.options import TraceOptions
 from evrm_envs.traces.table import (
     HEADER_SEARCH_LINES,
+    NAME_ROLES,
     Header,
     Table,
     candidate_headers,
@@ -93,6 +94,8 @@ def _find_header(
         fits = []
         for form in formats:
             roles = [_role(form, title) for title in header.titles]
+            if "date" in roles and "time" not in roles:
+                roles[roles.index("date")] = "time"
             if any(role in form.telling_roles for role in roles):
                 fits.append((form, roles))
         if not fits:
@@ -147,7 +150,7 @@ def _without_docker_totals(table: Table) -> Table:
 def _rows_by_instance(table: Table, *, recorded: bool) -> dict[tuple[str, str], list[int]]:
     """Row numbers by instance name and backend. The name is empty if the file gives none."""
     count = len(table.line_numbers)
-    role = next((r for r in ("instance", "container") if any(table.cells.get(r, ()))), None)
+    role = next((r for r in NAME_ROLES if any(table.cells.get(r, ()))), None)
     if role is None:
         return {("", ""): list(range(count))}
     cells = table.cells[role]
@@ -155,18 +158,31 @@ def _rows_by_instance(table: Table, *, recorded: bool) -> dict[tuple[str, str], 
     for cell, name in names.items():
         if not name:
             raise table.error(role, cells.index(cell), "is no name: name the instance in each row")
+    _note_lookalikes(table, set(names.values()))
     rows = defaultdict(list)
     backends = table.cells.get("backend", [""] * count)
+    backend_keys = {backend: key_of(backend) for backend in set(backends)}
     for row, (cell, backend) in enumerate(zip(cells, backends, strict=True)):
-        rows[names[cell], backend.strip()].append(row)
+        rows[names[cell], backend_keys[backend]].append(row)
     return rows
+
+
+def _note_lookalikes(table: Table, names: set[str]) -> None:
+    """Docker tells `web` from `Web`, so they stay apart; but one may be a slip of the hand."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        first = seen.setdefault(name.casefold().rstrip("."), name)
+        if first != name:
+            table.notes.append(
+                f"{quoted(first)} and {quoted(name)} are two instances; spell them alike if not"
+            )
 
 
 def _clean_name(cell: str, *, recorded: bool) -> str:
     if recorded and re.match(r"'+[=+\-@\t\r]", cell):
         cell = cell[1:]  # the recorder's guard against spreadsheet formulas
     name = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", _COLOUR_CODE.sub("", cell))
-    return unicodedata.normalize("NFC", name.strip())
+    return unicodedata.normalize("NFKC", name.strip())
 
 
 def _parse_request_rates(path: Path, text: str, notes: list[str], options: TraceOptions) -> Piece:

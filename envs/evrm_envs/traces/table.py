@@ -12,8 +12,11 @@ from evrm.errors import EvrmError
 
 HEADER_SEARCH_LINES = 100
 SEPARATORS = (",", ";", "\t", "|", " ")
+# The roles of columns that can name the instance, best first.
+NAME_ROLES = ("instance", "name", "pod", "vm", "container")
 
 _SAMPLE_ROWS = 200
+_LONGEST_HEADER = 20_000
 _DIGIT = re.compile(r"\d")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _DECORATION = re.compile(r"\s*(#|```|~~~|\x1a)|[\s|:+=-]*$")
@@ -80,6 +83,8 @@ def candidate_headers(text: str) -> Iterator[Header]:
 
 
 def _split(line: str, separator: str) -> list[str]:
+    if len(line) > _LONGEST_HEADER:
+        return []
     try:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:
@@ -130,7 +135,12 @@ def read_table(
                 notes.append(f"dropped the summary row on line {line}")
                 continue
             misfit = len(row) < least_width or any(cell.strip() for cell in row[width:])
-            cut = line == open_line and (may_be_torn or len(row) < least_width)
+            misfit |= may_be_torn and len(row) != width
+            cut = line == open_line and len(row) < least_width
+            if line == open_line and may_be_torn and not misfit:
+                # Every cell but the last is closed by a separator, and so is whole.
+                cut = len(row) - 1 in (time_at, columns.get("instance"))
+                row[-1] = ""
             if cut or (misfit and may_be_torn):
                 notes.append(f"dropped line {line} of {path.name}, which was cut short")
                 continue

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -38,13 +39,23 @@ _CLOCK = re.compile(
 )
 _YEAR_FIRST = re.compile(r"(\d{4})[-/. ]+(\d{1,2}|[a-z]+)[-/. ]+(\d{1,2})")
 _YEAR_LAST = re.compile(r"(\d{1,2}|[a-z]+)([-/., ]+)(\d{1,2}|[a-z]+)[-/., ]+(\d{4}|\d\d)")
+_PACKED = re.compile(
+    r"(20\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
+)
 _NOT_A_TIME = "is not a time: write seconds, or a date such as 2025-01-31T14:00:00Z"
 
 
 def read_times(table: Table, options: TraceOptions, unit_s: float | None, *, dated: bool) -> Floats:
     """Seconds for each row. `unit_s` is the header's unit; a `dated` format always has dates."""
     cells = table.cells["time"]
-    if is_number(cells[0]) and not re.search(r"(?i)\d[tz]$", cells[0]):
+    if "date" in table.cells and re.match(r"\s*\d\d?:", cells[0]):
+        both = [" ".join(pair) for pair in zip(table.cells["date"], cells, strict=True)]
+        time_s = _from_text(replace(table, cells={"time": both}), options)
+    elif not (options.time_unit or unit_s) and all(map(_PACKED.fullmatch, cells)):
+        table.notes.append("times read as year, month, day and so on without separators")
+        spelled = [_PACKED.sub(_unpack, cell) for cell in cells]
+        time_s = _from_text(replace(table, cells={"time": spelled}), options)
+    elif is_number(cells[0]) and not re.search(r"(?i)\d[tz]$", cells[0]):
         time_s = _from_numbers(table, options, unit_s, dated=dated)
     else:
         time_s = _from_text(table, options)
@@ -52,6 +63,10 @@ def read_times(table: Table, options: TraceOptions, unit_s: float | None, *, dat
     if missing.size:
         raise table.error("time", int(missing[0]), "is no time: fill it in, or remove the row")
     return time_s
+
+
+def _unpack(stamp: re.Match[str]) -> str:
+    return "{}-{}-{} {}:{}:{}".format(*stamp.groups("00"))
 
 
 def _from_numbers(
