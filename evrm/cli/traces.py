@@ -110,6 +110,7 @@ def _summary(trace: "Trace") -> dict[str, Any]:
         "start_s": float(trace.time_s[0]),
         "end_s": float(trace.time_s[-1]),
         "step_s": trace.step_s,
+        "longest_step_s": float(np.diff(trace.time_s).max(initial=0)),
     }
     for resource, values in trace.usage.items():
         summary[resource] = {

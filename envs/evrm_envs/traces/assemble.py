@@ -95,8 +95,8 @@ def _join(name: str, pieces: list[Piece]) -> Trace:
 
     steps_s = np.diff(time_s)
     step_s = _typical_step_s(steps_s)
-    if gaps := np.count_nonzero(steps_s > GAP_STEPS * step_s):
-        notes.append(f"gaps in time: {gaps}, the longest {steps_s.max():.0f} s")
+    if (steps_s > GAP_STEPS * step_s).any():
+        notes.append("time has gaps, in which use is unknown")
     return Trace(
         name=name,
         format=pieces[0].format,

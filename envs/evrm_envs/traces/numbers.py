@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 import numpy as np
 
@@ -36,6 +37,7 @@ NO_UNITS: Units = {}
 
 # Far above any real reading, yet sums and squares of it stay finite.
 _LARGEST = 1e20
+_ENOUGH_PROOF = 1000
 _UNKNOWN = re.compile(r"|nan|n/?a|n\.a\.|null|none|[-\u2013\u2014]+|\?|#[a-z/0]+[!?]?", re.I)
 _CELL = re.compile(r"([+-]?[.,]?\d(?:[\d.,' ]*\d)?\.?)(e[+-]?\d+)? ?([a-z%/]*)", re.I)
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -157,7 +159,9 @@ def _marks_that_fit(cell: str) -> str:
 
 
 def _marks_proven(cells: Iterable[str]) -> set[str]:
-    return {marks for cell in set(cells) if len(marks := _marks_that_fit(cell)) == 1}
+    marked = dict.fromkeys(cell for cell in cells if "." in cell or "," in cell)
+    telling = (marks for cell in marked if len(marks := _marks_that_fit(cell)) == 1)
+    return set(islice(telling, _ENOUGH_PROOF))
 
 
 def _settle_mark(table: Table, role: str, cell: str, digits: str) -> str:
