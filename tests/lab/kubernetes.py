@@ -1,0 +1,376 @@
+"""A private single-node Kubernetes cluster, and the kernel's figures for its pods.
+
+Every part is the real program. They share a network namespace with no route out, a mount namespace
+and a cgroup of their own. The readers here share no code with EVRM's, so that they can check it.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import secrets
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+from tests.lab.base import (
+    Holder,
+    Namespace,
+    remove_cgroup,
+    require,
+    require_programs,
+    run,
+    stop,
+    wait_for,
+)
+from tests.lab.docker import CGROUPS, _busybox_tar
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+TOOLS = REPOSITORY / ".lab/kubernetes"
+IMAGE = "localhost/lab-busybox:1"
+NODE = "lab-node"
+# The API server listens on the `kubernetes` service's own address, so pods need no kube-proxy.
+API_ADDRESS = "10.96.0.1"
+# What the kubelet wants of these settings. It is shown files, so that the machine's stay as is.
+SYSCTLS = {
+    "vm/overcommit_memory": 1,
+    "vm/panic_on_oom": 0,
+    "kernel/panic": 10,
+    "kernel/panic_on_oops": 1,
+    "kernel/keys/root_maxkeys": 1_000_000,
+    "kernel/keys/root_maxbytes": 25_000_000,
+}
+CONTROLLERS = (
+    "daemonset,deployment,replicaset,garbagecollector,resourcequota,serviceaccount,"
+    "root-ca-certificate-publisher-controller"
+)
+CORES = 2  # the node's allocatable CPU, whatever the machine has
+
+
+class KubernetesLab:
+    """The cluster, with its logs under `directory`."""
+
+    def __init__(self, directory):
+        require(
+            (TOOLS / "bin/kubelet").exists(), "no Kubernetes programs: run .ci/kubernetes-tools"
+        )
+        require_programs("containerd", "ctr", "runc", "busybox", "openssl")
+        self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.cgroup_version = 2 if (CGROUPS / "cgroup.controllers").exists() else 1
+        self.cgroup_root = f"evrm-lab-{secrets.token_hex(4)}"
+        self._processes = {}
+        self._commands = {}
+        self._steps = steps = contextlib.ExitStack()
+        try:
+            # Short, for the sockets in it. Inside the mount namespace, `run` is a tmpfs.
+            self._home = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))
+            steps.callback(shutil.rmtree, self._home, ignore_errors=True)
+            steps.callback(remove_cgroup, self.cgroup_root)
+            self.namespace = steps.enter_context(Namespace())
+            self._mounts = Holder("mnt")
+            steps.callback(self._mounts.close)
+            steps.callback(self._kill)
+            self._enter = ["nsenter", f"--mount={self._mounts.path}"]
+            self._isolate()
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _isolate(self):
+        self.namespace.run(["ip", "address", "add", f"{API_ADDRESS}/32", "dev", "lo"])
+        # Some paths under these are fixed in the kubelet, and the machine's engines live there.
+        for folder in ("/run", "/var/lib", "/var/log"):
+            run([*self._enter, "mount", "-t", "tmpfs", "tmpfs", folder])
+        for name, value in SYSCTLS.items():
+            stand_in = self._write(name.replace("/", "."), f"{value}\n")
+            run([*self._enter, "mount", "--bind", stand_in, f"/proc/sys/{name}"])
+        trees = [CGROUPS] if self.cgroup_version == 2 else {p.resolve() for p in CGROUPS.iterdir()}
+        for tree in trees:
+            (tree / self.cgroup_root).mkdir()
+            for name in ("cpuset.cpus", "cpuset.mems"):
+                if self.cgroup_version == 1 and (tree / name).exists():
+                    (tree / self.cgroup_root / name).write_text((tree / name).read_text())
+
+    def _start(self):
+        key, certificate = self._home / "key.pem", self._home / "certificate.pem"
+        run(["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=lab",
+             "-addext", f"subjectAltName=IP:{API_ADDRESS}", "-keyout", key, "-out", certificate,
+             ])  # fmt: skip
+        token = secrets.token_hex(16)
+        self.admin = self.kubeconfig("admin", token)
+        self._launch("etcd", "--data-dir=/var/lib/etcd", "--listen-peer-urls=http://127.0.0.1:2380",
+                     "--listen-client-urls=http://127.0.0.1:2379",
+                     "--advertise-client-urls=http://127.0.0.1:2379")  # fmt: skip
+        self._launch(
+            "kube-apiserver",
+            "--etcd-servers=http://127.0.0.1:2379",
+            f"--bind-address={API_ADDRESS}",
+            f"--advertise-address={API_ADDRESS}",
+            "--secure-port=443",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
+            "--kubelet-preferred-address-types=InternalIP",
+            "--token-auth-file=" + self._write("tokens", f"{token},admin,admin,system:masters\n"),
+            f"--tls-cert-file={certificate}",
+            f"--tls-private-key-file={key}",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            f"--service-account-key-file={certificate}",
+            f"--service-account-signing-key-file={key}",
+        )
+        self._launch("containerd", "--config=" + self._write("containerd.toml", self._containerd()))
+        ctr = [*self._enter, "ctr", "--namespace=k8s.io"]
+        self._wait(lambda: not run([*ctr, "version"], check=False).returncode, "containerd")
+        (self._home / "image.tar").write_bytes(_image_archive())
+        run([*ctr, "images", "import", self._home / "image.tar"])
+        self._wait_for_api()
+        access = f"--kubeconfig={self.admin}"
+        self._launch("kubelet", access, f"--hostname-override={NODE}", f"--node-ip={API_ADDRESS}",
+                     "--config=" + self._write("kubelet.json", self._kubelet()))  # fmt: skip
+        alone = [access, "--leader-elect=false", "--secure-port=0"]
+        self._launch("kube-scheduler", *alone)
+        self._launch("kube-controller-manager", *alone, f"--controllers={CONTROLLERS}",
+                     f"--root-ca-file={certificate}")  # fmt: skip
+        self._wait(self._node_ready, "kubelet")
+        # The controller that would lift this taint also evicts, so it is not running.
+        self.kubectl("patch", "node", NODE, "--patch", '{"spec": {"taints": null}}')
+        self._wait(lambda: self.get("serviceaccount", "default"), "kube-controller-manager")
+
+    def _containerd(self):
+        network = {"type": "bridge", "bridge": "lab0", "isGateway": True}
+        network["ipam"] = {"type": "host-local", "subnet": "10.88.0.0/24"}
+        network["ipam"]["routes"] = [{"dst": f"{API_ADDRESS}/32"}]
+        (self._home / "cni").mkdir()
+        self._write(
+            "cni/lab.conflist", {"cniVersion": "1.0.0", "name": "lab", "plugins": [network]}
+        )
+        return f"""
+            version = 2
+            disabled_plugins = ["io.containerd.internal.v1.opt"]
+            [plugins."io.containerd.grpc.v1.cri"]
+            sandbox_image = "{IMAGE}"
+            restrict_oom_score_adj = true
+            disable_apparmor = true
+            cni = {{ bin_dir = "{TOOLS}/lib/cni", conf_dir = "{self._home}/cni" }}
+        """
+
+    def _kubelet(self):
+        spare_cores = Path("/proc/cpuinfo").read_text().count("processor\t") - CORES
+        return {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+            "authorization": {"mode": "AlwaysAllow"},
+            "cgroupDriver": "cgroupfs",
+            "cgroupRoot": f"/{self.cgroup_root}",
+            "evictionHard": {"memory.available": "1Mi"},
+            "failSwapOn": False,
+            "imageGCHighThresholdPercent": 100,
+            "makeIPTablesUtilChains": False,
+            "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
+            "protectKernelDefaults": True,  # fail rather than change a setting of the machine
+            "resolvConf": "",
+            "systemReserved": {"cpu": str(max(spare_cores, 0))},
+            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        }
+
+    def _write(self, name, content):
+        path = self._home / name
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return str(path)
+
+    def _launch(self, name, *arguments):
+        program = name if name == "containerd" else TOOLS / "bin" / name
+        arguments = self._commands.setdefault(name, arguments)
+        with (self.directory / f"{name}.log").open("a") as log:
+            self._processes[name] = self.namespace.popen(
+                [*self._enter, program, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _wait(self, predicate, name):
+        def log():
+            return f"{name}:\n{(self.directory / f'{name}.log').read_text()[-3000:]}"
+
+        def check():
+            assert self._processes[name].poll() is None, f"ended: {log()}"
+            return predicate()
+
+        wait_for(check, 120, log, 0.3)
+
+    def _wait_for_api(self):
+        ready = ["get", "--raw=/readyz"]
+        self._wait(lambda: self.kubectl(*ready, check=False).stdout == "ok", "kube-apiserver")
+
+    def _node_ready(self):
+        conditions = (self.get("node", NODE) or {}).get("status", {}).get("conditions", [])
+        return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+
+    @contextlib.contextmanager
+    def api_server_down(self):
+        self._processes["kube-apiserver"].kill()
+        self._processes["kube-apiserver"].wait()
+        try:
+            yield
+        finally:
+            self._launch("kube-apiserver")
+            self._wait_for_api()
+
+    def kubeconfig(self, name, token):
+        cluster = {"server": f"https://{API_ADDRESS}"}
+        cluster["certificate-authority"] = str(self._home / "certificate.pem")
+        return self._write(
+            f"{name}.kubeconfig",
+            {
+                "apiVersion": "v1",
+                "kind": "Config",
+                "clusters": [{"name": "lab", "cluster": cluster}],
+                "users": [{"name": name, "user": {"token": token}}],
+                "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": name}}],
+                "current-context": "lab",
+            },
+        )
+
+    def account_kubeconfig(self, namespace, account):
+        token = self.kubectl("create", "token", account, "--namespace", namespace).stdout
+        return self.kubeconfig(f"{namespace}-{account}", token.strip())
+
+    def kubectl(self, *arguments, **options):
+        access = [f"--kubeconfig={self.admin}", f"--cache-dir={self._home}/cache"]
+        return self.namespace.run([TOOLS / "bin/kubectl", *access, *arguments], **options)
+
+    def get(self, kind, name=None, namespace="default"):
+        """One object, or None; without a name, the list of them."""
+        words = ["get", kind, *([name] if name else []), "--namespace", namespace]
+        text = self.kubectl(*words, "--ignore-not-found", "--output=json").stdout
+        found = json.loads(text) if text else None
+        return found if name else (found or {}).get("items", [])
+
+    def apply(self, *objects):
+        items = {"apiVersion": "v1", "kind": "List", "items": objects}
+        self.kubectl("apply", "--validate=false", "--filename=-", input=json.dumps(items))
+
+    def start(self, *pods):
+        """Create pods, and return them once they run."""
+        self.apply(*pods)
+        return [self.running(p["metadata"]["name"], p["metadata"]["namespace"]) for p in pods]
+
+    def running(self, name, namespace="default"):
+        def ready():
+            found = self.get("pod", name, namespace)
+            return found if found and is_running(found) else None
+
+        return wait_for(ready, 60, lambda: f"{name}: {self.get('pod', name, namespace)}", 0.2)
+
+    def delete(self, *names, namespace="default"):
+        self.kubectl(
+            "delete", "pod", *names, "--namespace", namespace, "--ignore-not-found", "--now"
+        )
+
+    def cgroup_file(self, pod, name, container="main"):
+        """The path of one of a container's cgroup files, such as `memory.stat`."""
+        statuses = pod["status"]["containerStatuses"] + pod["status"].get(
+            "initContainerStatuses", []
+        )
+        id = next(s["containerID"] for s in statuses if s["name"] == container).split("//")[1]
+        qos = pod["status"]["qosClass"].lower().replace("guaranteed", "")
+        tree = CGROUPS if self.cgroup_version == 2 else CGROUPS / name.split(".")[0]
+        return (
+            tree / self.cgroup_root / "kubepods" / qos / f"pod{pod['metadata']['uid']}" / id / name
+        )
+
+    def _words(self, pod, container, v1_name, v2_name):
+        name = v2_name if self.cgroup_version == 2 else v1_name
+        return self.cgroup_file(pod, name, container).read_text().split()
+
+    def quota_cores(self, pod, container="main"):
+        quota_us = self._words(pod, container, "cpu.cfs_quota_us", "cpu.max")[0]
+        return None if quota_us in ("max", "-1") else int(quota_us) / 100_000
+
+    def weight(self, pod, container="main"):
+        return int(self._words(pod, container, "cpu.shares", "cpu.weight")[0])
+
+    def memory_limit_bytes(self, pod, container="main"):
+        return int(self._words(pod, container, "memory.limit_in_bytes", "memory.max")[0])
+
+    def cores_used(self, pod, seconds, container="main"):
+        def cpu_seconds():
+            words = self._words(pod, container, "cpuacct.usage", "cpu.stat")
+            return int(words[1]) / 1e6 if self.cgroup_version == 2 else int(words[0]) / 1e9
+
+        began, before = time.monotonic(), cpu_seconds()
+        time.sleep(seconds)
+        return (cpu_seconds() - before) / (time.monotonic() - began)
+
+    def _kill(self):
+        for process in reversed(self._processes.values()):
+            stop(process, 0)
+
+    def close(self):
+        self._steps.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def container(name="main", command="sleep 3600", cpu=None, memory=None, **fields):
+    """A container's manifest. `cpu` and `memory` are (request, limit), with None for neither."""
+    resources = {"requests": {}, "limits": {}}
+    for resource, pair in (("cpu", cpu), ("memory", memory)):
+        for kind, amount in zip(resources, pair or (), strict=False):
+            if amount:
+                resources[kind][resource] = amount
+    shell = ["sh", "-c", command]
+    return {"name": name, "image": IMAGE, "command": shell, "resources": resources, **fields}
+
+
+def pod(name, *containers, annotations=None, namespace="default", **spec):
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": namespace, "annotations": annotations or {}},
+        "spec": {
+            "containers": list(containers),
+            "automountServiceAccountToken": False,
+            "terminationGracePeriodSeconds": 0,
+            **spec,
+        },
+    }
+
+
+def is_running(pod):
+    statuses = pod["status"].get("containerStatuses", [])
+    return bool(statuses) and all("running" in status["state"] for status in statuses)
+
+
+def _image_archive():
+    """The busybox image as `docker save` would write it. It also serves as the pause image."""
+    layer = _busybox_tar()
+    config = {
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[
+            run(["uname", "-m"]).stdout.strip()
+        ],
+        "os": "linux",
+        "config": {"Cmd": ["/bin/sleep", "86400"], "Env": ["PATH=/bin:/usr/bin"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+    }
+    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    files = {"layer.tar": layer, "config.json": json.dumps(config).encode()}
+    files["manifest.json"] = json.dumps(manifest).encode()
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
