@@ -1,0 +1,129 @@
+"""Network devices: their byte counters, and which of them belong to an instance."""
+
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyroute2 import IPRoute, NetlinkError
+from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
+from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
+from pyroute2.netlink.rtnl import RTM_GETLINK
+from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
+
+from evrm.errors import EngineError, GoneError
+
+_NO_NAMESPACE_ID = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Port:
+    """A host device that carries one instance's traffic. Names get reused, hence the index."""
+
+    name: str
+    index: int
+
+
+def read_devices(path: Path | str) -> dict[str, tuple[int, int]]:
+    """Bytes (received, sent) per device in a /proc/net/dev file, without the loopback device.
+
+    Raises OSError if the file cannot be read. A line that makes no sense is left out.
+    """
+    devices = {}
+    # A tenant names its own devices, with nearly any bytes.
+    for line in Path(path).read_bytes().split(b"\n")[2:]:
+        label, _, rest = line.rpartition(b":")
+        name, counters = os.fsdecode(label.strip()), rest.split()
+        if name not in ("", "lo") and len(counters) == 16 and all(map(bytes.isdigit, counters)):
+            devices[name] = (int(counters[0]), int(counters[8]))
+    return devices
+
+
+def port_by_name(name: str) -> Port:
+    """The device of that name in our network namespace, such as a guest's tap."""
+    try:
+        return Port(name, socket.if_nametoindex(name))
+    except OSError:
+        raise GoneError(f"network device {name} does not exist") from None
+
+
+def host_veths(pid: int) -> list[Port]:
+    """Our ends of the veth pairs that lead into the network namespace of process `pid`.
+
+    Empty for host, none, macvlan and ipvlan networking. Processes that share a namespace share
+    its ports. This costs milliseconds, so ask when an instance or its devices change.
+    """
+    with netlink_errors(f"find the network devices of process {pid}"):
+        try:
+            if Path(f"/proc/{pid}/ns/net").samefile("/proc/thread-self/ns/net"):
+                return []
+        except (FileNotFoundError, ProcessLookupError):
+            raise GoneError(f"process {pid} has ended") from None
+        with open_route() as route:
+            # The kernel numbers a namespace as soon as a device of ours has a peer in it.
+            namespace_id = route.get_netnsid(pid=pid)["nsid"]
+            if namespace_id == _NO_NAMESPACE_ID:
+                return []
+            request = ifinfmsg()
+            request["attrs"] = [("IFLA_IF_NETNSID", namespace_id)]
+            inside = list(route.nlm_request(request, RTM_GETLINK, NLM_F_REQUEST | NLM_F_DUMP))
+            peers = [_peer(route, link, namespace_id) for link in inside]
+    return sorted(filter(None, peers), key=lambda port: port.index)
+
+
+def _peer(route: IPRoute, inner: Any, namespace_id: int) -> Port | None:
+    if link_kind(inner) != "veth":
+        return None
+    # An index means nothing outside its namespace, so our end must point back.
+    outer = find_link(route, index=inner.get("IFLA_LINK", inner["index"]))
+    if (
+        outer is not None
+        and link_kind(outer) == "veth"
+        and outer.get("IFLA_LINK_NETNSID") == namespace_id
+        and outer.get("IFLA_LINK", outer["index"]) == inner["index"]
+    ):
+        return Port(outer.get("IFLA_IFNAME"), outer["index"])
+    return None
+
+
+def open_route() -> IPRoute:
+    """A netlink connection to the calling thread's network namespace."""
+    route = IPRoute()
+    route.status["nlm_generator"] = False  # `nlm_request` reads this, and IPRoute leaves it unset
+    return route
+
+
+def find_link(route: IPRoute, **which: int | str) -> Any:
+    """The kernel's record of the device with this `index` or `ifname`, or None."""
+    try:
+        return route.link("get", **which)[0]
+    except NetlinkError as error:
+        if error.code == errno.ENODEV:
+            return None
+        raise
+
+
+def link_kind(link: Any) -> str | None:
+    kind: str | None = link.get(("IFLA_LINKINFO", "IFLA_INFO_KIND"))
+    return kind
+
+
+@contextlib.contextmanager
+def netlink_errors(doing: str) -> Iterator[None]:
+    """Turn the kernel's refusals into EVRM's errors."""
+    try:
+        yield
+    except NetlinkDumpInterrupted:
+        raise EngineError(f"cannot {doing}: the devices changed meanwhile; try again") from None
+    except (NetlinkError, OSError) as error:
+        code = error.code if isinstance(error, NetlinkError) else error.errno or errno.EIO
+        message = f"cannot {doing}: {os.strerror(code).lower()}"
+        if code in (errno.ENODEV, errno.ESRCH):
+            raise GoneError(message) from error
+        if code in (errno.EPERM, errno.EACCES):
+            message += "; run as root"
+        raise EngineError(message) from error
