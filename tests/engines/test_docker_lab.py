@@ -3,6 +3,7 @@
 import pytest
 
 from tests.lab.base import wait_for
+from tests.lab.cgroup2 import IN_GUEST
 from tests.lab.docker import Limits
 
 pytestmark = pytest.mark.engine
@@ -10,6 +11,7 @@ MIB = 2**20
 
 
 def test_limits_are_read_from_the_kernel(docker_lab):
+    assert docker_lab.cgroup_version == 2 or not IN_GUEST
     container = docker_lab.run(
         "limited",
         nano_cpus=400_000_000,
