@@ -16,6 +16,8 @@ UNKNOWN = math.nan
 # An instance's limits in its engine's own terms: named knobs with JSON values (lists, not tuples).
 # Values that only make sense together, such as quota and period, are one knob.
 Settings = dict[str, Any]
+# Not a knob: the knobs whose value in the kernel differs from the one that the engine reports.
+DRIFT = "drift"
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,13 @@ class Executor(ABC):
 
     def reclaim(self, id: str, amount_bytes: int) -> None:  # noqa: B027
         """Ask the kernel to take back idle memory, where it can do so without any risk."""
+
+    def restarting(self) -> bool:
+        """Asked on SIGTERM: whether a successor is on its way, so that nothing is restored."""
+        return False
+
+    def announce_shortage(self, advice: str | None) -> None:  # noqa: B027
+        """The host has become short after all re-division, or (None) is no longer."""
 
     def close(self) -> None:  # noqa: B027
         """Stop threads and close connections."""

@@ -11,3 +11,7 @@ class EngineError(EvrmError):
 
 class GoneError(EvrmError):
     """The instance or device no longer exists."""
+
+
+class DeferredError(EngineError):
+    """A write was put off, to spare the engine. It is planned again later and is no fault."""

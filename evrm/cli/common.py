@@ -34,7 +34,11 @@ StateDirOption = Annotated[
 ]
 
 
-def state_dir_or_default(given: Path | None) -> Path:
+def find_state_dir(given: Path | None, config: Path | None = None) -> Path:
+    if given is None and config is not None:
+        from evrm.config.load import load_config
+
+        given = load_config(config).state_dir
     if given is not None:
         return given
     if os.geteuid() == 0:

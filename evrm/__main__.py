@@ -1,0 +1,3 @@
+from evrm.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""`evrm status`."""
+
+from typing import Any
+
+from evrm.cli.common import (
+    ConfigOption,
+    Format,
+    FormatOption,
+    StateDirOption,
+    find_state_dir,
+    print_json,
+    print_table,
+)
+from evrm.resources import RESOURCES
+from evrm.units import printable, show
+
+
+def status(
+    state_dir: StateDirOption = None,
+    config: ConfigOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Show each instance's use, share and ceiling, and the reason for them.
+
+    \b
+    evrm status
+    evrm status --format json
+    """
+    from evrm.daemon.control import ask
+
+    reply = ask(find_state_dir(state_dir, config), "status")
+    if format is Format.json:
+        print_json(reply)
+        return
+    pool = {name: size for name, size in reply["pool"].items() if size}
+    mode = " (dry run: nothing is changed)" if reply["dry_run"] else ""
+    print(f"policy {reply['policy']}{mode}")
+    for name, size in pool.items():
+        shared = sum(instance[name]["share"] or 0 for instance in reply["instances"])
+        print(f"{name} pool {show(name, size)}, {show(name, shared)} shared out")
+    if reply["instances"]:
+        print()
+        print_table(
+            ("instance", "resource", "use", "share", "ceiling", "reason"),
+            (row for instance in reply["instances"] for row in _rows(instance, pool)),
+        )
+    notes = [f"{i['name']}: {note}" for i in reply["instances"] for note in i["notes"]]
+    for label, lines in (("note", notes), ("warning", reply["warnings"])):
+        for line in lines:
+            print(printable(f"{label}: {line}"))
+
+
+def _rows(instance: dict[str, Any], pool: dict[str, float]) -> list[list[str]]:
+    titles = iter([instance["name"], f" {instance['class']}"])
+    return [
+        [
+            next(titles, ""),
+            name,
+            show(name, figures["usage"]),
+            show(name, figures["share"]),
+            show(name, figures["ceiling"]) if figures["ceiling"] else "none",
+            figures["reason"],
+        ]
+        for name in RESOURCES
+        if name in pool and (figures := instance[name])
+    ]

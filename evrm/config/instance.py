@@ -1,0 +1,126 @@
+"""One instance's terms: what its labels ask for, within what the operator's config allows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import ValidationError
+
+from evrm.backend import Instance
+from evrm.config.load import describe
+from evrm.config.schema import Bounds, Config, InstanceKeys, LabelsConfig
+from evrm.errors import EvrmError
+from evrm.resources import CLASSES, RESOURCES
+
+_PREFIX = "evrm."
+_MAX_LABEL_CHARS = 100
+
+
+@dataclass(frozen=True)
+class ResourceTerms:
+    enable: bool
+    minimum: float
+    maximum: float | None  # None for the default
+    grow_only: bool
+
+
+@dataclass(frozen=True)
+class Terms:
+    rank: int
+    startup_s: float
+    resources: tuple[ResourceTerms, ...]
+    notes: tuple[str, ...]
+
+
+def terms_for(instance: Instance, config: Config) -> Terms | None:
+    """None unless the instance is opted in. Raises EvrmError for a label that cannot be read."""
+    rules = [rule for rule in config.instances if _matches(instance, [rule.match])]
+    by_config = _last(rule.enable for rule in rules)
+    named = by_config or _matches(instance, config.manage)
+    if by_config is False or not (named or _PREFIX + "enable" in instance.labels):
+        return None
+    labels = _parse_labels(instance.labels)
+    if not _last([named, labels.enable]):
+        return None
+
+    notes: list[str] = []
+    given = _last(rule.service_class for rule in rules)
+    rank = CLASSES.index(given or "standard")
+    if labels.service_class:
+        allowed = given or config.labels.highest_class
+        rank = max(CLASSES.index(labels.service_class), CLASSES.index(allowed))
+        if CLASSES[rank] != labels.service_class:
+            notes.append(f"asks for class {labels.service_class}; the config allows {allowed}")
+    elif not given:
+        rank = max(rank, CLASSES.index(config.labels.highest_class))
+    resources = tuple(
+        _resource_terms(name, _bounds(name, rules), _bounds(name, [labels]), config.labels, notes)
+        for name in RESOURCES
+    )
+    startup_s = _last([config.refinement.startup, labels.startup, *(r.startup for r in rules)])
+    return Terms(rank, startup_s, resources, tuple(notes))
+
+
+def _matches(instance: Instance, globs: Sequence[str]) -> bool:
+    names = [name for name in (instance.name, instance.group) if name]
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def _last(values: Any) -> Any:
+    """The last value that was given."""
+    return next((value for value in reversed(list(values)) if value is not None), None)
+
+
+def _parse_labels(labels: Mapping[str, str]) -> InstanceKeys:
+    data: dict[str, Any] = {}
+    for key, value in labels.items():
+        if not key.startswith(_PREFIX):
+            continue
+        if max(len(key), len(value)) > _MAX_LABEL_CHARS:
+            raise EvrmError(f"label {key[:40]} is too long; shorten or remove it")
+        first, dot, rest = key.removeprefix(_PREFIX).partition(".")
+        text = value.strip()
+        if not dot:
+            data[first] = text.lower()
+        elif isinstance(data.setdefault(first, {}), dict):
+            data[first][rest.replace("-", "_")] = text
+    try:
+        return InstanceKeys.model_validate(data)
+    except ValidationError as error:
+        raise EvrmError(f"label {_PREFIX}{describe(error, InstanceKeys)}") from None
+
+
+def _bounds(resource: str, tables: Sequence[InstanceKeys]) -> Bounds:
+    """Later tables beat earlier ones, and `net_in` beats `net`."""
+    keys = (resource.partition("_")[0], resource)
+    given = [getattr(table, key) for table in tables for key in keys]
+    merged = {name: _last(getattr(b, name) for b in given) for name in Bounds.model_fields}
+    return Bounds.model_construct(**merged)
+
+
+def _resource_terms(
+    resource: str, rule: Bounds, label: Bounds, caps: LabelsConfig, notes: list[str]
+) -> ResourceTerms:
+    def within(key: str, *allowed: float | None) -> float | None:
+        asked: float | None = getattr(label, key)
+        most = min((cap for cap in allowed if cap is not None), default=math.inf)
+        if asked is not None and asked > most:
+            notes.append(f"asks for a {resource}.{key} above what the config allows")
+            return most
+        return asked
+
+    kind = resource.partition("_")[0]
+    cap = _last([getattr(caps.largest_max, kind), rule.max])
+    maximum = _last([rule.max, within("max", cap)])
+    if maximum is not None and rule.min is not None:
+        maximum = max(maximum, min(rule.min, _last([math.inf, rule.max])))
+    asked_minimum = within("min", rule.min, getattr(caps.largest_min, kind), maximum, cap)
+    minimum = min(_last([0.0, asked_minimum, rule.min]), _last([math.inf, maximum]))
+    return ResourceTerms(
+        enable=_last([True, label.enable, rule.enable]),
+        minimum=minimum,
+        maximum=maximum,
+        grow_only=_last([False, label.grow_only, rule.grow_only]),
+    )

@@ -1,0 +1,1 @@
+"""The loop: read, decide, apply, and give everything back at the end."""

@@ -1,0 +1,175 @@
+"""From a decision to engine calls."""
+
+import logging
+import time
+import zlib
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from evrm.backend import Target
+from evrm.calculator.decision import Decision
+from evrm.calculator.state import HostState
+from evrm.daemon.member import Member
+from evrm.daemon.network import Network, Wish
+from evrm.daemon.snapshot import Change
+from evrm.daemon.writer import Job, Kind, Writer
+from evrm.resources import BEST_EFFORT, CPU, LATENCY, MEMORY, MIB, NET_IN, NET_OUT, RESOURCES
+from evrm.units import show
+
+log = logging.getLogger(__name__)
+
+_AUDIT_S = 120.0  # events announce most changes; this finds those made behind the engine's back
+# Weights: a share counts for at most 6 equal parts, so that the class above always outweighs it.
+_MOST_PARTS = 6.0
+_ABOVE_STANDARD = 16.0
+_BEST_EFFORT = 2 / 1024
+_RECLAIM_FROM = 0.95  # of the pool
+_RECLAIM_STEP_BYTES = 64 * MIB
+
+
+def record(
+    members: Sequence[Member],
+    state: HostState,
+    decision: Decision,
+    deciders: Sequence[str],
+    now_unix_s: float,
+    dry_run: bool,
+) -> list[Change]:
+    """Give the members their new shares and ceilings, each with its reason."""
+    changes = []
+    moved = (decision.share != state.share) | (decision.ceiling != state.ceiling)
+    for resource, index in np.argwhere(moved[0]).tolist():
+        member, at, name = members[index], (0, resource, index), RESOURCES[resource]
+        change = Change(
+            now_unix_s,
+            member.instance.name,
+            name,
+            deciders[index],
+            float(state.usage[at]),
+            float(state.pressure[at]),
+            float(decision.proposed[at]),
+            (member.share[resource], float(decision.share[at])),
+            (member.ceiling[resource], float(decision.ceiling[at])),
+            decision.share_steps(at),
+            decision.ceiling_steps(at, member.ceiling[resource]),
+        )
+        member.share[resource], member.ceiling[resource] = change.share[1], change.ceiling[1]
+        member.reasons[resource] = change.reason
+        changes.append(change)
+        # Shares move often and softly; a ceiling is what an operator will be asked about.
+        level = logging.INFO if change.ceiling[0] != change.ceiling[1] else logging.DEBUG
+        if log.isEnabledFor(level):
+            fields = {
+                "instance": change.instance,
+                "resource": name,
+                "share": "->".join(show(name, value) for value in change.share),
+                "ceiling": "->".join(show(name, value) for value in change.ceiling),
+                "reason": member.reasons[resource],
+            }
+            log.log(level, "would change" if dry_run else "change", extra=fields)
+    return changes
+
+
+def write(
+    members: Sequence[Member], state: HostState, writer: Writer, rescue: bool = False
+) -> None:
+    """Queue a write for every member whose settings differ from what it should have."""
+    jobs, now_s = [], time.monotonic()
+    equal_part = float(state.pool[0, CPU, 0] / state.headcount[0, CPU, 0])
+    known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
+    for member, resources in zip(members, known, strict=True):
+        view = member.ledger.view
+        if member.on_hold or view is None or member.decided_on is None:
+            continue
+        # With no fresh figures a resource's last target stands, and a first one waits.
+        before = member.target.share if member.target else {}
+        chosen = [
+            r
+            for r, fresh in enumerate(resources)
+            if fresh or (r in before and r not in member.left_alone)
+        ]
+        target = member.target = Target(
+            {r: member.share[r] for r in chosen},
+            {r: member.ceiling[r] for r in chosen},
+            member.rank,
+            _weight(member.rank, member.share[CPU], equal_part),
+            member.cpus,
+        )
+        if member.backoff.ready(now_s) and _differs(member, target):
+            apply = partial(member.ledger.apply, member.instance, target, member.decided_on)
+            jobs.append(Job(member.key, _kind(member, rescue), partial(member.attempt, apply)))
+    writer.submit(jobs)
+
+
+def _differs(member: Member, target: Target) -> bool:
+    view = member.ledger.view
+    try:
+        return bool(
+            view and member.backend.executor.plan(member.instance, target, view.original, view.now)
+        )
+    except Exception:
+        return True  # the job plans again, and keeps the failure to this instance
+
+
+def _weight(rank: int, share_cores: float, equal_part: float) -> float:
+    """An idle instance keeps the weight of an equal part: what it is due the moment it wakes."""
+    if rank == BEST_EFFORT:
+        return _BEST_EFFORT
+    parts = min(max(share_cores / max(equal_part, 1e-9), 1.0), _MOST_PARTS)
+    return parts * (_ABOVE_STANDARD if rank <= LATENCY else 1.0)
+
+
+def _kind(member: Member, rescue: bool) -> Kind:
+    assert member.decided_on is not None
+    limits = (member.ledger.view or member.decided_on).limits
+    if member.ceiling[MEMORY] > limits.memory_bytes:
+        return Kind.MEMORY_GROWTH
+    if member.ceiling[CPU] < limits.cpu_cores:
+        return Kind.RESCUE_SHRINK if rescue else Kind.SHRINK
+    return Kind.RESCUE_GROWTH if rescue else Kind.GROWTH
+
+
+def audit(members: Sequence[Member], writer: Writer, dry_run: bool) -> None:
+    """Read the settings of newcomers, of those that somebody changed, and of the rest in turn."""
+    jobs, now_s = [], time.monotonic()
+    for member in members:
+        due = now_s >= member.audit_due_s or member.ledger.view is None
+        if due and member.backoff.ready(now_s) and not writer.busy(member.key):
+            member.audit_due_s = now_s + _AUDIT_S * (0.5 + zlib.crc32(member.key.encode()) / 2**32)
+            read = member.ledger.refresh if dry_run else member.ledger.audit
+            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, read)))
+    writer.submit(jobs)
+
+
+def reclaim(members: Sequence[Member], pool_bytes: float, writer: Writer) -> None:
+    """When the pool's memory is nearly all occupied, take idle cache beyond a share, lowest first."""
+    residents = [(m, m.meter.last.resident_bytes) for m in members if m.meter.last]
+    excess_bytes = sum(size for _, size in residents if size > 0) - _RECLAIM_FROM * pool_bytes
+    if excess_bytes <= 0:
+        return
+    jobs = []
+    for member, size in sorted(residents, key=lambda pair: -pair[0].rank):
+        amount = min(size - member.share[MEMORY], _RECLAIM_STEP_BYTES, excess_bytes)
+        calm = member.meter.usage[MEMORY] >= 0 and not member.meter.pressure[MEMORY]
+        held = member.on_hold or MEMORY in member.left_alone or writer.busy(member.key)
+        if amount >= MIB and calm and not held:
+            excess_bytes -= amount
+            call = partial(member.backend.executor.reclaim, member.instance.id, int(amount))
+            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, call)))
+    writer.submit(jobs)
+
+
+def shape(members: Sequence[Member], pool_bytes_s: float, network: Network) -> None:
+    wishes = {}
+    for member in members:
+        directions = [r for r in (NET_IN, NET_OUT) if member.terms.resources[r].enable]
+        if member.instance.ports and directions and NET_IN not in member.instance.refusals:
+            rates_in, rates_out = (
+                (member.share[r], min(member.ceiling[r], pool_bytes_s)) for r in (NET_IN, NET_OUT)
+            )
+            waiting = member.on_hold or member.key in network.refusals
+            rates = None if waiting else (rates_in, rates_out)
+            wishes[member.key] = Wish(member.instance.ports, member.rank, rates)
+    network.submit(pool_bytes_s, wishes)

@@ -1,0 +1,59 @@
+"""What a daemon leaves for its successor: shares, history and who is paused."""
+
+import json
+import logging
+import time
+from pathlib import Path
+
+import safetensors
+import safetensors.numpy
+
+from evrm.daemon.controller import Controller
+from evrm.errors import EvrmError
+
+log = logging.getLogger(__name__)
+
+VERSION = "1"
+FILE = "handover.safetensors"
+_GOOD_FOR_S = 300
+
+
+def save(controller: Controller, state_dir: Path) -> None:
+    members = controller.roster.members
+    about = {
+        "time": time.time(),
+        "slots": list(controller.slots),
+        "paused": sorted(controller.paused),
+        "shares": {key: members[key].share for key in controller.slots if key in members},
+    }
+    metadata = {"version": VERSION, "about": json.dumps(about)}
+    try:
+        data = safetensors.numpy.save(controller.history.unrolled(), metadata)
+        (state_dir / FILE).write_bytes(data)
+    except OSError as error:
+        raise EvrmError(f"cannot write {state_dir / FILE}: {error.strerror}; free space") from None
+
+
+def load(controller: Controller, state_dir: Path) -> None:
+    """Without a usable file the daemon starts from the limits in force, which is safe too."""
+    path = state_dir / FILE
+    if not path.exists():
+        return
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, names = file.metadata(), file.keys()
+            about = json.loads(metadata["about"])
+            if metadata["version"] != VERSION or abs(time.time() - about["time"]) > _GOOD_FOR_S:
+                raise ValueError("too old, or from a newer EVRM")
+            arrays = {name: file.get_tensor(name).copy() for name in names}
+        controller.history.rearrange([-1] * len(about["slots"]))
+        controller.history.arrays.update(arrays)
+        controller.slots = {key: slot for slot, key in enumerate(about["slots"])}
+        controller.paused = frozenset(about["paused"])
+        for key, share in about["shares"].items():
+            if member := controller.roster.members.get(key):
+                member.share = share
+        log.info("took over from the last daemon", extra={"instances": len(about["slots"])})
+    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        log.warning("starting without the last daemon's history", extra={"error": error})
+    path.unlink(missing_ok=True)

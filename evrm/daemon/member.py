@@ -1,0 +1,69 @@
+"""One opted-in instance, as the loop follows it."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from evrm.backend import Backend, Instance, Target
+from evrm.config.instance import Terms
+from evrm.daemon.faults import Backoff
+from evrm.daemon.ledger import Ledger, View
+from evrm.daemon.meter import Meter
+from evrm.errors import DeferredError, EvrmError, GoneError
+from evrm.resources import RESOURCES
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Member:
+    backend: Backend
+    instance: Instance
+    terms: Terms
+    ledger: Ledger
+    meter: Meter = field(default_factory=Meter)  # from tick to tick
+    fast_meter: Meter = field(default_factory=Meter)  # from one look of the guard to the next
+    backoff: Backoff = field(default_factory=Backoff)
+    share: list[float] = field(default_factory=lambda: [math.nan] * len(RESOURCES))
+    ceiling: list[float] = field(default_factory=lambda: [math.inf] * len(RESOURCES))
+    reasons: list[str] = field(default_factory=lambda: ["unchanged"] * len(RESOURCES))
+    left_alone: dict[int, str] = field(default_factory=dict)  # resource -> why, as of this tick
+    on_hold: str | None = None  # why nothing is changed just now
+    rank: int = 0  # its class, or the one below if pinning was refused
+    cpus: tuple[int, ...] | None = None
+    pin_refusal: str | None = None
+    decided_on: View | None = None
+    restarted: bool = False  # since its settings were last read
+    target: Target | None = None
+    audit_due_s: float = 0.0
+    left_different: list[str] | None = None  # by the last restore; None before any
+
+    @property
+    def key(self) -> str:
+        return f"{self.backend.name}/{self.instance.id}"
+
+    @property
+    def ready(self) -> bool:
+        return self.meter.has_rates and self.ledger.view is not None
+
+    def attempt(self, call: Callable[[], object]) -> None:
+        """Run an engine call, keeping whatever goes wrong to this instance."""
+        try:
+            call()
+        except (GoneError, DeferredError):
+            return  # the monitor will notice the one, and a later tick retry the other
+        except EvrmError as error:
+            self.backoff.failed(str(error), time.monotonic())
+        except Exception as error:
+            if not self.backoff.fault:
+                log.exception("unexpected failure", extra={"instance": self.instance.name})
+            self.backoff.failed(f"unexpected failure: {error!r}", time.monotonic())
+        else:
+            self.backoff.succeeded()
+
+    def restore(self) -> None:
+        self.left_different = self.ledger.restore()
+        if self.left_different:
+            raise EvrmError("; ".join(self.left_different))

@@ -1,0 +1,66 @@
+"""The pool: what the operator gave, or else the host less a reserve and less unmanaged use."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from evrm.backend import Backend
+from evrm.config.schema import PoolConfig
+from evrm.daemon.member import Member
+from evrm.monitor import host
+from evrm.resources import CPU, MEMORY
+
+# Unmanaged work fills whatever CPU we give up, so following it all the way would end at nothing.
+_LEAST_CPU_PART = 0.5
+_LEAST_MEMORY_PART = 0.1
+_SMOOTHING = 0.2
+_DEAD_BAND = {CPU: 0.05, MEMORY: 0.01}
+
+
+class Pool:
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self._backends = backends
+        self._cpu_count = host.cpu_count()
+        self._busy = (time.monotonic(), host.busy_cpu_s())
+        self._unmanaged_cores = 0.0
+        self._default = {CPU: 0.0, MEMORY: 0.0}
+
+    def sizes(self, config: PoolConfig, members: Sequence[Member]) -> list[float]:
+        """Per resource; 0 for bandwidth that is only observed."""
+        net = config.net or 0.0
+        given = dict(enumerate((config.cpu, config.memory, config.net, config.net)))
+        known = {resource: size for resource, size in given.items() if size}
+        for backend in self._backends:
+            ids = frozenset(m.instance.id for m in members if m.backend is backend)
+            known = {**(backend.monitor.pool(ids) or {}), **known}
+        if CPU not in known or MEMORY not in known:
+            known = self._from_host(config, members) | known
+        return [known.get(resource, net) for resource in given]
+
+    def _from_host(self, config: PoolConfig, members: Sequence[Member]) -> dict[int, float]:
+        (before_s, busy_before_s), self._busy = self._busy, (time.monotonic(), host.busy_cpu_s())
+        usages = [member.meter.usage for member in members]
+        if (elapsed_s := self._busy[0] - before_s) > 0.05 and all(u[CPU] >= 0 for u in usages):
+            busy_cores = (self._busy[1] - busy_before_s) / elapsed_s
+            others = busy_cores - sum(u[CPU] for u in usages if u[CPU] > 0)
+            self._unmanaged_cores += _SMOOTHING * (max(others, 0) - self._unmanaged_cores)
+        cores = self._cpu_count - config.cpu_reserve - self._unmanaged_cores
+
+        total_bytes, available_bytes = host.memory_bytes()
+        managed_bytes = sum(_occupied_bytes(member) for member in members)
+        others_bytes = max(total_bytes - available_bytes - managed_bytes, 0)
+        memory_bytes = total_bytes - config.memory_reserve - others_bytes
+
+        for resource, size in (
+            (CPU, max(cores, _LEAST_CPU_PART * self._cpu_count)),
+            (MEMORY, max(memory_bytes, _LEAST_MEMORY_PART * total_bytes)),
+        ):
+            if abs(size - self._default[resource]) > _DEAD_BAND[resource] * size:
+                self._default[resource] = size
+        return dict(self._default)
+
+
+def _occupied_bytes(member: Member) -> float:
+    sample = member.meter.last
+    known = (sample.memory_bytes, sample.resident_bytes) if sample else ()
+    return next((amount for amount in known if not math.isnan(amount)), 0.0)

@@ -1,0 +1,55 @@
+"""A container's figures from the engine's stats stream, for when its cgroup is out of reach."""
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+from evrm.backend import UNKNOWN, Sample
+from evrm.docker_client import engine_errors
+from evrm.errors import EvrmError
+
+
+def sample_from_stats(stats: dict[str, Any], time_s: float) -> Sample | None:
+    """None for the near-empty reply of a stopped container. Keys differ between v1 and v2."""
+    cpu, memory = stats.get("cpu_stats") or {}, stats.get("memory_stats") or {}
+    if not cpu.get("system_cpu_usage"):
+        return None
+    throttling, detail = cpu.get("throttling_data") or {}, memory.get("stats") or {}
+    resident_bytes = float(memory.get("usage", UNKNOWN))
+    idle_bytes = detail.get("total_inactive_file", detail.get("inactive_file", 0))
+    networks = (stats.get("networks") or {}).values()
+    return Sample(
+        time_s,
+        cpu_s=(cpu.get("cpu_usage") or {}).get("total_usage", UNKNOWN) / 1e9,
+        periods=throttling.get("periods", UNKNOWN),
+        throttled_periods=throttling.get("throttled_periods", UNKNOWN),
+        memory_bytes=resident_bytes - min(idle_bytes, resident_bytes),
+        resident_bytes=resident_bytes,
+        net_in_bytes=sum(net["rx_bytes"] for net in networks) if networks else UNKNOWN,
+        net_out_bytes=sum(net["tx_bytes"] for net in networks) if networks else UNKNOWN,
+    )
+
+
+class StatsStream:
+    """Follows one container's stream on a thread of its own."""
+
+    def __init__(self, client: Any, container_id: str) -> None:
+        self._latest: Sample | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._follow, args=(client, container_id), daemon=True).start()
+
+    def _follow(self, client: Any, container_id: str) -> None:
+        while not self._closed.is_set():
+            with contextlib.suppress(EvrmError, ValueError), engine_errors(client.base_url):
+                for stats in client.stats(container_id, decode=True, stream=True):
+                    if self._closed.is_set():
+                        return
+                    self._latest = sample_from_stats(stats, time.monotonic())
+            self._closed.wait(2)
+
+    def sample(self) -> Sample | None:
+        return self._latest
+
+    def close(self) -> None:
+        self._closed.set()

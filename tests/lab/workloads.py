@@ -1,0 +1,48 @@
+"""Loads for the lab's containers, switched on and off from outside."""
+
+from evrm.resources import MIB
+
+OPT_IN = {"evrm.enable": "true"}
+
+
+def switchable_hog(threads=2):
+    """A command that idles, and spins from SIGUSR1 until SIGUSR2."""
+    spin = 'sh -c "while :; do :; done" & pids="$pids $!"; ' * threads
+    return (
+        f"trap '{spin}' USR1; trap 'kill $pids; pids=' USR2; touch /tmp/ready;"
+        " sleep 3600 & while :; do wait; done"
+    )
+
+
+def go(container):
+    container.kill("SIGUSR1")
+
+
+def rest(container):
+    container.kill("SIGUSR2")
+
+
+def filler(mib, mib_s=None):
+    """A command (for host_programs=True) that on SIGUSR1 fills memory, prints `full` and holds it.
+
+    The child does the filling, so that an OOM kill leaves the cgroup and its count in place.
+    """
+    program = f"""
+import os, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
+print("ready", flush=True)
+while signal.sigwait([signal.SIGUSR1]):
+    child = os.fork()
+    if not child:
+        began, held = time.monotonic(), []
+        for done in range(0, {mib}, 2):
+            held.append(b"x" * {2 * MIB})
+            if {mib_s}:
+                time.sleep(max(began + done / {mib_s or 1} - time.monotonic(), 0))
+        print("full", time.monotonic() - began, flush=True)
+        time.sleep(3600)
+    signal.sigwait([signal.SIGUSR2])
+    os.kill(child, 9)
+    os.wait()
+"""
+    return ["/usr/bin/python3", "-SI", "-c", program]
