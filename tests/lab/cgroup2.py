@@ -25,7 +25,7 @@ IN_GUEST = "EVRM_LAB_GUEST" in os.environ
 # The guest's /usr is this machine's and lacks its modules, so all are loaded at boot.
 MODULES = [
     *("virtio_pci", "9p", "9pnet_virtio"),
-    *("overlay", "bridge", "veth", "macvlan", "tun"),
+    *("overlay", "bridge", "veth", "macvlan", "tun", "tcp_diag"),
     *("ifb", "sch_htb", "sch_ingress", "sch_fq_codel", "cls_u32", "act_mirred"),
 ]
 
