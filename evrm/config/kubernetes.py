@@ -1,7 +1,18 @@
 """The [kubernetes] section."""
 
-from evrm.config.base import Section
+from typing import Literal
+
+from pydantic import Field
+
+from evrm.config.base import Seconds, Section
 
 
 class KubernetesConfig(Section):
-    url: str | None = None  # KUBECONFIG wins over it
+    url: str | None = None  # a kubeconfig file; KUBECONFIG wins over it
+    namespace: str = Field("evrm-system", pattern=r"^[a-z0-9-]{1,63}$")  # of the owners' values
+    lower_requests: Literal["never", "annotated", "all"] = "annotated"
+    writes_per_minute: float = Field(6.0, gt=0)
+    write_burst: int = Field(30, ge=1)
+    events_per_minute: float = Field(1.0, ge=0)
+    shrink_after: Seconds = Field(300.0, ge=1)
+    recheck: Seconds = Field(300.0, ge=1)  # how often autoscalers and namespace rules are read

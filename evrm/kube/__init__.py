@@ -1,0 +1,1 @@
+"""What the Kubernetes monitor and executor share. Private to the two."""

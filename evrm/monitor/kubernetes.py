@@ -1,0 +1,148 @@
+"""The containers of this node's pods, with figures from their cgroups."""
+
+from collections.abc import Mapping, Sequence
+
+from evrm.backend import Instance, Monitor, Sample
+from evrm.config.kubernetes import KubernetesConfig
+from evrm.kube.cgroups import CgroupFinder, Gauge
+from evrm.kube.knobs import LIMIT, PER_UNIT, REQUEST
+from evrm.kube.node import LOWER_REQUESTS, Node
+from evrm.kube.pods import Container, Pod, Progress
+from evrm.resources import MEMORY, NET_IN, NET_OUT
+
+_OBSERVED = dict.fromkeys((NET_IN, NET_OUT), "a pod's bandwidth is only observed")
+
+
+class KubernetesMonitor(Monitor):
+    pinning = False
+
+    def __init__(self, config: KubernetesConfig) -> None:
+        self._node = Node.shared(config)
+        self._finder = CgroupFinder()
+        self._unseen: frozenset[str] = frozenset()  # containers whose cgroup was not found
+        self._sources: tuple[object, ...] = ()
+        self._instances: dict[str, Instance] = {}
+        self._closed = False
+
+    @property
+    def fault(self) -> str | None:  # type: ignore[override]
+        return self._node.watch.fault or self._node.survey.fault
+
+    def instances(self) -> Sequence[Instance]:
+        node = self._node
+        sources = node.watch.pods, node.survey.rules, node.unresizable
+        if (*sources, self._unseen) != self._sources:
+            self._sources = (*sources, self._unseen)
+            fresh = [
+                self._describe(pod, container)
+                for pod in sources[0].values()
+                for container in pod.containers.values()
+                if container.runtime_id and not pod.ended
+            ]
+            known = self._instances
+            self._instances = {i.id: known[i.id] if known.get(i.id) == i else i for i in fresh}
+        return list(self._instances.values())
+
+    def _describe(self, pod: Pod, container: Container) -> Instance:
+        node, notes = self._node, []
+        refusals, owners = node.refusals(pod, container), node.owners_values(container)
+        ranges = node.rules(pod).ranges
+        minimums, maximums = {}, {}
+        for resource, knob in REQUEST.items():
+            least = ranges[resource].least if ranges else 0
+            if resource in refusals or not node.may_lower_requests(pod, container):
+                least = max(least, owners.get(knob, 0))
+            minimums[resource] = least / PER_UNIT[resource]
+            if ranges and LIMIT[resource] in owners:
+                most = max(ranges[resource].most, owners[LIMIT[resource]])
+                maximums[resource] = most / PER_UNIT[resource]
+        if node.memory_limits_fixed and LIMIT[MEMORY] in owners:
+            maximums[MEMORY] = owners[LIMIT[MEMORY]]
+            notes.append("its memory limit stays as it is before Kubernetes 1.34")
+        if container.id in self._unseen:
+            notes.append("its cgroup is not under /sys/fs/cgroup; EVRM must run on the pod's node")
+        return Instance(
+            id=container.id,
+            name=f"{pod.namespace}/{pod.name}/{container.name}",
+            group=pod.name,
+            labels=_labels(pod, container),
+            started_at_s=container.started_at_s,
+            revision=hash(frozenset(container.values.items())),
+            on_hold=self._hold(pod),
+            refusals=refusals | _OBSERVED,
+            minimums=minimums,
+            maximums=maximums,
+            notes=tuple(notes),
+        )
+
+    def _hold(self, pod: Pod) -> str | None:
+        if pod.deleting:
+            return "its pod is being deleted"
+        if pod.phase != "Running":
+            return "its pod is starting"
+        # A resize of our own is seen through, or withdrawn, by the executor.
+        theirs = any(each.lagging.keys() - each.ours for each in pod.containers.values())
+        if theirs and pod.progress is not Progress.DONE:
+            return f"somebody else's resize is {pod.progress}"
+        return None
+
+    def sample(self, instance: Instance) -> Sample | None:
+        found = self._node.find(instance.id)
+        if not found or not found[1].runtime_id:
+            return None
+        pod, container = found
+        self._node.survey.want(pod)
+        gauge = self._node.gauges.get(instance.id)
+        if gauge is None or gauge.runtime_id != container.runtime_id:
+            self.release(instance)
+            if (paths := self._finder.find(container.runtime_id)) is None:
+                self._unseen |= {instance.id}
+                return None
+            # A pod's containers share its devices, so its traffic counts for the first alone.
+            first = next(each for each in pod.containers.values() if each.listed_in == "containers")
+            gauge = Gauge(container.runtime_id, paths, container is first and not pod.host_network)
+            self._node.gauges[instance.id] = gauge
+        return gauge.sample()
+
+    def glance(self, instance: Instance) -> Sample | None:
+        gauge = self._node.gauges.get(instance.id)
+        return gauge.reader.glance() if gauge else None
+
+    def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
+        gauge = self._node.gauges.get(instance.id)
+        return gauge.reader.alarm_fds(limit_bytes) if gauge else {}
+
+    def release(self, instance: Instance) -> None:
+        self._unseen -= {instance.id}
+        if gauge := self._node.gauges.pop(instance.id, None):
+            gauge.reader.close()
+
+    def pool(self, managed_ids: frozenset[str]) -> Mapping[int, float]:
+        """The node's allocatable, less the requests of everything that is not managed."""
+        pool = self._node.room()
+        for _, container in filter(None, map(self._node.find, managed_ids)):
+            for resource in pool:
+                pool[resource] += container.request(resource)
+            # Memory is free only once the kubelet has put the lower limit in force.
+            if held := container.lagging.get(LIMIT[MEMORY]):
+                pool[MEMORY] -= max(held - container.values[LIMIT[MEMORY]], 0)
+        return {resource: max(size, 0) / PER_UNIT[resource] for resource, size in pool.items()}
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            while self._node.gauges:
+                self._node.gauges.popitem()[1].reader.close()
+            self._node.release()
+
+
+def _labels(pod: Pod, container: Container) -> dict[str, str]:
+    """The pod's `evrm.` annotations, and over them those written `<container>/evrm.`."""
+    labels = {
+        key.removeprefix(prefix): value
+        for prefix in ("", f"{container.name}/")
+        for key, value in pod.annotations.items()
+        if key.startswith(f"{prefix}evrm.") and "/" not in key.removeprefix(prefix)
+    }
+    labels.pop(LOWER_REQUESTS, None)
+    return labels
