@@ -1,0 +1,118 @@
+"""The recording's files: their names, columns, size limit and compression.
+
+A part is a pair of files named after its first moment: `STAMP.csv` has one row per instance and
+tick, and `STAMP.jsonl` has the changes and what the engine confirmed.
+"""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import shutil
+import time
+from calendar import timegm
+from collections import defaultdict
+from pathlib import Path
+
+from evrm.resources import MIB, RESOURCES
+
+VERSION = 1
+FOLDER = "recording"
+ROWS, EVENTS = ".csv", ".jsonl"
+TEXT_COLUMNS = ("instance", "backend", "class", "policy")
+PER_RESOURCE = ("share", "ceiling", "pressure", "proposed", "managed", "owner_limit", "pool")
+NUMBER_COLUMNS = (*RESOURCES, *(f"{name}_{key}" for name in RESOURCES for key in PER_RESOURCE))
+# Text comes last, so that a row cut short never passes for one with a smaller number.
+COLUMNS = ("time", *TEXT_COLUMNS, *NUMBER_COLUMNS, "mode")
+HEADERS = {
+    ROWS: f"# evrm-recording {VERSION}\n{','.join(COLUMNS)}\n",
+    EVENTS: json.dumps({"evrm-events": VERSION}) + "\n",
+}
+
+_STAMP = "%Y%m%dT%H%M%SZ"
+_NAME = re.compile(r"(\d{8}T\d{6}Z)(\.csv|\.jsonl)(\.gz)?")
+_UNFINISHED = ".compressing"
+
+
+def stamp_of(time_unix_s: float) -> str:
+    return time.strftime(_STAMP, time.gmtime(time_unix_s))
+
+
+def start_of(stamp: str) -> float:
+    return timegm(time.strptime(stamp, _STAMP))
+
+
+def parts(folder: Path) -> dict[str, list[Path]]:
+    """Each part's files by its stamp, oldest first. Other files in the folder are not ours."""
+    found = defaultdict(list)
+    for path in sorted(folder.iterdir()):
+        if match := _NAME.fullmatch(path.name):
+            found[match[1]].append(path)
+    return dict(found)
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for files that only their owner may read."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def reopen(path: Path) -> int:
+    """A descriptor for appending whole lines to a file, be it new or cut short by a crash."""
+    fd = private(str(path), os.O_RDWR | os.O_CREAT | os.O_APPEND)
+    try:
+        header, size = HEADERS[path.suffix].encode(), os.fstat(fd).st_size
+        if size < len(header):
+            os.ftruncate(fd, 0)
+            append(fd, header)
+        elif cut := os.pread(fd, 4096, max(size - 4096, 0)).rpartition(b"\n")[2]:
+            append(fd, b'"' * (cut.count(b'"') % 2) + b"\n")
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def append(fd: int, data: bytes) -> None:
+    """All of it or, on a disk that fills up, none."""
+    written = 0
+    try:
+        while written < len(data):
+            written += os.write(fd, data[written:])
+    except OSError:
+        os.ftruncate(fd, os.fstat(fd).st_size - written)
+        raise
+
+
+def has_our_header(path: Path) -> bool:
+    header = HEADERS[path.suffix].encode()
+    with path.open("rb") as file:
+        return header.startswith(file.read(len(header)))
+
+
+def prune(folder: Path, before: set[str], most_bytes: float) -> None:
+    """Delete the oldest of the parts `before` until they fit."""
+    files = [paths for stamp, paths in parts(folder).items() if stamp in before]
+    sizes = [sum(path.stat().st_size for path in paths) for paths in files]
+    excess_bytes = sum(sizes) - most_bytes
+    for paths, size in zip(files, sizes, strict=True):
+        if excess_bytes <= 0:
+            break
+        for path in paths:
+            path.unlink(missing_ok=True)
+        excess_bytes -= size
+
+
+def compress(path: Path) -> None:
+    unfinished = path.with_name(_UNFINISHED)
+    try:
+        with path.open("rb") as source, open(unfinished, "wb", opener=private) as target:
+            with gzip.GzipFile(path.name, "wb", 4, target) as packed:
+                shutil.copyfileobj(source, packed, MIB)
+            target.flush()
+            os.fsync(target.fileno())
+        unfinished.replace(f"{path}.gz")
+        path.unlink()
+    finally:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
