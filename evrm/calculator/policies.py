@@ -1,27 +1,69 @@
 """Policies by name."""
 
+import math
+from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 
-import numpy as np
-
-from evrm.calculator.state import Array, History, HostState, Policy
+from evrm.calculator.actor import PRICES, Agent
+from evrm.calculator.model import ModelError, load_model
+from evrm.calculator.rules import Constant, Deviation, Peak, Static, Threshold
+from evrm.calculator.rules_peers import Autopilot, Captain, Mom, Proxmox, Vpa
+from evrm.calculator.state import Policy
 from evrm.errors import EvrmError
 from evrm.resources import Objective
 
+__all__ = ["POLICIES", "RULES", "ModelError", "Threshold", "make_policy"]
 
-class Threshold:
-    """The paper's rule: below the low utilisation give back, above the high one get more."""
+RULES: dict[str, Callable[..., Policy]] = {
+    rule.name: rule
+    for rule in (
+        Threshold,
+        Static,
+        Constant,
+        Peak,
+        Deviation,
+        Vpa,
+        Autopilot,
+        Captain,
+        Mom,
+        Proxmox,
+    )
+}
+POLICIES = ("ddpg", *RULES)
+_LARGEST_PARAMETER = 1e6
 
-    name = "threshold"
 
-    def propose(self, state: HostState, history: History) -> Array:
-        used = state.usage / np.maximum(state.share, 1e-9)
-        high = (used > 0.8) | (state.pressure > 0.1)
-        resized = np.where(high, np.fmax(state.usage, state.share) * 1.5, state.usage / 0.6)
-        return np.where(high | (used < 0.4), resized, state.share)
+def make_policy(
+    name: str = "ddpg", model: Path | None = None, objective: Objective = "balanced"
+) -> Policy:
+    """The policy `name`, or `name:key=value,...`. Raises ModelError for an unusable model."""
+    name, _, settings = name.partition(":")
+    if name == "ddpg":
+        if objective not in PRICES:
+            raise EvrmError(f"there is no objective {objective!r}; choose {', '.join(PRICES)}")
+        price = _parameters(name, settings, ["price"]).get("price", PRICES[objective])
+        if price == 0:
+            raise EvrmError("the price of ddpg must be above 0; try ddpg:price=0.05")
+        return Agent(load_model(model), price)
+    if name not in RULES:
+        raise EvrmError(f"there is no policy {name!r}; choose one of {', '.join(POLICIES)}")
+    return RULES[name](**_parameters(name, settings, list(signature(RULES[name]).parameters)))
 
 
-def make_policy(name: str, model: Path | None = None, objective: Objective = "balanced") -> Policy:
-    if name == "threshold":
-        return Threshold()
-    raise EvrmError(f"there is no policy {name!r}; choose threshold")
+def _parameters(name: str, settings: str, known: list[str]) -> dict[str, float]:
+    parameters = {}
+    for setting in filter(None, settings.split(",")):
+        key, _, text = (part.strip() for part in setting.partition("="))
+        if key not in known:
+            raise EvrmError(f"policy {name} has no parameter {key!r}; it has {', '.join(known)}")
+        try:
+            parameters[key] = float(text)
+        except ValueError:
+            parameters[key] = math.nan
+        if not 0 <= parameters[key] <= _LARGEST_PARAMETER:
+            raise EvrmError(
+                f"{key} of policy {name} is {text!r}; give a number from 0 to a million, "
+                f"as in {name}:{key}=0.5"
+            )
+    return parameters

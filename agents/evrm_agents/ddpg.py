@@ -1,0 +1,139 @@
+"""DDPG, with one actor and one critic shared by all instances and resources.
+
+Two settings depart from plain DDPG. Both rest on demand not depending on the action:
+
+- `hindsight`: the critic also sees the coming demand, which takes most noise out of its targets.
+- `exact_first_step`: what a share costs in its own tick is a known function of that demand, so the
+  actor follows its exact gradient, and the critic learns only the rest of the return.
+"""
+
+import copy
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evrm.calculator.features import FINE, STRETCH
+from evrm.calculator.model import Model
+from evrm_agents.recipe import Recipe
+from evrm_agents.replay import Batch
+
+_WARM_UP = 0.02  # the part of training over which learning rates rise
+
+
+def perceptron(inputs: int, hidden: tuple[int, ...], activation: type[nn.Module]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for before, after in pairwise((inputs, *hidden)):
+        layers += [nn.Linear(before, after), activation()]
+    last = nn.Linear(hidden[-1], 1)
+    nn.init.uniform_(last.weight, -3e-3, 3e-3)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(*layers, last)
+
+
+def own_tick_cost(share: Tensor, batch: Batch) -> Tensor:
+    short = batch.offered - share
+    return torch.maximum(short, -batch.price * short)
+
+
+class Learner(nn.Module):
+    def __init__(self, recipe: Recipe, features: int, hindsight: int, device: torch.device) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.actor = perceptron(features, recipe.actor_layers, nn.ReLU).append(nn.Tanh())
+        inputs = features + 1 + (hindsight + 1) * recipe.hindsight
+        self.critics = nn.ModuleList(
+            perceptron(inputs, recipe.critic_layers, nn.SiLU)
+            for _ in range(1 + recipe.twin_critics)
+        )
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.to(device)
+        self.optimisers = [
+            torch.optim.AdamW(part.parameters(), weight_decay=recipe.weight_decay, fused=True)
+            for part in (self.actor, self.critics)
+        ]
+        self._actor_weights = list(self.actor.parameters())
+        self._weights = [*self._actor_weights, *self.critics.parameters()]
+        self._targets = [*self.target_actor.parameters(), *self.target_critics.parameters()]
+        self.updates = 0
+
+    def update(self, now: Batch, later: Batch) -> None:
+        recipe = self.recipe
+        done = (self.updates + 1) / recipe.updates
+        schedule = min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+        actor_optimiser, critic_optimiser = self.optimisers
+        actor_optimiser.param_groups[0]["lr"] = recipe.actor_rate * schedule
+        critic_optimiser.param_groups[0]["lr"] = recipe.critic_rate * schedule
+        self.updates += 1
+
+        scale = self._scale(now)
+        critic_optimiser.zero_grad()
+        self._critic_loss(now, later, scale).backward()  # type: ignore[no-untyped-call]
+        critic_optimiser.step()
+        if self.updates % recipe.actor_delay == 0:
+            actor_optimiser.zero_grad()
+            self._actor_loss(now, scale).backward(inputs=self._actor_weights)  # type: ignore[no-untyped-call]
+            actor_optimiser.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(self._targets, self._weights, recipe.target_rate)  # type: ignore[arg-type]
+
+    def _critic_loss(self, now: Batch, later: Batch, scale: Tensor) -> Tensor:
+        recipe = self.recipe
+        with torch.no_grad():
+            action = self.target_actor(later.features)
+            if recipe.target_smoothing:
+                noise = torch.randn_like(action).clamp(-2.5, 2.5) * recipe.target_smoothing
+                action = (action + noise).clamp(-1, 1)
+            future = self._values(self.target_critics, later, action).amin(1, keepdim=True)
+            target = now.reward + recipe.discount * future * self._scale(later)
+            if recipe.exact_first_step:
+                target += own_tick_cost(now.decided, now)
+                target -= recipe.discount * own_tick_cost(later.decided, later)
+        values = self._values(self.critics, now, now.action)
+        errors = nn.functional.huber_loss(values, (target / scale).expand_as(values), "none", 3.0)
+        return (errors * now.counted).mean()
+
+    def _actor_loss(self, now: Batch, scale: Tensor) -> Tensor:
+        recipe = self.recipe
+        action = self.actor(now.features)
+        value = self._values(self.critics[:1], now, action) * scale
+        if recipe.reward == "paper":
+            return -(value * now.counted).mean()
+        share = now.reference * torch.exp(FINE * torch.sinh(STRETCH * action))
+        cost = -value
+        if recipe.exact_first_step:
+            cost = own_tick_cost(share, now) + recipe.critic_weight * cost
+        # Weights that depend on the state alone leave each state's best action where it is. These
+        # keep rare large shares and high prices from drowning out the rest.
+        with torch.no_grad():
+            leverage = share * torch.cosh(STRETCH * action) + 0.1
+            weight = now.counted * leverage**-recipe.tempering * now.price.rsqrt()
+        return (cost * weight).mean()
+
+    def _values(self, critics: nn.ModuleList, batch: Batch, action: Tensor) -> Tensor:
+        inputs = [batch.features, 3 * action]
+        if self.recipe.hindsight:
+            inputs += [batch.hindsight, torch.tanh(8 * (action - batch.hindsight[:, :1]))]
+        joined = torch.cat(inputs, 1)
+        return torch.cat([critic(joined) for critic in critics], 1)
+
+    def _scale(self, batch: Batch) -> Tensor:
+        """The rough size of a state's return. Critics give values as multiples of it."""
+        if self.recipe.reward == "paper":
+            return torch.ones_like(batch.price)
+        size = 0.3 + batch.reference + batch.offered * self.recipe.hindsight
+        return size * batch.price.sqrt()
+
+    def start_from(self, model: Model) -> None:
+        for actor in (self.actor, self.target_actor):
+            for linear, (weight, bias) in zip(actor[::2], model.layers, strict=True):  # type: ignore[arg-type]
+                linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+
+    def model(self, about: dict[str, Any]) -> Model:
+        arrays = [weights.detach().cpu().numpy().copy() for weights in self._actor_weights]
+        return Model(
+            self.recipe.features, tuple(zip(arrays[::2], arrays[1::2], strict=True)), about
+        )

@@ -1,0 +1,86 @@
+"""Everything that decides what training does. The defaults are the default recipe."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from evrm.errors import EvrmError
+from evrm.units import printable
+from evrm_envs.task import Reward
+
+Part = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Weight = Annotated[float, Field(ge=0, le=100)]
+Layers = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=512)], ...], Field(min_length=1, max_length=4)
+]
+_MAX_RECIPE_BYTES = 2**16
+
+
+class Recipe(BaseModel):
+    """configs/recipes/default.toml explains each setting."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    features: Literal["history", "paper"] = "history"
+    refinement: Literal["full", "clip"] = "full"
+    reward: Literal["price", "paper"] = "price"
+    hogging_cost: Weight = Reward.hogging
+    imbalance_cost: Weight = Reward.imbalance
+    change_cost: Weight = Reward.change
+    kill_cost: Weight = Reward.kill
+
+    hosts: int = Field(24, ge=1, le=256)
+    instances: int = Field(8, ge=1, le=64)
+    library_hosts: int = Field(192, ge=1, le=1024)
+    episode_ticks: int = Field(2000, ge=16, le=10_000)
+
+    updates: int = Field(30_000, ge=1, le=10_000_000)
+    updates_per_tick: int = Field(4, ge=1, le=1000)
+    batch_size: int = Field(1024, ge=1, le=65_536)
+    replay_ticks: int = Field(250, ge=4, le=100_000)
+    actor_layers: Layers = (96, 64)
+    critic_layers: Layers = (64, 64)
+    actor_rate: Rate = 2e-3
+    critic_rate: Rate = 1e-3
+    weight_decay: Part = 0.01
+    discount: float = Field(0.7, ge=0, lt=1)
+    target_rate: Rate = 0.02
+    exploration: Part = 0.05
+
+    exact_first_step: bool = True
+    hindsight: bool = True
+    critic_weight: Weight = 1.0
+    tempering: Part = 0.3
+    twin_critics: bool = False
+    target_smoothing: Part = 0.0
+    actor_delay: int = Field(1, ge=1, le=100)
+
+    def reward_weights(self) -> Reward:
+        return Reward(
+            self.reward, self.hogging_cost, self.imbalance_cost, self.change_cost, self.kill_cost
+        )
+
+
+def load_recipe(path: Path | None = None, **overrides: object) -> Recipe:
+    try:
+        settings = {}
+        if path is not None:
+            with path.open("rb") as file:
+                text = file.read(_MAX_RECIPE_BYTES + 1)
+            if len(text) > _MAX_RECIPE_BYTES:
+                raise ValueError(f"it is over {_MAX_RECIPE_BYTES // 1024} KiB")
+            settings = tomllib.loads(text.decode("utf-8-sig"))
+        return Recipe.model_validate(settings | overrides)
+    except OSError as error:
+        cause = f"cannot read the recipe {path}: {error.strerror}"
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"recipe setting {first['loc'][0]}: {first['msg'].lower()}"
+        if first["type"] == "extra_forbidden":
+            cause = f"a recipe has no setting {first['loc'][0]!r}"
+    except (ValueError, RecursionError) as error:
+        cause = f"the recipe {path} is not usable TOML: {error}"
+    raise EvrmError(printable(f"{cause}; see configs/recipes/default.toml"))

@@ -1,0 +1,51 @@
+"""Experience, kept tick by tick so that a row's successor is the same row one tick on."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evrm.calculator.state import Array
+
+
+class Batch(NamedTuple):
+    """Amounts are in units of the instance's mean demand."""
+
+    features: Tensor
+    hindsight: Tensor
+    action: Tensor  # as proposed: refinement is part of the environment
+    reward: Tensor
+    counted: Tensor  # 1 for a managed instance that is still there a tick later
+    price: Tensor
+    reference: Tensor
+    offered: Tensor
+    decided: Tensor  # the share that refinement made of the action
+
+
+class Replay:
+    def __init__(
+        self, ticks: int, rows: int, widths: tuple[int, int], device: torch.device
+    ) -> None:
+        self._widths = [*widths, *[1] * (len(Batch._fields) - len(widths))]
+        self._table = torch.zeros(ticks, rows, sum(self._widths), device=device)
+        self._added = 0
+
+    def add(self, columns: Array) -> None:
+        """One tick of all rows, [columns in the order of `Batch`, rows]."""
+        values = torch.from_numpy(np.asarray(columns, np.float32)).to(self._table.device)
+        self._table[self._added % len(self._table)] = values.T
+        self._added += 1
+
+    def sample(self, size: int) -> tuple[Batch, Batch]:
+        """Random rows, and the same rows a tick later."""
+        ticks, rows, width = self._table.shape
+        oldest = max(self._added - ticks, 0)
+        at = torch.randint(
+            oldest * rows, (self._added - 1) * rows, (size,), device=self._table.device
+        )
+        both = self._table.view(-1, width).index_select(
+            0, torch.cat([at, at + rows]) % (ticks * rows)
+        )
+        now, later = (Batch(*half.split(self._widths, 1)) for half in both.split(size))
+        return now, later

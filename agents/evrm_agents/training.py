@@ -1,0 +1,127 @@
+"""The training loop: step a few batches of hosts, then learn from replay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from evrm import __version__
+from evrm.calculator.model import Model
+from evrm.calculator.state import Array
+from evrm.errors import EvrmError
+from evrm_agents.ddpg import Learner
+from evrm_agents.recipe import Recipe
+from evrm_agents.replay import Replay
+from evrm_envs.generate import generate
+from evrm_envs.host import Control
+from evrm_envs.replay import excerpts, replay
+from evrm_envs.task import Task
+
+# As evaluated, with the guard, and as the daemon runs by default.
+_CONTROLS = (Control(), Control(guard=True), Control(lend_spare=True, guard=True))
+_FIRST_TICKS = 16  # in replay before the first update
+_MAX_REPLAY_ROWS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Demand from traces, as `evrm_envs.replay.series_of` gives it."""
+
+    series: Sequence[Array]
+    step_s: float
+
+
+class Trainer:
+    """Call `advance` until `finished`. One seed gives one model, on one kind of machine."""
+
+    def __init__(
+        self, recipe: Recipe, seed: int = 0, recorded: Recorded | None = None, device: str = "cpu"
+    ) -> None:
+        self.recipe, self.seed, self.device = recipe, seed, _usable(device)
+        torch.manual_seed(seed)
+        # Evaluation seeds its workloads with plain integers, so it never meets these.
+        self._rng = np.random.default_rng([seed, 0x7EA1])
+        self._recorded = recorded
+        self._tasks = self._make_tasks()
+        first = self._tasks[0]
+        widths = len(first.features), len(first.hindsight())
+        rows = sum(task.reference.size for task in self._tasks)
+        if rows * recipe.replay_ticks > _MAX_REPLAY_ROWS:
+            raise EvrmError(f"replay would exceed {_MAX_REPLAY_ROWS:,} rows; lower replay_ticks")
+        self.learner = Learner(recipe, *widths, self.device)
+        self._replay = Replay(recipe.replay_ticks, rows, widths, self.device)
+        # Most rows explore a little and some a lot, so that states stay near those met in use.
+        self._noise = recipe.exploration * self._rng.exponential(size=rows)
+        self._ticks = 0
+        self.mean_reward = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.learner.updates >= self.recipe.updates
+
+    def advance(self) -> None:
+        """One tick on every host, and the updates that go with it."""
+        self._collect()
+        self._ticks += 1
+        for _ in range(self.recipe.updates_per_tick if self._ticks >= _FIRST_TICKS else 0):
+            if not self.finished:
+                self.learner.update(*self._replay.sample(self.recipe.batch_size))
+
+    def model(self) -> Model:
+        traces = len(self._recorded.series) if self._recorded else 0
+        about = {"evrm": __version__, "seed": self.seed, "traces": traces}
+        return self.learner.model(about | {"recipe": self.recipe.model_dump()})
+
+    def _collect(self) -> None:
+        seen = [task.features.reshape(len(task.features), -1) for task in self._tasks]
+        with torch.no_grad():
+            features = torch.from_numpy(np.concatenate(seen, 1)).to(self.device)
+            actions = self.learner.actor(features.T)[:, 0].cpu().numpy()
+        actions = np.clip(actions + self._noise * self._rng.standard_normal(len(actions)), -1, 1)
+        starts = np.cumsum([task.reference.size for task in self._tasks])[:-1]
+        columns, rewards = [], []
+        for task, action in zip(self._tasks, np.split(actions, starts), strict=True):
+            before = [task.features, task.hindsight()]
+            unit, reference = task.unit, task.reference
+            action = action.reshape(unit.shape)
+            step = task.step(action)
+            amounts = np.array([reference, step.outcome.offered, step.outcome.decided]) / unit
+            rest = np.array([action, step.reward, step.counted & ~step.ended, step.price])
+            table = np.concatenate([*before, rest, amounts], dtype=np.float32)
+            columns.append(table.reshape(len(table), -1))
+            rewards.append(step.reward.mean())
+        self._replay.add(np.concatenate(columns, 1))
+        self.mean_reward += (float(np.mean(rewards)) - self.mean_reward) / min(self._ticks + 1, 200)
+
+    def _make_tasks(self) -> list[Task]:
+        recipe, rng, recorded = self.recipe, self._rng, self._recorded
+        generated = generate(rng, recipe.library_hosts, recipe.instances, recipe.episode_ticks)
+        plans = [(generated, recipe.hosts, _CONTROLS[0])]
+        plans += [(generated, max(recipe.hosts // 2, 1), control) for control in _CONTROLS[1:]]
+        if recorded is not None:
+            count = recipe.library_hosts * recipe.instances
+            parts = excerpts(recorded.series, rng, count, 2 * recipe.episode_ticks)
+            replayed = replay(parts, recorded.step_s, rng, recipe.instances)
+            controls = _CONTROLS[:1] if replayed.coarse else _CONTROLS[::2]
+            plans += [(replayed, 2 * recipe.hosts // len(controls), each) for each in controls]
+        return [
+            Task(
+                workload,
+                hosts,
+                replace(control, clip_only=recipe.refinement == "clip"),
+                rng,
+                recipe.reward_weights(),
+                recipe.features,
+            )
+            for workload, hosts, control in plans
+        ]
+
+
+def _usable(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise EvrmError(f"there is no device {name!r}; choose cpu, cuda or cuda:N")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise EvrmError(f"torch finds no {name} device here; use --device cpu")
+    return torch.device(kind, int(index) if index else None)

@@ -1,0 +1,57 @@
+"""Unmet demand against slack: points, the curve through them, and the envelope under them."""
+
+import numpy as np
+
+from evrm.calculator.state import Array, Ints
+from evrm_envs.evaluation.tally import Tally
+
+SLACKS = (0.2, 0.3, 0.4)
+TIE = 0.001  # where both leave less than this unmet, neither wins
+
+
+def points(tally: Tally, weights: Array | None = None) -> tuple[Array, Array]:
+    """Slack and unmet demand, [settings, pools, resources]. `weights` resample the instances."""
+    weights = np.ones(tally.demand.shape[-1]) if weights is None else weights
+    slack = 1 - tally.covered @ weights / np.maximum(tally.share @ weights, 1e-12)
+    return slack, tally.unmet @ weights / np.maximum(tally.demand @ weights, 1e-12)
+
+
+def envelope(slack: Array, unmet: Array) -> Ints:
+    """The points on the lower convex hull, from the least slack to the least unmet demand."""
+    order = np.lexsort((unmet, slack))
+    falling = unmet[order] < np.minimum.accumulate(np.r_[np.inf, unmet[order]])[:-1]
+    hull: list[int] = []
+    for c in order[falling].tolist():
+        while len(hull) > 1:
+            a, b = hull[-2:]
+            rise, run = unmet[c] - unmet[a], slack[c] - slack[a]
+            if (unmet[b] - unmet[a]) * run < rise * (slack[b] - slack[a]):
+                break
+            hull.pop()
+        hull.append(c)
+    return np.array(hull)
+
+
+def best_at(slack: Array, unmet: Array, values: Array | None = None) -> Array:
+    """The envelope at SLACKS, or `values` along it. NaN below the least slack that is reached."""
+    hull = envelope(slack, unmet)
+    return np.interp(SLACKS, slack[hull], (unmet if values is None else values)[hull], left=np.nan)
+
+
+def curve_at(slack: Array, values: Array) -> Array:
+    """A swept policy's own curve at SLACKS, with no point left out. NaN where it does not reach."""
+    order = np.argsort(slack)
+    return np.interp(SLACKS, slack[order], values[order], left=np.nan, right=np.nan)
+
+
+def ratios(agent: Array, rule: Array) -> Array:
+    """Agent over best rule: 1 for a tie, inf if only the rule gets there, NaN if no rule does."""
+    ratio = np.where((agent < TIE) & (rule < TIE), 1.0, agent / np.maximum(rule, 1e-9))
+    return np.where(np.isnan(agent) & ~np.isnan(rule), np.inf, ratio)
+
+
+def deciding(slack: Array, unmet: Array) -> set[int]:
+    """The settings between which the envelope is read, ties aside."""
+    hull = envelope(slack, unmet)
+    after = np.searchsorted(slack[hull], SLACKS)[~(best_at(slack, unmet) < TIE)]
+    return set(hull[np.clip([after - 1, after], 0, len(hull) - 1)].ravel().tolist())

@@ -1,0 +1,100 @@
+"""The settings that are tried for each rule: a first grid, and steps from any of its points."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from evrm_envs.evaluation.tally import Setting
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`ladder` holds every value that the search may reach, and `first` those that it starts on."""
+
+    ladder: tuple[float, ...]
+    first: tuple[float, ...]
+    # Whether the ladder ends where the parameter does, as a window does at one reading.
+    closed: tuple[bool, bool] = (False, False)
+
+
+_WINDOWS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096, 16384, 1e6)
+_MARGINS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1, 1.05, 1.1, 1.15, 1.2, 1.3)
+_MARGINS += (1.4, 1.5, 1.65, 1.8, 2, 2.5, 3, 4, 6)  # type: ignore[assignment]
+_PARTS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.995, 1)
+
+
+def _window(*first: float) -> Axis:
+    return Axis(_WINDOWS, first, (True, True))  # the last is longer than any run
+
+
+def _margin(*first: float) -> Axis:
+    return Axis(_MARGINS, first, (True, False))
+
+
+def _part(*first: float) -> Axis:
+    return Axis(_PARTS, first, (True, True))
+
+
+def _boost(*first: float) -> Axis:
+    return Axis((1, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10, 20), first, (True, False))
+
+
+GRIDS: dict[str, dict[str, Axis]] = {
+    "static": {"scale": _margin(0.1, 0.2, 0.4, 0.6, 0.8, 1)},
+    "threshold": {"high": _part(0.7, 0.9, 1), "band": _part(0.6, 0.9), "boost": _boost(1.2, 2)},
+    "peak": {
+        "window": Axis((1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), (1, 2, 4, 16), (True, False)),
+        "margin": _margin(0.8, 1, 1.15, 1.4),
+        "boost": _boost(1, 1.35, 2),
+    },
+    "deviation": {
+        "window": _window(1, 4, 32),
+        "spread_window": _window(8, 128),
+        "k": Axis(
+            (0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12, 20, 50),
+            (0.1, 0.5, 1.5, 3),
+            (True, False),
+        ),
+        "margin": _margin(1, 1.2),
+        "boost": _boost(1.2, 2),
+    },
+    "vpa": {
+        "half_life": _window(1, 8, 128),
+        "percentile": _part(0.5, 0.9),
+        "margin": _margin(1, 1.3),
+    },
+    "autopilot": {
+        "half_life": _window(1, 8, 128),
+        "percentile": _part(0.5, 0.9),
+        "margin": _margin(1.1, 1.4),
+        "hold": _window(1),
+    },
+    "captain": {"target": _part(0.02, 0.1, 0.2, 0.3), "window": _window(2, 6)},
+    "mom": {"free": _part(0.2, 0.5, 0.8), "step": _part(0.05, 0.3), "window": _window(2)},
+    "proxmox": {"goal": _part(0.2, 0.5, 0.8), "step": _part(0.02, 0.2), "comfort": _part(0.2)},
+}
+PRICES = tuple(4 / math.sqrt(2) ** step for step in range(23)) + tuple(
+    0.002 / 1.6**step for step in range(1, 7)
+)
+
+
+def first_settings(rule: str) -> list[Setting]:
+    axes = GRIDS[rule]
+    return [dict(zip(axes, at, strict=True)) for at in product(*(a.first for a in axes.values()))]
+
+
+def neighbours(rule: str, setting: Setting, reach: int = 1) -> Iterator[Setting]:
+    """The settings up to `reach` rungs away on one axis."""
+    for key, axis in GRIDS[rule].items():
+        rung = axis.ladder.index(setting[key])
+        for value in axis.ladder[max(rung - reach, 0) : rung + reach + 1]:
+            yield setting | {key: value}
+
+
+def on_an_edge(rule: str, setting: Setting) -> bool:
+    return any(
+        setting[key] == axis.ladder[end] and not axis.closed[end]
+        for key, axis in GRIDS[rule].items()
+        for end in (0, -1)
+    )

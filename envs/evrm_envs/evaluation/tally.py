@@ -1,0 +1,87 @@
+"""Running many settings of one policy side by side, and adding up what happened."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from evrm.calculator.features import TINY
+from evrm.calculator.state import COMPRESSIBLE, Array, History, HostState, Policy, total
+from evrm_envs.host import Control, Hosts
+from evrm_envs.workload import Workload
+
+# Pools, as multiples of a host's mean demand.
+POOLS = {"roomy": 6.0, "contended": 1.8}
+Setting = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over ticks, [settings, pools, resources, instances]. Amounts are over mean demand."""
+
+    demand: Array
+    unmet: Array
+    covered: Array
+    share: Array
+    changes: Array
+    kills: Array  # in the memory row
+    unevenness: Array  # the squared distance of utilisation from the host's mean
+    ticks: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tally"]) -> "Tally":
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+
+@dataclass
+class Oracle:
+    """Knows the next tick's demand, and asks for `margin` times it."""
+
+    hosts: Hosts
+    margin: Array | float = 1.0
+    name = "oracle"
+
+    def propose(self, state: HostState, history: History) -> Array:
+        hosts = self.hosts
+        wanted: Array = hosts.workload.demand[hosts.source, hosts.tick] + hosts.waiting
+        # The dead band would swallow a small rise.
+        least = state.share * (1 + 1.01 * hosts.settings.dead_band)
+        return np.maximum(wanted * self.margin, least * (wanted > state.share))
+
+
+def play(
+    workload: Workload,
+    control: Control,
+    make: Callable[..., Policy] | None,
+    settings: Sequence[Setting],
+    rooms: Sequence[float] = tuple(POOLS.values()),
+) -> Tally:
+    """Every setting in every pool on every host, as one batch. No `make` means no limits."""
+    shape = (len(settings), len(rooms), workload.hosts)
+    setting, room, source = np.indices(shape).reshape(3, -1)
+    hosts = Hosts(workload, source, np.array(rooms)[room, None, None], control)
+    values = {key: np.array([s[key] for s in settings])[setting, None, None] for key in settings[0]}
+    policy = make and (Oracle(hosts, **values) if make is Oracle else make(**values))
+    state = hosts.state
+    sums = np.zeros((len(fields(Tally)), *state.share.shape))
+    demand, unmet, covered, share, changes, kills, unevenness, ticks = sums
+    for _ in range(workload.ticks):
+        managed, headcount = state.managed, state.headcount
+        if policy is None:
+            outcome = hosts.step_unlimited()
+        else:
+            outcome = hosts.step(policy.propose(state, hosts.history))
+        within = outcome.covered
+        used = within / (outcome.share + 1e-9)
+        demand += outcome.demand
+        unmet += outcome.unmet
+        covered += within
+        share += outcome.share
+        changes += outcome.changes
+        unevenness += (used - total(used) / headcount) ** 2 * managed
+        ticks += managed
+        if outcome.killed.any():
+            kills += outcome.killed & ~COMPRESSIBLE
+    sums[:4] /= np.maximum(hosts.mean, TINY)
+    by_instance = sums.reshape(len(sums), *shape, *state.share.shape[1:]).swapaxes(3, 4)
+    return Tally(*by_instance.reshape(*by_instance.shape[:4], -1))

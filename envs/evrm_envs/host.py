@@ -1,0 +1,234 @@
+"""A batch of simulated hosts: what instances get under given shares and ceilings."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from evrm.calculator.decision import Refinement
+from evrm.calculator.fitting import fit
+from evrm.calculator.guard import alarms, rescue
+from evrm.calculator.refine import refine
+from evrm.calculator.state import (
+    COMPRESSIBLE,
+    MEMORY_ROW,
+    Array,
+    History,
+    HostState,
+    Ints,
+    Mask,
+    total,
+)
+from evrm.resources import CPU, MIB, NET_IN
+from evrm_envs.workload import Workload
+
+_CPU_ROW, _NET_ROWS = np.s_[:, CPU : CPU + 1], np.s_[:, NET_IN:]
+WRITE_DELAY_S = 0.03  # from a decision until its limits are in force
+GUARD_DELAY_S = 0.15  # from the start of a shortage until the guard's limits are in force
+BALLOON_IN_BYTES_S, BALLOON_OUT_BYTES_S = 200 * MIB, 1024 * MIB
+SWAP_PART = 0.1  # a guest's swap space, as a part of its defined maximum
+_QUEUE_S = 5.0  # at most this much mean demand waits; the rest is dropped
+
+
+@dataclass(frozen=True)
+class Control:
+    """What stands between a policy and the host."""
+
+    lend_spare: bool = False
+    guard: bool = False  # ignored on coarse traces, where nothing acts between the steps
+    clip_only: bool = False  # instead of refinement, clip proposals and scale them into the pool
+
+    def refinement(self, step_s: float) -> Refinement:
+        """The daemon's defaults, with their rates a second compounded over a step."""
+        default = Refinement()
+        return replace(
+            default,
+            lend_spare=self.lend_spare,
+            shrink_step=1 - (1 - default.shrink_step) ** step_s,
+            memory_shrink_step=1 - (1 - default.memory_shrink_step) ** step_s,
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The truth about one tick, of which a policy sees only use and pressure."""
+
+    demand: Array  # newly arrived
+    offered: Array  # with what was waiting
+    served: Array  # for memory, what was resident
+    decided: Array  # the share at the start of the tick
+    share: Array  # its mean over the tick, with what the guard did
+    killed: Mask  # [hosts, 1, instances]
+    changes: Array  # how often the share moved
+
+    @property
+    def covered(self) -> Array:
+        """Use within the share. Use beyond it was lent, or a container's unreserved memory."""
+        return np.minimum(self.served, self.share)
+
+    @property
+    def unmet(self) -> Array:
+        """This tick's demand that the share did not cover in it. Older work goes first."""
+        return np.minimum(self.demand, self.offered - self.covered)
+
+
+class Hosts:
+    """Host i plays the workload's host `source[i]` with `room[i]` times its mean demand as pool.
+
+    `step` is one tick of the daemon: refine a proposal, run for a tick, read. `run` is the host
+    alone, under whatever shares and ceilings `state` holds.
+    """
+
+    def __init__(
+        self, workload: Workload, source: Ints, room: Array | float, control: Control
+    ) -> None:
+        self.workload, self.control = workload, control
+        self.settings = control.refinement(workload.step_s)
+        self.state = HostState.empty(len(source), workload.instances)
+        self.history = History(len(source), workload.instances)
+        self.source, self.tick = source.copy(), np.zeros(len(source), int)
+        self.waiting = np.zeros_like(self.state.share)
+        self.alive = np.zeros_like(self.state.starting)
+        self._over_limit = np.zeros_like(self.alive)
+        self._room = np.ones_like(self.state.pool)
+        self.restart(np.arange(len(source)), source, room)
+        self.history.push(self.state)
+
+    def restart(self, hosts: Ints, source: Ints, room: Array | float) -> None:
+        """Give `hosts` new instances and pools."""
+        state, workload = self.state, self.workload
+        self.source[hosts], self.tick[hosts], self._room[hosts] = source, 0, room
+        self.mean, self._present = workload.mean[self.source], workload.present[self.source]
+        self.patience = workload.patience[self.source] * COMPRESSIBLE
+        self._roughness = workload.roughness[self.source]
+        self._coupling = workload.coupling[self.source]
+        state.pool = workload.pool(self._room, self.source)
+        state.owner_limit = workload.owner_limit[self.source]
+        state.rank, state.hard_memory = workload.rank[self.source], workload.guest[self.source]
+        state.maximum[MEMORY_ROW] = state.owner_limit[MEMORY_ROW] * (2 - state.hard_memory)
+        self._swap_bytes = np.where(state.hard_memory, state.owner_limit[MEMORY_ROW] * SWAP_PART, 0)
+        self._admit(restarted=hosts)
+
+    def step(self, proposed: Array) -> Outcome:
+        state = self.state
+        share, ceiling = state.share, state.ceiling
+        if self.control.clip_only:
+            self._clip(proposed)
+        else:
+            decision = refine(proposed, state, self.history.peak, self.settings)
+            state.share, state.ceiling = decision.share, decision.ceiling
+        outcome = self.run(share, ceiling, guard=self.control.guard)
+        self.history.push(state)
+        return outcome
+
+    def step_unlimited(self) -> Outcome:
+        """A tick with no manager and no CPU or bandwidth limits: the kernel divides the pool."""
+        state = self.state
+        wanted = self.workload.demand[self.source, self.tick] + self.waiting
+        ceiling = np.where(COMPRESSIBLE, state.pool, state.owner_limit)
+        allowed = np.minimum(wanted, ceiling)
+        state.share = fit([np.zeros_like(allowed), allowed], state.pool, state.rank)
+        state.ceiling = ceiling
+        return self.run(state.share, ceiling, guard=False)
+
+    def run(self, last_share: Array, last_ceiling: Array, *, guard: bool) -> Outcome:
+        """Play one tick, leave its readings in `state`, and let instances come and go."""
+        state, step_s = self.state, self.workload.step_s
+        demand = self.workload.demand[self.source, self.tick].astype(float)
+        last_bytes = state.usage[MEMORY_ROW]
+        decided, share, ceiling = state.share, state.share, state.ceiling
+        changes = (share != last_share) * 1.0
+        if not self.workload.coarse:
+            late = np.minimum(ceiling, last_ceiling)
+            ceiling = late * (WRITE_DELAY_S / step_s) + ceiling * (1 - WRITE_DELAY_S / step_s)
+        if guard and not self.workload.coarse:
+            self._serve(demand.copy(), share, ceiling, last_bytes)
+            if (alarm := alarms(state, self.settings)).any():
+                rescued = rescue(alarm, state, self.settings)
+                state.share, state.ceiling = rescued.share, rescued.ceiling
+                changes += state.share != share
+                early = min(GUARD_DELAY_S / step_s, 1 - 1e-9)
+                share = share * early + state.share * (1 - early)
+                ceiling = ceiling * early + state.ceiling * (1 - early)
+        offered, served, state.held_bytes = self._serve(demand, share, ceiling, last_bytes)
+        over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
+        killed, self._over_limit = over_limit & ~self._over_limit, over_limit
+        self.waiting = np.minimum((offered - served) * self.patience, _QUEUE_S * self.mean)
+        self.tick = (self.tick + 1) % self.workload.ticks
+        self._admit()
+        return Outcome(demand, offered, served, decided, share, killed, changes)
+
+    def peek(self) -> Outcome:
+        """The coming tick as it would go under the present limits, without moving on."""
+        state = self.state
+        demand = self.workload.demand[self.source, self.tick].astype(float)
+        offered, served, _ = self._serve(
+            demand, state.share, state.ceiling, state.usage[MEMORY_ROW]
+        )
+        nobody = np.zeros_like(self.alive)
+        return Outcome(demand, offered, served, state.share, state.share, nobody, 0 * served)
+
+    def _serve(
+        self, demand: Array, share: Array, ceiling: Array, last_bytes: Array
+    ) -> tuple[Array, Array, Array]:
+        """Offered and served amounts, and the memory limit in force. Resources hold up `demand`."""
+        state, step_s = self.state, self.workload.step_s
+        limit_bytes = state.ceiling[MEMORY_ROW]
+        slowest = state.held_bytes - BALLOON_IN_BYTES_S * step_s
+        balloon = np.clip(limit_bytes, slowest, state.held_bytes + BALLOON_OUT_BYTES_S * step_s)
+        limit_bytes = np.where(state.hard_memory, balloon, limit_bytes)
+        beyond = np.maximum(demand[MEMORY_ROW] - limit_bytes, 0)
+        stall = np.minimum(beyond / np.maximum(self._swap_bytes, 1), 1)
+
+        # A guest that swaps gets less done, and a throttled service sends and receives less.
+        demand[_CPU_ROW] *= 1 - stall * state.hard_memory / 2
+        cpu_wanted = demand[_CPU_ROW] + self.waiting[_CPU_ROW]
+        held_up = np.maximum(cpu_wanted - ceiling[_CPU_ROW], 0) / (cpu_wanted + 1e-9)
+        demand[_NET_ROWS] *= 1 - self._coupling * held_up
+        offered = demand + self.waiting
+
+        allowed = np.minimum(offered, ceiling)
+        allowed[MEMORY_ROW] = np.minimum(offered[MEMORY_ROW], limit_bytes)
+        # Shares are served first, and the kernel divides what is left.
+        room = np.where(COMPRESSIBLE, state.pool, np.inf)
+        served = fit([np.zeros_like(share), np.minimum(allowed, share), allowed], room, state.rank)
+        idle_part = np.where(served < allowed, 0, 1 - offered / (ceiling + 1e-9))
+        state.pressure = np.clip(1 - idle_part / self._roughness, 0, 1) ** 2 * state.managed
+        state.pressure[MEMORY_ROW] = stall
+        state.usage = np.where(state.managed, served, np.nan)
+        state.growth_bytes_s = np.fmax(served[MEMORY_ROW] - last_bytes, 0) / step_s
+        return offered, served, limit_bytes
+
+    def _admit(self, restarted: Ints | None = None) -> None:
+        """Instances come with their owner's limits, and have run for a moment when first read."""
+        alive = self.workload.alive[self.source, self.tick]
+        turned = alive != self.alive
+        if restarted is not None:
+            turned[restarted] = True
+        if not turned.any():
+            return
+        state = self.state
+        self.alive = alive
+        state.managed = alive & self._present
+        self.history.forget(turned)
+        first = self.workload.demand[self.source, self.tick]
+        limit = np.where(state.owner_limit < np.inf, state.owner_limit, state.pool)
+        limit[MEMORY_ROW] = state.owner_limit[MEMORY_ROW]
+        # A guest is started with what it needs, not with its defined maximum.
+        started = np.minimum(first[MEMORY_ROW] + 2 * self.settings.reserve_bytes, limit[MEMORY_ROW])
+        limit[MEMORY_ROW] = np.where(state.hard_memory, started, limit[MEMORY_ROW])
+        limit = np.where(state.managed, limit, 0)
+        usage = np.minimum(first, limit)
+        state.usage = np.where(state.managed, np.where(turned, usage, state.usage), np.nan)
+        state.share = np.where(turned, usage, state.share) * state.managed
+        state.ceiling = np.where(turned | ~state.managed, limit, state.ceiling)
+        state.held_bytes = np.where(turned, limit[MEMORY_ROW], state.held_bytes)
+        state.held_bytes[state.held_bytes == np.inf] = 0
+        for values in (state.pressure, state.growth_bytes_s, self.waiting):
+            values *= ~turned
+
+    def _clip(self, proposed: Array) -> None:
+        state = self.state
+        floors = np.array(self.settings.floors)[:, None]
+        share = np.minimum(np.fmax(proposed, floors), state.maximum) * state.managed
+        state.share = share * np.minimum(state.pool / (total(share) + 1e-9), 1)
+        state.ceiling = np.where(COMPRESSIBLE | state.hard_memory, state.share, state.ceiling)

@@ -1,0 +1,104 @@
+"""Workloads from traces. A trace gives the shape of demand; its size is drawn like any other."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from evrm.calculator.state import Array
+from evrm.errors import EvrmError
+from evrm.resources import MIB, RESOURCES, STANDARD
+from evrm_envs.generate import draw_sizes, log_uniform
+from evrm_envs.traces import Trace
+from evrm_envs.workload import Workload
+
+# A mean under this is next to no demand: a tenth of a millicore, 1 MiB, 100 bytes a second.
+NEXT_TO_NONE = np.array([1e-4, MIB, 100, 100])
+MIN_TICKS = 8
+MAX_INSTANCE_TICKS = 20_000_000
+
+
+def common_step_s(traces: Sequence[Trace]) -> float:
+    steps = [trace.step_s for trace in traces]
+    if max(steps) > 2 * min(steps):
+        raise EvrmError(
+            f"these traces have steps from {min(steps):g} s to {max(steps):g} s, and a host has "
+            "one tick; give one data set at a time"
+        )
+    return float(np.median(steps))
+
+
+def series_of(traces: Sequence[Trace]) -> tuple[list[Array], float]:
+    """Each trace's demand [ticks, resources], without the ticks that have no figures, and the step.
+
+    A throttled reading understates demand, but nothing better is known, so it stands.
+    """
+    step_s = common_step_s(traces)
+    found = []
+    for trace in traces:
+        usage = trace.on_grid(step_s, fill_s=3 * step_s).usage
+        blank = np.full(len(next(iter(usage.values()))), math.nan)
+        values = np.stack([usage.get(name, blank) for name in RESOURCES], 1)
+        values = values[~np.isnan(values).all(1)]
+        for column in values.T:
+            if (known := np.flatnonzero(~np.isnan(column))).size:
+                latest = np.searchsorted(known, np.arange(len(column)), "right") - 1
+                column[:] = column[known[np.maximum(latest, 0)]]
+        if len(values) >= MIN_TICKS:
+            found.append(np.maximum(values, 0))
+    if not found:
+        raise EvrmError(f"no trace has {MIN_TICKS} samples; give longer ones")
+    if sum(map(len, found)) > MAX_INSTANCE_TICKS:
+        raise EvrmError(f"the traces hold over {MAX_INSTANCE_TICKS:,} samples; give fewer")
+    return found, step_s
+
+
+def replay(
+    series: Sequence[Array], step_s: float, seed: int | Generator = 0, instances: int = 10
+) -> Workload:
+    """Every series once and whole, on hosts of about `instances` containers with no limits."""
+    rng = np.random.default_rng(seed)
+    hosts = math.ceil(len(series) / instances)
+    instances = math.ceil(len(series) / hosts)
+    each = (hosts, 1, instances)
+    demand = np.zeros((hosts, max(map(len, series)), len(RESOURCES), instances), np.float32)
+    alive = np.zeros((hosts, demand.shape[1], 1, instances), bool)
+    sizes = draw_sizes(rng, hosts, instances)
+    left_out = np.zeros(len(RESOURCES), int)
+    for index, values in enumerate(series):
+        slot, host = divmod(index, hosts)
+        mean = values.mean(0)
+        left_out += mean < NEXT_TO_NONE
+        scale = sizes[host, :, slot] / np.maximum(mean, NEXT_TO_NONE)
+        demand[host, : len(values), :, slot] = np.where(mean >= NEXT_TO_NONE, values * scale, 0)
+        alive[host, : len(values), 0, slot] = True
+    return Workload(
+        demand=demand,
+        alive=alive,
+        present=demand.any(1),
+        owner_limit=np.full(sizes.shape, np.inf),
+        guest=np.zeros(each, bool),
+        rank=np.full(each, STANDARD),
+        patience=np.zeros(each),
+        roughness=log_uniform(rng, 0.03, 0.4, each),
+        coupling=np.zeros(each),
+        step_s=step_s,
+        left_out=tuple(left_out.tolist()),
+    )
+
+
+def excerpts(series: Sequence[Array], rng: Generator, count: int, ticks: int) -> list[Array]:
+    """Random stretches for training, varied so that a few traces are not learnt by heart."""
+    lengths = np.array([len(values) for values in series])
+    ticks = min(ticks, int(np.median(lengths)))
+    long_enough = np.flatnonzero(lengths >= ticks)
+    chosen = []
+    for index in rng.choice(long_enough, count):
+        start = rng.integers(lengths[index] - ticks + 1)
+        values = series[index][start : start + ticks]
+        mean = np.maximum(values.mean(0), 1e-12)
+        varied = (values / mean) ** rng.uniform(0.75, 1.2) + log_uniform(rng, 1e-3, 0.2, 4)
+        varied *= np.exp(log_uniform(rng, 1e-3, 0.05, 4) * rng.standard_normal(values.shape))
+        chosen.append(varied * mean)
+    return chosen

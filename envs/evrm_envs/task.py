@@ -1,0 +1,138 @@
+"""The learning task: endless episodes on a batch of hosts, a row per instance and resource."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.random import Generator
+
+from evrm.calculator.features import (
+    FEATURE_SETS,
+    HIGH_PRICE,
+    LOW_PRICE,
+    TINY,
+    price_feature,
+    remember,
+    to_action,
+    to_share,
+)
+from evrm.calculator.state import MEMORY_ROW, Array, Ints, Mask, total
+from evrm_envs.generate import log_uniform
+from evrm_envs.host import Control, Hosts, Outcome
+from evrm_envs.workload import Workload
+
+ROOM = (1.0, 12.0)  # pools range from the hosts' mean demand to many times it
+_FORESIGHT = np.arange(3)[:, None]
+
+
+@dataclass(frozen=True)
+class Reward:
+    """Weights of what an instance pays in a tick, in units of its own mean demand.
+
+    It pays 1 for unmet demand and `price` for unused share. The paper's reward is instead the
+    distance of its utilisation from a band, which the price places, plus the host's imbalance.
+    """
+
+    kind: Literal["price", "paper"] = "price"
+    hogging: float = 0.5  # added to the price in a full pool, times the part that is throttled
+    imbalance: float = 0.02  # times the price, for its term of the variance of utilisation
+    change: float = 0.01  # times the root of the price, for each change of share
+    kill: float = 2.0
+
+
+@dataclass(frozen=True)
+class Step:
+    reward: Array
+    counted: Mask  # rows that held a managed instance
+    ended: Mask  # rows whose instance has gone
+    outcome: Outcome
+    price: Array  # with the surcharge for hogging
+
+
+class Task:
+    """`features` is the present observation, [features, hosts, resources, instances]."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        hosts: int,
+        control: Control,
+        rng: Generator,
+        reward: Reward | None = None,
+        feature_set: str = "history",
+        price: float | None = None,
+    ) -> None:
+        """Without a `price`, each row draws its own for each episode."""
+        self._rng, self._reward, self._fixed_price = rng, reward or Reward(), price
+        self._workload, self._observe = workload, FEATURE_SETS[feature_set].observe
+        self.hosts = Hosts(workload, *self._draw_hosts(hosts), control)
+        self.price = self._draw_prices(hosts)
+        # Episodes end at different times, so that every batch holds instances of all ages.
+        self._ends_at = rng.integers(workload.ticks // 8, workload.ticks, hosts)
+        self._look()
+
+    @property
+    def unit(self) -> Array:
+        return self.hosts.mean + TINY
+
+    def hindsight(self) -> Array:
+        """What no policy can know, for a critic: the coming demand, as actions, and the rules."""
+        hosts, workload = self.hosts, self.hosts.workload
+        coming = workload.demand[hosts.source, (hosts.tick + _FORESIGHT) % workload.ticks] + TINY
+        coming[0] += hosts.waiting
+        seen = np.empty((len(coming) + 5, *self.reference.shape), np.float32)
+        seen[: len(coming)] = np.log(coming / self.reference)
+        seen[-5] = np.log(self.unit / self.reference)
+        seen[:-4] = to_action(seen[:-4])
+        state = hosts.state
+        seen[-4] = np.log((state.pool / state.headcount + TINY) / self.unit) / 2
+        seen[-3] = hosts.control.guard and not workload.coarse
+        seen[-2], seen[-1] = workload.coarse, hosts.patience
+        return seen
+
+    def step(self, action: Array) -> Step:
+        hosts, state = self.hosts, self.hosts.state
+        proposed = to_share(np.clip(action, -1, 1), self.reference).astype(float)
+        remember(hosts.history, proposed, state)
+        counted, headcount = state.managed, state.headcount
+        outcome = hosts.step(proposed)
+        full = total(outcome.share) > 0.98 * state.pool
+        throttled = total((outcome.offered > outcome.share) * 1.0) / headcount
+        price = self.price + self._reward.hogging * full * throttled
+        reward = -self._cost(outcome, price, counted, headcount) * counted
+        ended = counted & ~state.managed
+        if (over := np.flatnonzero(hosts.tick >= self._ends_at)).size:
+            hosts.restart(over, *self._draw_hosts(len(over)))
+            self.price[over] = self._draw_prices(len(over))
+            self._ends_at[over] = hosts.workload.ticks - 1
+            ended[over] = True
+        self._look()
+        return Step(reward, counted, ended, outcome, price)
+
+    def _cost(self, outcome: Outcome, price: Array, counted: Mask, headcount: Array) -> Array:
+        weights, covered = self._reward, outcome.covered
+        used = covered / (outcome.share + 1e-9)
+        uneven = (used - total(used * counted) / headcount) ** 2
+        if weights.kind == "paper":
+            middle = 0.65 + 0.25 * price_feature(self.price)
+            cost: Array = np.maximum(np.abs(used - middle) - 0.05, 0) + uneven
+            return cost
+        cost = (outcome.unmet + price * (outcome.share - covered)) / self.unit
+        cost += weights.imbalance * self.price * uneven
+        cost += weights.change * np.sqrt(self.price) * outcome.changes
+        cost[MEMORY_ROW] += weights.kill * outcome.killed
+        return cost
+
+    def _look(self) -> None:
+        hosts = self.hosts
+        self.features, self.reference = self._observe(hosts.state, hosts.history, self.price)
+
+    def _draw_hosts(self, count: int) -> tuple[Ints, Array]:
+        source = self._rng.integers(self._workload.hosts, size=count)
+        return source, log_uniform(self._rng, *ROOM, (count, len(TINY), 1))
+
+    def _draw_prices(self, count: int) -> Array:
+        shape = (count, len(TINY), self._workload.instances)
+        if self._fixed_price is not None:
+            return np.full(shape, self._fixed_price)
+        return log_uniform(self._rng, LOW_PRICE, HIGH_PRICE, shape)

@@ -1,0 +1,56 @@
+"""What the instances of some hosts want, tick by tick, and what kind of instances they are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from evrm.calculator.state import COMPRESSIBLE, Array, Ints, Mask, total
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Shapes follow `HostState`: [hosts, resources, instances], or 1 for what has no such axis."""
+
+    demand: Array  # [hosts, ticks, resources, instances]
+    alive: Mask  # [hosts, ticks, 1, instances]; after a gap the slot holds a new instance
+    present: Mask  # the resources that each slot has figures for
+    owner_limit: Array
+    guest: Mask
+    rank: Ints
+    patience: Array  # the part of unserved work that is still waiting a tick later
+    roughness: Array  # throttling sets in this far below the ceiling, as use varies within a tick
+    coupling: Array  # how far traffic falls with the work that CPU throttling holds up
+    step_s: float = 1.0
+    left_out: tuple[int, ...] = (0, 0, 0, 0)  # per resource, instances with next to no demand
+
+    @property
+    def hosts(self) -> int:
+        return int(self.demand.shape[0])
+
+    @property
+    def ticks(self) -> int:
+        return int(self.demand.shape[1])
+
+    @property
+    def instances(self) -> int:
+        return int(self.demand.shape[3])
+
+    @property
+    def coarse(self) -> bool:
+        """Whether a step is so long that nothing is known of what happened within it."""
+        return self.step_s > 2
+
+    @cached_property
+    def mean(self) -> Array:
+        mean: Array = self.demand.sum(1, dtype=float) / np.maximum(self.alive.sum(1), 1)
+        return mean
+
+    def pool(self, room: Array | float, hosts: Ints) -> Array:
+        """Pools of `room` times these hosts' mean demand.
+
+        A container's memory limit is a claim on the pool, so it counts in full instead.
+        """
+        limit = self.owner_limit[hosts]
+        claimed = ~COMPRESSIBLE & ~self.guest[hosts] & (limit < np.inf)
+        return total(np.where(claimed, limit, self.mean[hosts] * room) * self.present[hosts])

@@ -1,0 +1,31 @@
+"""The trained actor as a policy, in numpy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evrm.calculator.features import FEATURE_SETS, LOW_PRICE, remember, to_share
+from evrm.calculator.model import Model
+from evrm.calculator.state import Array, History, HostState
+from evrm.resources import Objective
+
+# A price p asks for the share that demand exceeds in about p / (1 + p) of all ticks.
+PRICES: dict[Objective, float] = {"performance": 0.01, "balanced": 0.05, "density": 0.25}
+
+
+@dataclass(frozen=True)
+class Agent:
+    """One actor for every instance and resource. `price` may be an array, one value a host."""
+
+    model: Model
+    price: Array | float = PRICES["balanced"]
+    name: str = "ddpg"
+
+    def propose(self, state: HostState, history: History) -> Array:
+        observe = FEATURE_SETS[self.model.feature_set].observe
+        features, reference = observe(state, history, self.price)
+        # Rarer shortfalls than the lowest trained price cannot be learnt; add plain head-room.
+        head_room = np.maximum(LOW_PRICE / np.asarray(self.price, float), 1) ** 0.25
+        proposed: Array = to_share(self.model.act(features), reference) * head_room
+        remember(history, proposed, state)
+        return proposed

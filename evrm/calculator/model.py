@@ -1,0 +1,115 @@
+"""The model file: an actor's weights in safetensors, with its description as JSON in the header."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from evrm.calculator.features import FEATURE_SETS
+from evrm.calculator.state import Array
+from evrm.errors import EvrmError
+from evrm.units import printable
+
+FORMAT_VERSION = 1
+MAX_MODEL_BYTES = 4 * 2**20
+SHIPPED_MODEL = Path(__file__).parents[1] / "models" / "default.safetensors"
+
+
+class ModelError(EvrmError):
+    """A model that cannot be used."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A perceptron with ReLU between its layers and tanh at the end."""
+
+    feature_set: str
+    layers: tuple[tuple[Array, Array], ...]  # weight [out, in] and bias [out], float32
+    about: dict[str, Any] = field(default_factory=dict)  # recipe, seed, data: for people
+
+    def act(self, features: Array) -> Array:
+        """Actions in [-1, 1] for features [features, ...]."""
+        values = features.reshape(len(features), -1)
+        for index, (weight, bias) in enumerate(self.layers):
+            if index:
+                np.maximum(values, 0, out=values)
+            values = weight @ values
+            values += bias[:, None]
+        actions: Array = np.tanh(values).reshape(features.shape[1:])
+        return actions
+
+    def save(self, path: Path) -> None:
+        """Write it whole or not at all: a daemon may reload it at any moment."""
+        tensors = {
+            f"{index}.{name}": np.ascontiguousarray(values, np.float32)
+            for index, layer in enumerate(self.layers)
+            for name, values in zip(("weight", "bias"), layer, strict=True)
+        }
+        header = {
+            "format": FORMAT_VERSION,
+            "features": FEATURE_SETS[self.feature_set].names,
+            "about": self.about,
+        }
+        write_whole(path, save(tensors, {"evrm": json.dumps(header)}))
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        raise EvrmError(f"cannot write {path}: {error.strerror}; choose another path") from error
+    finally:
+        if partial.is_file():
+            partial.unlink()
+
+
+def load_model(path: Path | None = None) -> Model:
+    """The model in `path`, by default the shipped one. Raises ModelError if it is not usable."""
+    path = SHIPPED_MODEL if path is None else Path(path)
+    try:
+        return _read(path)
+    except ModelError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"cannot be read ({error.strerror or error})"
+    except (SafetensorError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        cause = "is damaged, or not an EVRM model"
+    raise ModelError(
+        f"the model {printable(str(path))} {cause}; make one with `evrm train`, "
+        "or leave --model out to use the shipped one"
+    )
+
+
+def _read(path: Path) -> Model:
+    if path.stat().st_size > MAX_MODEL_BYTES:
+        raise ModelError(f"is over the limit of {MAX_MODEL_BYTES // 2**20} MiB")
+    if not path.is_file():
+        raise ModelError("is not a file")
+    with safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["evrm"])
+        if (version := int(header["format"])) != FORMAT_VERSION:
+            raise ModelError(f"has format {version}, and this EVRM reads format {FORMAT_VERSION}")
+        layers = tuple(
+            (file.get_tensor(f"{index}.weight"), file.get_tensor(f"{index}.bias"))
+            for index in range(len(file.keys()) // 2)
+        )
+    known = {features.names: name for name, features in FEATURE_SETS.items()}
+    if (names := tuple(header["features"])) not in known:
+        raise ModelError("was trained on other features than this EVRM computes")
+    width = len(names)
+    for weight, bias in layers:
+        if bias.ndim != 1 or weight.shape != (len(bias), width):
+            raise ModelError("has layers that do not fit together")
+        if not all(part.dtype == np.float32 and np.isfinite(part).all() for part in (weight, bias)):
+            raise ModelError("has weights that are not finite 32-bit numbers")
+        width = len(bias)
+    if width != 1:
+        raise ModelError("has layers that do not fit together")
+    return Model(known[names], layers, dict(header["about"]))

@@ -1,0 +1,65 @@
+"""Finding each instance's own periods, so that a recurring burst is met before it comes."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from evrm.calculator.state import Array, History, Ints
+
+# One period is sought in each band of lags, in ticks. The longest covers a five-minute job.
+_BANDS = ((2, 40), (41, 304))
+_LONGEST = _BANDS[-1][1]
+_DEPTH = 1024  # three of the longest periods; a power of two, so that a mask wraps an index
+_EVERY = 16  # ticks between searches
+_KEPT = (0.97, 0.993)  # the part of each band's evidence that outlasts a search
+
+# (periods back, ticks later): the coming tick in the last three periods, and its neighbours.
+_ECHOES = {"next": (1, 1), "now": (1, 0), "after": (1, 2), "next_2": (2, 1), "next_3": (3, 1)}
+_PERIODS_BACK, _TICKS_LATER = np.array(list(_ECHOES.values()), np.int32).T[..., None]
+AMOUNTS = tuple(f"{band}_period_{echo}" for band in ("short", "long") for echo in _ECHOES)
+STRENGTHS = ("short_period_strength", "long_period_strength")
+
+
+class Tape:
+    """A long ring of log levels, kept in the history. Making one records this tick's `level`."""
+
+    def __init__(self, history: History, level: Array, new: Array) -> None:
+        self._history = history
+        self._ring = history.kept("tape", _DEPTH)
+        # Kept per slot like all else; a new slot's is 0, so the largest is the true one.
+        clock = history.kept("tape_clock")
+        self._now = (int(clock.max(initial=0)) + 1) % _DEPTH
+        clock[...] = self._now
+        self._ring[self._now] = level
+        if (fill := np.logical_and(new, level != self._ring[self._now - 1])).any():
+            self._ring[:, fill] = level[fill]
+
+    def back(self, ticks: Ints) -> Array:
+        return self._ring[(self._now - ticks) % _DEPTH]
+
+    def echoes(self) -> tuple[Array, Array]:
+        """The levels named in AMOUNTS, and how well each band's period explains the changes."""
+        period = self._history.kept("period", len(_BANDS))
+        strength = self._history.kept("period_strength", len(_BANDS))
+        if self._now % _EVERY == 0:
+            self._search(period, strength)
+        rows = period[0].size
+        lags = np.maximum(period, 2).astype(np.int32).reshape(len(_BANDS), 1, rows)
+        at = (self._now + _TICKS_LATER - _PERIODS_BACK * lags) & (_DEPTH - 1)
+        levels = self._ring.reshape(-1).take(at * rows + np.arange(rows, dtype=np.int32))
+        return levels.reshape(len(AMOUNTS), *period.shape[1:]), strength
+
+    def _search(self, period: Array, strength: Array) -> None:
+        """Add the last ticks to a running autocorrelation of changes, and take its peaks."""
+        levels = self.back(np.arange(_EVERY + _LONGEST + 1))
+        changes = np.clip(levels[:-1] - levels[1:], -1.5, 1.5).reshape(len(levels) - 1, -1)
+        windows = sliding_window_view(changes, _EVERY, axis=0)
+        products = np.einsum("lrk,kr->lr", windows, changes[:_EVERY])
+        products = products.reshape(len(products), *levels.shape[1:])
+        for band, ((low, high), kept) in enumerate(zip(_BANDS, _KEPT, strict=True)):
+            evidence = self._history.kept(f"evidence_{band}", high - low + 1)
+            energy = self._history.kept(f"energy_{band}")
+            evidence *= kept
+            evidence += products[low : high + 1]
+            energy[...] = energy * kept + products[0] + 1e-6
+            period[band] = low + evidence.argmax(0)
+            strength[band] = np.clip(2 * evidence.max(0) / energy, 0, 2)
