@@ -55,6 +55,7 @@ class Sample:
     oom_kills: float = UNKNOWN
     net_in_bytes: float = UNKNOWN
     net_out_bytes: float = UNKNOWN
+    growth_bytes_s: float = UNKNOWN  # only where memory figures come in steps, as a guest's do
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Store(ABC):
 
 
 class Executor(ABC):
-    """`read`, `write` and `way_back` run on worker threads, one call at a time per instance.
+    """`read`, `write` and `way_back` run on worker threads, one at a time per instance.
 
     They have deadlines, and raise `GoneError` or `EngineError`. The rest are pure and quick.
     The loop does the journalling, ordering, read-back and retrying.
@@ -167,7 +168,7 @@ class Executor(ABC):
     def write(self, id: str, changes: Settings) -> None: ...
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
-        """The knobs that restore the owner's settings safely, and a line for each left different."""
+        """The knobs that safely restore the owner's settings, and what is left different."""
         return {knob: value for knob, value in original.items() if now.get(knob) != value}, []
 
     def reclaim(self, id: str, amount_bytes: int) -> None:  # noqa: B027

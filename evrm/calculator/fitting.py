@@ -14,7 +14,8 @@ def fit(tiers: Sequence[Array], room: Array, rank: Ints) -> Array:
     Tiers never fall from one to the next. In the tier that cannot be served whole, classes are
     served in order, and the class that cannot be served whole is divided max-min fairly.
     """
-    short = (total(tiers[-1]) > room)[..., 0]
+    # Shares that fill a pool exactly can add up to a hair more, which is no reason to cut them.
+    short = (total(tiers[-1]) > room * (1 + 1e-12))[..., 0]
     if not short.any():
         return tiers[-1]
     left, ranks = room[short], np.broadcast_to(rank, tiers[-1].shape)[short]

@@ -57,8 +57,8 @@ def memory_ceilings(
     kept = np.minimum(claim, np.where(hard, floor, np.where(charged, before, usage)))
     rescue = np.where(hard, kept, claim)
     withheld = claim - fit([kept, rescue, claim], pool, state.rank)
-    fitted = wanted - withheld
-    fitted = np.where(withheld > 0, np.maximum(_down(fitted, step), wanted - claim + kept), wanted)
+    least = np.minimum(wanted, np.where(hard, floor, now))
+    fitted = np.where(withheld > 0, np.maximum(_down(wanted - withheld, step), least), wanted)
     # When idle containers' limits are what fills the pool, a shrunken guest could never grow back.
     no_way_back = (total(kept) > pool) & (total(np.where(hard, kept, usage)) <= pool)
     fitted = np.where(hard & no_way_back, np.maximum(fitted, now), fitted)

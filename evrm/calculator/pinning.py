@@ -33,7 +33,7 @@ class Placement:
 
 
 def place(requests: Sequence[PinRequest], cores: Sequence[Core]) -> Placement:
-    """Serve requests in the order given, each within one NUMA node, and leave a core to the rest."""
+    """Serve requests in the order given, each within one NUMA node; leave the rest a core."""
     free = sorted(cores, key=lambda core: core.cpus, reverse=True)  # CPU 0 goes last
     pinned, refused = {}, {}
     exclusive: set[int] = set()

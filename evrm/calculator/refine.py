@@ -52,7 +52,7 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
 
     # What slow shrinking keeps beyond the proposal is the first thing given up to a neighbour.
     asked = np.minimum(np.maximum(asked, floor), want)
-    tiers = [np.where(free, tier, state.share) for tier in (minimum, floor, asked)]
+    tiers = [np.where(free, tier, state.share) for tier in (base, minimum, floor, asked)]
     # Nobody is left with nothing, even when what cannot be changed exceeds the pool.
     bottom = np.minimum(base * state.managed, tiers[0])
     share = fit([bottom, *tiers, want], state.pool, state.rank)
@@ -71,4 +71,5 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
 
 def _held(state: HostState, settings: Refinement) -> Mask:
     short = state.pressure > settings.hold_pressure
-    return short | state.grow_only | (state.starting & ~COMPRESSIBLE)
+    held: Mask = short | state.grow_only | (state.starting & ~COMPRESSIBLE)
+    return held

@@ -78,7 +78,8 @@ class HostState:
 class Policy(Protocol):
     """Proposes shares. Whatever it must remember lives in the history, so it follows instances."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def propose(self, state: HostState, history: "History") -> Array: ...
 

@@ -144,7 +144,7 @@ def audit(members: Sequence[Member], writer: Writer, dry_run: bool) -> None:
 
 
 def reclaim(members: Sequence[Member], pool_bytes: float, writer: Writer) -> None:
-    """When the pool's memory is nearly all occupied, take idle cache beyond a share, lowest first."""
+    """When the pool is nearly all occupied, take cache beyond a share, lowest class first."""
     residents = [(m, m.meter.last.resident_bytes) for m in members if m.meter.last]
     excess_bytes = sum(size for _, size in residents if size > 0) - _RECLAIM_FROM * pool_bytes
     if excess_bytes <= 0:

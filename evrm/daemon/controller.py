@@ -78,7 +78,7 @@ class Controller:
         self.roster.reconsider()
 
     def pause(self, names: frozenset[str]) -> None:
-        """Takes effect at once: queued writes are dropped, and the guard waits for the next tick."""
+        """At once: queued writes are dropped, and the guard waits for the next tick."""
         self.paused, self._state = names, None
         for member in self._ready:
             if not names.isdisjoint((EVERYTHING, member.instance.name)):
@@ -236,7 +236,8 @@ class Controller:
     def _current_faults(self, state: HostState, takeover: Sequence[int]) -> dict[str, str]:
         roster = self.roster
         faults = {backend.name: backend.monitor.fault for backend in self.backends}
-        faults |= {"model": self.policy_fault, "tc": self.network and self.network.backoff.fault}
+        faults["model"] = self.policy_fault
+        faults["tc"] = self.network.backoff.fault if self.network else None
         if not (roster.members or roster.refused):
             faults["opt-in"] = _NOTHING
         for refused in roster.refused.values():

@@ -119,8 +119,8 @@ class Journal(Store):
             with file:
                 file.execute("BEGIN")
                 file.execute(
-                    "CREATE TABLE IF NOT EXISTS entries"
-                    " (backend TEXT, id TEXT, body TEXT, checksum INTEGER, PRIMARY KEY (backend, id))"
+                    "CREATE TABLE IF NOT EXISTS entries (backend TEXT, id TEXT, body TEXT,"
+                    " checksum INTEGER, PRIMARY KEY (backend, id))"
                 )
                 file.execute(f"PRAGMA user_version = {VERSION}")
                 file.execute("DELETE FROM entries")

@@ -48,7 +48,7 @@ def _make_private(fd: int, path: Path) -> None:
 
 
 class Claims:
-    """Locks on single bytes of one shared file, so that any number of claims needs one descriptor."""
+    """Locks on single bytes of one shared file, so that all claims need just one descriptor."""
 
     def __init__(self, path: Path | None = None) -> None:
         runtime = "/run" if os.geteuid() == 0 else os.environ.get("XDG_RUNTIME_DIR", "/run")

@@ -46,7 +46,9 @@ class Meter:
         killed = sample.oom_kills > last.oom_kills
         self.pressure = (_ratio(throttled), 1.0 if killed else _ratio(stalled), 0.0, 0.0)
         self.cpu_stall = _ratio((sample.cpu_stall_s - last.cpu_stall_s) / elapsed_s)
-        growth = (sample.memory_bytes - last.memory_bytes) / elapsed_s
+        growth = sample.growth_bytes_s
+        if math.isnan(growth):
+            growth = (sample.memory_bytes - last.memory_bytes) / elapsed_s
         self.growth_bytes_s = growth if growth > 0 else 0.0
 
     def _forget(self) -> None:

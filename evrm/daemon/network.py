@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # The kernel's own records say what to remove, so the journal only says that there is something.
 JOURNAL_ENTRY = Entry("tc", "", "shaper", "bandwidth shaping", {})
 _RECHECK_S = 30.0
+_REPAIR_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Network:
         self._round: Future[None] | None = None
         self._checked: dict[str, tuple[tuple[Port, ...], float]] = {}
         self._started = False
+        self._read_s = 0.0
         self.backoff = Backoff()
         self.refusals: dict[str, str] = {}
         self.meters: dict[str, Meter] = {}  # shaped traffic alone, where some is exempt
@@ -78,10 +80,13 @@ class Network:
             del self._checked[key]
             self.refusals.pop(key, None)
             self.meters.pop(key, None)
-        for key, (in_bytes, out_bytes) in self._shaper.sent_bytes().items():
-            if self._exempting:
+        # Reading the classes also repairs a damaged tree, and costs too much to do for no reason.
+        if self._exempting or now_s - self._read_s > _REPAIR_S:
+            self._read_s = now_s
+            for key, (in_bytes, out_bytes) in self._shaper.sent_bytes().items():
                 sample = Sample(now_s, net_in_bytes=in_bytes, net_out_bytes=out_bytes)
-                self.meters.setdefault(key, Meter()).update(sample, now_s, _RECHECK_S)
+                if self._exempting:
+                    self.meters.setdefault(key, Meter()).update(sample, now_s, _RECHECK_S)
         for key, wish in wishes.items():
             try:
                 self._shape(key, wish, now_s)

@@ -152,8 +152,8 @@ class DockerExecutor(Executor):
         if 0 < limit_bytes < now["memory"][0] and (used := self._used_bytes(id)) >= limit_bytes:
             del changes["memory"]
             return changes, [
-                f"memory limit stays at {show('memory', now['memory'][0])}, since"
-                f" {show('memory', used)} is in use and the owner's is {show('memory', limit_bytes)}"
+                f"memory limit stays at {show('memory', now['memory'][0])}: the owner's is"
+                f" {show('memory', limit_bytes)}, and {show('memory', used)} is in use"
             ]
         return changes, []
 

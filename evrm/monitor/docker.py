@@ -16,7 +16,7 @@ from evrm.docker_client import DEFAULT_URL, connect, engine_errors
 from evrm.errors import EngineError, GoneError
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.monitor.docker_stats import StatsStream
-from evrm.monitor.netdev import host_veths, read_devices
+from evrm.monitor.netdev import Port, host_veths, read_devices
 from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT
 
 log = logging.getLogger(__name__)
@@ -165,7 +165,7 @@ class DockerMonitor(Monitor):
         cgroup = find_cgroup(state["Pid"], attrs["Id"], self._proc)
         mode = host_config.get("NetworkMode") or "default"
         own_network = mode not in ("host", "none") and not mode.startswith("container:")
-        ports = ()
+        ports: tuple[Port, ...] = ()
         if own_network and cgroup:
             with contextlib.suppress(OSError, EngineError, GoneError):
                 ports = tuple(host_veths(state["Pid"]))

@@ -159,5 +159,6 @@ def remove_cgroup(name):
 def _remove_leaf(path):
     with contextlib.suppress(OSError):
         kill_all([int(pid) for pid in (path / "cgroup.procs").read_text().split() if pid != "0"])
+    with contextlib.suppress(OSError):  # a threaded cgroup has no list of processes
         path.rmdir()
     return not path.exists()
