@@ -1,7 +1,13 @@
 """The [libvirt] section."""
 
-from evrm.config.base import Section
+from evrm.config.base import Bytes, Cores, Seconds, Section
+from evrm.resources import MIB
 
 
 class LibvirtConfig(Section):
     url: str | None = None  # LIBVIRT_DEFAULT_URI wins over it
+    min_cpu: Cores = 0.05  # a guest's kernel needs some CPU to move its balloon and report
+    min_memory: Bytes = 256 * MIB  # no balloon goes below this
+    host_reserve: Bytes = 256 * MIB  # what a restore leaves free on the host
+    scale_vcpus: bool = False  # make the vCPU count follow the CPU share
+    vcpu_hold: Seconds = 30.0  # a vCPU is taken away once it has been spare for this long

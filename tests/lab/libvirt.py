@@ -83,9 +83,10 @@ DOMAIN = """
     <type arch='x86_64' machine='pc'>hvm</type>
     <kernel>{kernel}</kernel>
     <initrd>{initramfs}</initrd>
-    <cmdline>console=ttyS0 quiet mitigations=off no_timer_check cryptomgr.notests {words}</cmdline>
+    <cmdline>console=ttyS0 quiet panic=-1 mitigations=off no_timer_check {words}</cmdline>
   </os>
   <features><acpi/></features>
+  <on_reboot>destroy</on_reboot>
   {extra}
   <devices>
     <controller type='usb' model='none'/>
@@ -191,6 +192,29 @@ class Guest:
             libvirt.VIR_DOMAIN_AFFECT_LIVE,
         )
 
+    def push_mbit(self, direction, seconds=1.5):
+        """Run one TCP stream `in` to or `out` of the guest, and return its goodput."""
+        with self.lab.namespace.entered():
+            server = socket.create_server((self.lab.gateway, 0))
+        with server:
+            server.settimeout(30)
+            client = f"nc {self.lab.gateway} {server.getsockname()[1]}"
+            self.spawn(f"{client} -e cat /dev/zero" if direction == "out" else f"{client} -e wc -c")
+            stream, _ = server.accept()
+        with stream:
+            stream.settimeout(30)
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+
+            def move(seconds):
+                began, count = time.monotonic(), 0
+                while (elapsed_s := time.monotonic() - began) < seconds:
+                    out = direction == "out"
+                    count += len(stream.recv(2**16)) if out else stream.send(bytes(2**13))
+                return count * 8 / elapsed_s / 1e6
+
+            move(0.5)  # fills the queues
+            return move(seconds)
+
     def balloon_bytes(self):
         return self.domain.memoryStats()["actual"] * 1024
 
@@ -232,8 +256,37 @@ class Guest:
         name = "cpu.weight" if self.lab.cgroup_version == 2 else "cpu.shares"
         return int(self.cgroup_file(name).read_text())
 
+    def affinities(self):
+        """The different sets of CPUs that QEMU's threads may run on."""
+        found = set()
+        for thread in Path(f"/proc/{self.pid}/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                found.add(frozenset(os.sched_getaffinity(int(thread.name))))
+        return found
+
+    def stored_xml(self):
+        return self.domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE)
+
+    def set_memory(self, size_bytes):
+        """What `virsh setmem --live` does."""
+        self.domain.setMemoryFlags(size_bytes // 1024, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def set_quota(self, cores):
+        quota = {"global_quota": round(cores * 100_000)}
+        self.domain.setSchedulerParametersFlags(quota, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def reset(self):
+        """Make the guest idle, with all of its memory, no quota and no statistics period."""
+        domain, live = self.domain, libvirt.VIR_DOMAIN_AFFECT_LIVE
+        domain.setSchedulerParametersFlags({"global_quota": -1, "vcpu_quota": -1}, live)
+        domain.setMemoryStatsPeriod(0, live)
+        self.set_memory(size_bytes := domain.maxMemory() * 1024)
+        self.rest()
+        wait_for(lambda: self.balloon_bytes() == size_bytes, 30, "the balloon to deflate")
+
     def remove(self):
         self.close()
+        self.lab.guests.remove(self)
         with contextlib.suppress(libvirt.libvirtError):
             self.domain.destroy()
         with contextlib.suppress(libvirt.libvirtError):
@@ -366,7 +419,7 @@ class LibvirtLab:
             partition=self.cgroup_parent,
             kernel=self.kernel.image,
             initramfs=build_initramfs(self.kernel, image, INIT, modules, content),
-            words=f"address={guest.address} balloon={driver:d} agent={agent:d}",
+            words=f"cryptomgr.notests address={guest.address} balloon={driver:d} agent={agent:d}",
             extra=extra,
             console=guest.console,
             shell=guest.shell,
@@ -384,7 +437,7 @@ class LibvirtLab:
         if self.process.poll() is not None:
             self.start()
         while self.guests:
-            self.guests.pop().remove()
+            self.guests[-1].remove()
 
     def close(self):
         with contextlib.ExitStack() as steps:  # last to first, each even if another fails

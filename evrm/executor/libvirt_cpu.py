@@ -1,0 +1,90 @@
+"""A guest's CPU quota, weight and pinning."""
+
+import contextlib
+import math
+
+import libvirt
+
+from evrm.backend import Settings, Target
+from evrm.monitor.libvirt_link import LIVE, Domain
+from evrm.resources import CPU
+
+QUOTA, WEIGHT = "global_quota", "cpu_shares"
+# The owner's quotas for parts of a guest. They would cap it below its ceiling, so they are lifted.
+_PART_QUOTAS = ("vcpu_quota", "emulator_quota", "iothread_quota")
+_PERIODS = ("global_period", "vcpu_period")
+_PIN = "pin:"
+_EMULATOR_PIN = f"{_PIN}emulator"
+
+_NO_QUOTA = -1
+_LEAST_QUOTA_US = 1000
+_UNLIMITED_US = 2**44 - 1  # how libvirt shows "max" on cgroup v2
+_COARSE = 1.3  # a weight is soft, so only a change by this factor is worth a write
+
+
+def read(domain: Domain, iothreads: int) -> Settings:
+    """No knobs if libvirt has no cgroup for the guest."""
+    try:
+        found = domain.schedulerParametersFlags(LIVE)
+    except libvirt.libvirtError as error:
+        lacking = (libvirt.VIR_ERR_OPERATION_INVALID, libvirt.VIR_ERR_OPERATION_UNSUPPORTED)
+        if error.get_error_code() not in lacking:
+            raise
+        return {}
+    if QUOTA not in found:
+        return {}
+    if not iothreads:
+        found.pop("iothread_quota", None)  # libvirt shows the whole guest's quota under this name
+    settings = {knob: found[knob] for knob in (WEIGHT, *_PERIODS)}
+    for knob in filter(found.__contains__, (QUOTA, *_PART_QUOTAS)):
+        settings[knob] = found[knob] if 0 < found[knob] < _UNLIMITED_US else _NO_QUOTA
+    with contextlib.suppress(libvirt.libvirtError):
+        pins = {f"{_PIN}{vcpu}": mask for vcpu, mask in enumerate(domain.vcpuPinInfo(LIVE))}
+        for knob, mask in (pins | {_EMULATOR_PIN: domain.emulatorPinInfo(LIVE)}).items():
+            settings[knob] = [cpu for cpu, allowed in enumerate(mask) if allowed]
+    return settings
+
+
+def cores(settings: Settings, vcpus: int) -> float:
+    """The cap that the quotas amount to. A vCPU quota holds for each vCPU."""
+    caps = [
+        count * settings[quota] / settings[period]
+        for quota, period, count in zip((QUOTA, "vcpu_quota"), _PERIODS, (1, vcpus), strict=True)
+        if settings.get(quota, _NO_QUOTA) > 0
+    ]
+    return min(caps, default=math.inf)
+
+
+def plan(target: Target, original: Settings, now: Settings, cgroup_v2: bool) -> Settings:
+    if QUOTA not in now:
+        return {}
+    wanted: Settings = {knob: _NO_QUOTA for knob in _PART_QUOTAS if knob in now}
+    wanted[QUOTA] = max(round(target.ceiling[CPU] * now["global_period"]), _LEAST_QUOTA_US)
+    default, least, most = (100, 1, 10_000) if cgroup_v2 else (1024, 2, 262_144)
+    weight = min(max(round(default * target.weight), least), most)
+    if not now[WEIGHT] / _COARSE < weight < now[WEIGHT] * _COARSE:
+        wanted[WEIGHT] = weight
+    for knob in (knob for knob in now if knob.startswith(_PIN)):
+        # The owner's own pinning is only ever narrowed.
+        owners = (now | original)[knob]
+        wanted[knob] = [cpu for cpu in owners if cpu in (target.cpus or ())] or owners
+    return wanted
+
+
+def write(domain: Domain, changes: Settings) -> None:
+    def put(*knobs: str) -> None:
+        if values := {knob: changes[knob] for knob in knobs if knob in changes}:
+            domain.setSchedulerParametersFlags(values, LIVE)
+
+    # cgroup v1 refuses a part's quota above the whole's, whichever of the two is written.
+    lifted = [knob for knob in _PART_QUOTAS if changes.get(knob) == _NO_QUOTA]
+    put(*lifted)
+    put(QUOTA, WEIGHT)
+    put(*(knob for knob in _PART_QUOTAS if knob not in lifted))
+    for knob, cpus in changes.items():
+        if knob.startswith(_PIN):
+            mask = tuple(cpu in cpus for cpu in range(max(cpus) + 1))
+            if knob == _EMULATOR_PIN:
+                domain.pinEmulator(mask, LIVE)
+            else:
+                domain.pinVcpuFlags(int(knob.removeprefix(_PIN)), mask, LIVE)

@@ -1,0 +1,109 @@
+"""What a running guest's XML and state say about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import libvirt
+
+METADATA_URI = "urn:evrm:1"
+KIB = 1024
+
+_TAP_KINDS = ("bridge", "network", "ethernet")
+# The first path that matches says why a balloon would give the host nothing back.
+_FIXED_MEMORY = {
+    "devices/hostdev[@type='pci']": "a VFIO device pins its memory",
+    "devices/hostdev[@type='mdev']": "a VFIO device pins its memory",
+    "devices/interface[@type='hostdev']": "a VFIO device pins its memory",
+    "devices/disk[@type='nvme']": "a VFIO device pins its memory",
+    "devices/interface[@type='vdpa']": "a vDPA device pins its memory",
+    "memoryBacking/hugepages": "it uses huge pages, which a balloon does not free",
+    "memoryBacking/locked": "its memory is locked",
+    "launchSecurity": "its memory is encrypted",
+    "devices/memory[@model='virtio-mem']": "virtio-mem sizes its memory",
+}
+_HOLDS = {
+    libvirt.VIR_DOMAIN_PAUSED: "paused",
+    libvirt.VIR_DOMAIN_SHUTDOWN: "shutting down",
+    libvirt.VIR_DOMAIN_SHUTOFF: "shutting down",
+    libvirt.VIR_DOMAIN_CRASHED: "crashed",
+    libvirt.VIR_DOMAIN_PMSUSPENDED: "suspended",
+}
+MIGRATING = "being migrated, saved or dumped"
+
+
+@dataclass(frozen=True)
+class Description:
+    labels: Mapping[str, str]
+    emulated: bool
+    max_memory_bytes: int
+    memory_bytes: int  # the balloon's size as libvirt last heard it
+    memory_refusal: str | None
+    autodeflate: bool
+    stats_period_s: int
+    vcpus: int
+    max_vcpus: int
+    fixed_vcpus: int  # the count that unplugging cannot go below
+    iothreads: int
+    agent: bool  # the guest agent is connected
+    taps: tuple[str, ...]
+    network_refusal: str | None
+    tuning: bytes  # differs whenever a CPU setting does
+
+
+def describe(xml: str) -> Description:
+    """Read the XML that libvirt gives for a running guest, in which all sizes are KiB."""
+    root = ElementTree.fromstring(xml)
+    vcpu, balloon = _child(root, "vcpu"), _child(root, "devices/memballoon")
+    max_vcpus = int(vcpu.text or 1)
+    vcpus = int(vcpu.get("current", max_vcpus))
+    removable = root.findall("vcpus/vcpu[@enabled='yes'][@hotpluggable='yes']")
+    agent = _child(root, "devices/channel/target[@name='org.qemu.guest_agent.0']")
+    taps, network_refusal = _network(root)
+    max_memory_kib = int(root.findtext("memory", "0"))
+    settings = _child(root, f"metadata/{{{METADATA_URI}}}*")
+    return Description(
+        labels={f"evrm.{key.rpartition('}')[2]}": value for key, value in settings.items()},
+        emulated=root.get("type") == "qemu",
+        max_memory_bytes=max_memory_kib * KIB,
+        memory_bytes=int(root.findtext("currentMemory") or max_memory_kib) * KIB,
+        memory_refusal=_memory_refusal(root, balloon),
+        autodeflate=balloon.get("autodeflate") == "on",
+        stats_period_s=int(_child(balloon, "stats").get("period", 0)),
+        vcpus=vcpus,
+        max_vcpus=max_vcpus,
+        fixed_vcpus=vcpus - len(removable),
+        iothreads=int(root.findtext("iothreads", "0")),
+        agent=agent.get("state") == "connected",
+        taps=taps,
+        network_refusal=network_refusal,
+        tuning=ElementTree.tostring(_child(root, "cputune")),
+    )
+
+
+def hold_for_state(state: int) -> str | None:
+    return _HOLDS.get(state)
+
+
+def _child(parent: Element, path: str) -> Element:
+    found = parent.find(path)
+    return Element("absent") if found is None else found
+
+
+def _memory_refusal(root: Element, balloon: Element) -> str | None:
+    if not balloon.get("model", "").startswith("virtio"):
+        return "it has no balloon device; add <memballoon model='virtio'/>"
+    return next((why for path, why in _FIXED_MEMORY.items() if root.find(path) is not None), None)
+
+
+def _network(root: Element) -> tuple[tuple[str, ...], str | None]:
+    interfaces = [
+        one for one in root.iterfind("devices/interface") if one.get("type") in _TAP_KINDS
+    ]
+    taps = tuple(filter(None, (_child(one, "target").get("dev") for one in interfaces)))
+    if not taps:
+        return (), "it has no tap device (macvtap, user and passed-through networks are not shaped)"
+    if any(one.find("bandwidth/*") is not None for one in interfaces):
+        return taps, "libvirt shapes it; remove <bandwidth> to let EVRM do so"
+    return taps, None

@@ -1,0 +1,78 @@
+"""A guest's QEMU process on this host, and its CPU figures. libvirt does not give out the pid."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from evrm.backend import Sample
+from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
+
+
+@dataclass(frozen=True)
+class Process:
+    cgroup: CgroupPaths
+    started_at_s: float
+    shares_our_network: bool
+
+
+def find_processes(ids: list[str], proc: Path = Path("/proc")) -> dict[str, Process]:
+    """The processes of these guests. One counts only in the cgroup that libvirt made for it."""
+    wanted = {id.partition("/")[0].encode(): id for id in ids}
+    found = {}
+    for folder in proc.glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError, IndexError, KeyError):
+            words = (folder / "cmdline").read_bytes().split(b"\0")
+            id = wanted[words[words.index(b"-uuid") + 1]]
+            if cgroup := _cgroup(int(folder.name), id.partition("/")[2], proc):
+                found[id] = Process(cgroup, _started_at_s(folder), _shares_our_network(folder))
+    return found
+
+
+def _cgroup(pid: int, number: str, proc: Path) -> CgroupPaths | None:
+    paths = find_cgroup(pid, f"qemu-{number}-", proc)
+    paths = paths or find_cgroup(pid, rf"machine-qemu\x2d{number}\x2d", proc)
+    if paths is None:
+        return None
+    # Under systemd the quota is set one level below the guest's scope.
+    return CgroupPaths(
+        {
+            tree: folder / "libvirt" if (folder / "libvirt").is_dir() else folder
+            for tree, folder in paths.folders.items()
+        }
+    )
+
+
+def _started_at_s(folder: Path) -> float:
+    ticks = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _shares_our_network(folder: Path) -> bool:
+    try:
+        return (folder / "ns/net").samefile("/proc/thread-self/ns/net")
+    except OSError:
+        return False
+
+
+class CpuReader:
+    """A guest's CPU time and throttling. Its cgroup's memory is QEMU's, and says nothing of use."""
+
+    def __init__(self, paths: CgroupPaths) -> None:
+        trees = {tree: folder for tree, folder in paths.folders.items() if tree != "memory"}
+        self._readers = [CgroupReader(CgroupPaths(trees))]
+        # Where both cgroup versions are mounted, libvirt may account CPU time in v2 alone.
+        if "cpu" in trees and "cpuacct" not in trees and "" in trees:
+            self._readers.append(CgroupReader(CgroupPaths({"": trees[""]})))
+
+    def read(self, quick: bool) -> Sample:
+        samples = [reader.glance() if quick else reader.sample() for reader in self._readers]
+        quota, clock = samples[0], samples[-1]
+        return Sample(
+            clock.time_s, clock.cpu_s, quota.periods, quota.throttled_periods, clock.cpu_stall_s
+        )
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
