@@ -15,11 +15,12 @@ def fit(tiers: Sequence[Array], room: Array, rank: Ints) -> Array:
     served in order, and the class that cannot be served whole is divided max-min fairly.
     """
     # Shares that fill a pool exactly can add up to a hair more, which is no reason to cut them.
-    short = (total(tiers[-1]) > room * (1 + 1e-12))[..., 0]
-    if not short.any():
+    short = np.flatnonzero(total(tiers[-1]) > room * (1 + 1e-12))
+    if not short.size:
         return tiers[-1]
-    left, ranks = room[short], np.broadcast_to(rank, tiers[-1].shape)[short]
-    stack = np.stack([tier[short] for tier in tiers])
+    _, resources, instances = tiers[-1].shape
+    left, ranks = room.take(short)[:, None], rank[:, 0].take(short // resources, 0)
+    stack = np.array([tier.reshape(-1, instances).take(short, 0) for tier in tiers])
     last_whole = (total(stack[1:-1]) <= left).sum(0)[:, 0]
     rows = np.arange(len(left))
     lower, upper = stack[last_whole, rows], stack[last_whole + 1, rows]
@@ -34,7 +35,8 @@ def fit(tiers: Sequence[Array], room: Array, rank: Ints) -> Array:
         np.where(ranks > split_rank, lower, upper),
     )
     fitted = tiers[-1].copy()
-    fitted[short] = np.clip(_water_level(lower, upper, left), lower, upper)
+    level = _water_level(lower, upper, left)
+    fitted.reshape(-1, instances)[short] = np.minimum(np.maximum(level, lower), upper)
     return fitted
 
 

@@ -8,10 +8,13 @@ from evrm.calculator.decision import Decision, Refinement
 from evrm.calculator.memory import limit_needed, memory_floor
 from evrm.calculator.refine import refine
 from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask, total
+from evrm.resources import STANDARD
 
 NEARLY = 0.9
 _THROTTLED = 0.25
 _GROWTH = 2.0
+_DENSE_GROWTH = 1.3
+_DENSE_FLOORS = 10  # what an idle instance gets at its first alarm, in floors
 
 
 def alarms(state: HostState, settings: Refinement) -> Mask:
@@ -41,6 +44,12 @@ def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
         rivals += total((state.managed & (state.rank <= rank)) * 1.0) * (state.rank == rank)
     fair: Array = state.pool / np.maximum(rivals, 1)
     grown = np.maximum(_GROWTH * np.fmax(state.share, state.usage), fair)
+    if not settings.lend_spare:
+        # Without lending one throttled period is common, and a leap for each would waste the
+        # density that was asked for. An instance that stays throttled grows at every look.
+        woken = np.minimum(_DENSE_FLOORS * np.array(settings.floors)[:, None], fair)
+        gently = np.maximum(_DENSE_GROWTH * np.fmax(state.share, state.usage), woken)
+        grown = np.where(state.rank >= STANDARD, gently, grown)
     grown = np.where(COMPRESSIBLE, grown, state.share * (1 + state.pressure / 4))
     # A pool without an alarm is left exactly as it is.
     in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
