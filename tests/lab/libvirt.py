@@ -264,6 +264,11 @@ class Guest:
                 found.add(frozenset(os.sched_getaffinity(int(thread.name))))
         return found
 
+    def live_settings(self):
+        """The running guest's XML, with the balloon's real size instead of the one last heard."""
+        xml = re.sub(r"<currentMemory.*", "", self.domain.XMLDesc())
+        return xml, self.balloon_bytes()
+
     def stored_xml(self):
         return self.domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE)
 
