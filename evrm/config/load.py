@@ -24,7 +24,7 @@ _ENVIRONMENT = {
 
 def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     """`flags` has the file's shape; what is None or empty in it was not given."""
-    data = _read(path) if path else {}
+    data = read_toml(path) if path else {}
     _validated(data, f"{path}: ")
     for backend, variable in _ENVIRONMENT.items():
         if url := os.environ.get(variable):
@@ -48,12 +48,12 @@ def parse_pool(text: str | None) -> dict[str, str]:
     return table
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, option: str = "--config") -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
-        raise EvrmError(f"cannot read {path}: {error.strerror}; check --config") from None
+        raise EvrmError(f"cannot read {path}: {error.strerror}; check {option}") from None
     if len(raw) > MAX_CONFIG_BYTES:
         raise EvrmError(f"{path} is over the limit of 1 MiB for a config; is it the right file?")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -133,6 +133,7 @@ class Config(Section):
     model_fallback: bool = False
     objective: Objective = "balanced"
     interval: Annotated[Seconds, _at_least(0.1, "100ms"), Field(le=60)] = 1.0
+    audit_interval: Annotated[Seconds, _at_least(1, "1s")] = 120.0
     state_dir: Path | None = None
     listen: str | None = None
     pool: PoolConfig = PoolConfig()

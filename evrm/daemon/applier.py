@@ -11,6 +11,7 @@ import numpy as np
 from evrm.backend import Target
 from evrm.calculator.decision import Decision
 from evrm.calculator.state import HostState
+from evrm.config.schema import Config
 from evrm.daemon.member import Member
 from evrm.daemon.network import Network, Wish
 from evrm.daemon.snapshot import Change
@@ -20,7 +21,6 @@ from evrm.units import show
 
 log = logging.getLogger(__name__)
 
-_AUDIT_S = 120.0  # events announce most changes; this finds those made behind the engine's back
 # Weights: a share counts for at most 6 equal parts, so that the class above always outweighs it.
 _MOST_PARTS = 6.0
 _ABOVE_STANDARD = 16.0
@@ -34,11 +34,10 @@ def record(
     state: HostState,
     decision: Decision,
     deciders: Sequence[str],
-    now_unix_s: float,
     dry_run: bool,
 ) -> list[Change]:
     """Give the members their new shares and ceilings, each with its reason."""
-    changes = []
+    changes, now_unix_s = [], time.time()
     moved = (decision.share != state.share) | (decision.ceiling != state.ceiling)
     for resource, index in np.argwhere(moved[0]).tolist():
         member, at, name = members[index], (0, resource, index), RESOURCES[resource]
@@ -131,14 +130,18 @@ def _kind(member: Member, rescue: bool) -> Kind:
     return Kind.RESCUE_GROWTH if rescue else Kind.GROWTH
 
 
-def audit(members: Sequence[Member], writer: Writer, dry_run: bool) -> None:
-    """Read the settings of newcomers, of those that somebody changed, and of the rest in turn."""
+def audit(members: Sequence[Member], writer: Writer, config: Config) -> None:
+    """Read the settings of newcomers, of those that somebody changed, and of the rest in turn.
+
+    Events announce most changes; the turns find those made behind the engine's back.
+    """
     jobs, now_s = [], time.monotonic()
     for member in members:
         due = now_s >= member.audit_due_s or member.ledger.view is None
         if due and member.backoff.ready(now_s) and not writer.busy(member.key):
-            member.audit_due_s = now_s + _AUDIT_S * (0.5 + zlib.crc32(member.key.encode()) / 2**32)
-            read = member.ledger.refresh if dry_run else member.ledger.audit
+            spread = 0.5 + zlib.crc32(member.key.encode()) / 2**32
+            member.audit_due_s = now_s + config.audit_interval * spread
+            read = member.ledger.refresh if config.dry_run else member.ledger.audit
             jobs.append(Job(member.key, Kind.READ, partial(member.attempt, read)))
     writer.submit(jobs)
 

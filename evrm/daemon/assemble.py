@@ -97,7 +97,8 @@ def assemble(
 def _add_unthrottled_pressure(state: HostState) -> None:
     """Weights and HTB hold an instance back without any throttling to count."""
     full = total(np.fmax(state.usage, 0) * state.managed) >= NEARLY * state.pool
-    sizeable = state.usage >= 0.1 * state.pool / state.headcount
+    # A waking instance has the CPU weight of an equal part, but only its share of bandwidth.
+    sizeable = KERNEL_LENDS | (state.usage >= 0.1 * state.pool / state.headcount)
     at_share = full & sizeable & (state.usage >= NEARLY * state.share)
     at_ceiling = KERNEL_LENDS & (state.usage >= NEARLY * state.ceiling)
     squeezed = COMPRESSIBLE & state.managed & (at_share | at_ceiling)

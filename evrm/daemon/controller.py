@@ -10,10 +10,10 @@ import numpy as np
 
 from evrm.backend import Backend, Sample, Store
 from evrm.calculator import guard, shortage
-from evrm.calculator.decision import Refinement
+from evrm.calculator.decision import Decision, Refinement
 from evrm.calculator.policies import Threshold
 from evrm.calculator.refine import refine
-from evrm.calculator.state import Array, History, HostState, Mask, Policy
+from evrm.calculator.state import KERNEL_LENDS, Array, History, HostState, Mask, Policy
 from evrm.calculator.takeover import CAUSES, takeovers
 from evrm.config.schema import Config
 from evrm.daemon import applier
@@ -88,7 +88,7 @@ class Controller:
         """Follow the roster and take everybody's figures."""
         self.roster.update(self.config)
         members, now_s = list(self.roster.members.values()), self._clock()
-        applier.audit(members, self.writer, self.config.dry_run)
+        applier.audit(members, self.writer, self.config)
         stale_after_s = _STALE_TICKS * max(self.config.interval, 1.0)
         for member in members:
             member.meter.update(
@@ -121,10 +121,10 @@ class Controller:
             proposed, replace(state, pressure=pressure), self.history.peak, self._settings
         )
         deciders = [Threshold.name if cause else self.policy.name for cause in takeover]
-        self._changes += applier.record(
-            ready, state, decision, deciders, now_unix_s, config.dry_run
-        )
-        self._state = replace(state, share=decision.share, ceiling=decision.ceiling)
+        decided = self._adopt(state, decision, deciders)
+        if config.guard.enable:  # bandwidth is read only once a tick, so its rescue comes here
+            decided = self._rescue(decided, KERNEL_LENDS & (state.pressure > 0))
+        self._state = decided
         short = shortage.advice(decision, state, self.history, [m.instance.name for m in ready])
         if not config.dry_run:
             self._apply(ready, state, short)
@@ -139,8 +139,8 @@ class Controller:
             [_row(*each) for each in zip(ready, deciders, takeover, strict=True)],
             state,
             proposed,
-            decision.share,
-            decision.ceiling,
+            decided.share,
+            decided.ceiling,
             changes,
             list(self.roster.refused.values()),
             self._faults.current,
@@ -165,7 +165,7 @@ class Controller:
             )
         # On a quiet host this is all, and it costs two small reads per instance.
         if stirring and self._state is not None:
-            self._rescue(self._state)
+            self._look_closely(self._state)
 
     def alarm_fds(self) -> dict[int, int]:
         fds: dict[int, int] = {}
@@ -174,7 +174,7 @@ class Controller:
                 fds |= member.backend.monitor.alarm_fds(member.instance, view.limits.memory_bytes)
         return fds
 
-    def _rescue(self, last: HostState) -> None:
+    def _look_closely(self, last: HostState) -> None:
         meters = [member.fast_meter for member in self._ready]
         fast = np.array([meter.usage for meter in meters]).T[None]
         seen: Mask = ~np.isnan(fast)
@@ -184,21 +184,26 @@ class Controller:
             pressure=np.array([meter.pressure for meter in meters]).T[None],
             growth_bytes_s=np.fmax([[[m.growth_bytes_s for m in meters]]], last.growth_bytes_s),
         )
-        alarm = guard.alarms(state, self._settings) & seen
+        rescued = self._rescue(state, guard.alarms(state, self._settings) & seen)
+        if rescued is not state:
+            self._state = replace(last, share=rescued.share, ceiling=rescued.ceiling)
+            if not self.config.dry_run:
+                applier.write(self._ready, state, self.writer, rescue=True)
+
+    def _rescue(self, state: HostState, alarm: Mask) -> HostState:
+        """Gives `state` itself when nobody could be grown."""
         if not alarm.any():
-            return
+            return state
         decision = guard.rescue(alarm, state, self._settings)
         grown = alarm & ((decision.share > state.share) | (decision.ceiling > state.ceiling))
         if not grown.any():
-            return
-        deciders, dry_run = ["guard"] * len(meters), self.config.dry_run
-        self._changes += applier.record(
-            self._ready, state, decision, deciders, time.time(), dry_run
-        )
+            return state
         self._rescued.update((self._ready[i], r) for r, i in np.argwhere(grown[0]).tolist())
-        self._state = replace(last, share=decision.share, ceiling=decision.ceiling)
-        if not dry_run:
-            applier.write(self._ready, state, self.writer, rescue=True)
+        return self._adopt(state, decision, ["guard"] * len(self._ready))
+
+    def _adopt(self, state: HostState, decision: Decision, deciders: Sequence[str]) -> HostState:
+        self._changes += applier.record(self._ready, state, decision, deciders, self.config.dry_run)
+        return replace(state, share=decision.share, ceiling=decision.ceiling)
 
     def _seat(self, members: Sequence[Member]) -> None:
         keys = [member.key for member in members]

@@ -25,7 +25,7 @@ from evrm.daemon import control, handover, systemd
 from evrm.daemon.controller import EVERYTHING, Controller
 from evrm.daemon.journal import Journal
 from evrm.daemon.locks import Claims, own_state_dir
-from evrm.daemon.network import Network
+from evrm.daemon.network import Network, remove_shaping
 from evrm.daemon.restore import restore_all
 from evrm.daemon.roster import CLAIMED
 from evrm.daemon.snapshot import Observer, Snapshot
@@ -105,6 +105,8 @@ class Daemon:
                 stack.callback(observer.close)
             stack.enter_context(control.serving(self._state_dir, self._answer))
             controller.network = self._open_network(config)
+            if controller.network is None and not config.dry_run:
+                remove_shaping(self._journal)
             self._announce(config)
             try:
                 self._loop(duration_s)

@@ -1,5 +1,6 @@
 """Bandwidth shaping on a thread of its own, which is also what pyroute2 needs."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from evrm.config.schema import PoolConfig
 from evrm.daemon.faults import Backoff
 from evrm.daemon.meter import Meter
 from evrm.errors import EvrmError, GoneError
-from evrm.executor.tc import Shaper
+from evrm.executor.tc import Shaper, ShaperBusyError, remove_all
 from evrm.monitor.netdev import Port
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,17 @@ class Wish:
     rates: tuple[tuple[float, float], tuple[float, float]] | None  # None keeps them as they are
 
 
+def remove_shaping(journal: Store) -> None:
+    """Remove what this state folder's daemons left in the kernel, if the journal says any did."""
+    if journal.get(JOURNAL_ENTRY.backend, JOURNAL_ENTRY.id):
+        with contextlib.suppress(ShaperBusyError):  # a live shaper has cleared it already
+            remove_all()
+        journal.delete(JOURNAL_ENTRY)
+
+
 class Network:
     def __init__(self, config: PoolConfig, journal: Store) -> None:
-        self._journal, self._exempting = journal, bool(config.exempt_networks)
+        self._exempting = bool(config.exempt_networks)
         self._shaper = Shaper(config.exempt_networks)
         self._thread = ThreadPoolExecutor(1, "shaper")
         self._round: Future[None] | None = None
@@ -41,6 +50,7 @@ class Network:
         self.backoff = Backoff()
         self.refusals: dict[str, str] = {}
         self.meters: dict[str, Meter] = {}  # shaped traffic alone, where some is exempt
+        journal.put(JOURNAL_ENTRY)  # even the probe makes a device
         if why := self._thread.submit(self._shaper.probe).result():
             self.close()
             raise EvrmError(f"cannot shape bandwidth: {why}; or leave net out of the pool")
@@ -56,8 +66,6 @@ class Network:
         try:
             if not keep:
                 self._thread.submit(self._shaper.close).result()
-                if self._started:
-                    self._journal.delete(JOURNAL_ENTRY)
         finally:
             self._thread.shutdown()
 
@@ -72,7 +80,6 @@ class Network:
             self.backoff.succeeded()
 
     def _apply(self, pool_bytes_s: float, wishes: Mapping[str, Wish]) -> None:
-        self._journal.put(JOURNAL_ENTRY)
         self._shaper.set_pool(pool_bytes_s)
         self._started, now_s = True, time.monotonic()
         for key in [key for key in self._checked if key not in wishes]:

@@ -9,10 +9,11 @@ from evrm.backends import open_executor
 from evrm.config.schema import Config
 from evrm.daemon.ledger import Ledger
 from evrm.daemon.locks import Claims
+from evrm.daemon.network import JOURNAL_ENTRY, remove_shaping
 from evrm.errors import EvrmError
 
-# Docker's restores are independent. A guest's or a pod's depends on the room that others left.
-_AT_ONCE = {"docker": 8}
+# Guests go one by one, since each must see the free memory that the last one left.
+_AT_ONCE = {"docker": 8, "kubernetes": 16}
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ def restore_all(
         by_engine.setdefault((entry.backend, entry.endpoint), []).append(entry)
     for (backend, endpoint), entries in sorted(by_engine.items()):
         try:
-            if backend == "tc":
-                outcomes.append(_remove_shaping(journal, entries[0]))
+            if backend == JOURNAL_ENTRY.backend:
+                remove_shaping(journal)
+                outcomes.append(Outcome(JOURNAL_ENTRY.name, backend, []))
             elif backend == "sim" and backend not in executors:
                 for entry in entries:  # that host ended with its daemon
                     journal.delete(entry)
@@ -54,14 +56,6 @@ def restore_all(
         except EvrmError as error:
             outcomes += [Outcome(entry.name, backend, [str(error)]) for entry in entries]
     return outcomes
-
-
-def _remove_shaping(journal: Store, entry: Entry) -> Outcome:
-    from evrm.executor.tc import remove_all
-
-    remove_all()
-    journal.delete(entry)
-    return Outcome(entry.name, entry.backend, [])
 
 
 def _restore(

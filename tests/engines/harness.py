@@ -12,9 +12,9 @@ PATIENCE_S = 90 if IN_GUEST else 15
 NO_STARTUP = '[refinement]\nstartup = "0s"\n'
 
 
-def start(lab, directory, *arguments, config=NO_STARTUP, **options):
+def start(lab, directory, *arguments, config=NO_STARTUP, wrapper=(), **options):
     arguments = ("--backend", "docker", *arguments)
-    prefix = lab.namespace.prefix
+    prefix = [*lab.namespace.prefix, *wrapper]
     return Daemon(directory, *arguments, prefix=prefix, env=lab.env, config=config, **options)
 
 

@@ -1,0 +1,95 @@
+"""The guard and the service classes on real containers. Their timings are in benchmarks/."""
+
+import pytest
+
+from evrm.resources import GIB
+from tests.engines.harness import NO_STARTUP, fill, start, until, until_cores
+from tests.lab.workloads import OPT_IN, filler, go, switchable_hog
+
+pytestmark = pytest.mark.engine
+
+GUARD_ALONE = 'interval = "60s"\n[refinement]\nlend_spare = false\nstartup = 0\n'
+
+
+def of_class(name, **more):
+    return (
+        OPT_IN | {"evrm.class": name} | {f"evrm.{k}".replace("_", "."): v for k, v in more.items()}
+    )
+
+
+def cpus(lab, container):
+    return lab.cgroup_file(container, "cpuset.cpus").read_text().strip()
+
+
+def burst_us(lab, container):
+    name = "cpu.max.burst" if lab.cgroup_version == 2 else "cpu.cfs_burst_us"
+    return int(lab.cgroup_file(container, name).read_text())
+
+
+def test_the_guard_alone_rescues_cpu_and_memory(docker_lab, tmp_path):
+    lab = docker_lab
+    waker = lab.run("waker", switchable_hog(1), labels=of_class("latency"), nano_cpus=50_000_000)
+    hog = lab.run("hog", switchable_hog(), labels=of_class("best-effort"))
+    labels = of_class("latency", memory_max="3GiB")
+    grower = lab.run(
+        "grower", filler(1024, 200), labels=labels, host_programs=True, mem_limit="256m"
+    )
+    go(hog)
+    with start(lab, tmp_path, "--pool", "cpu=1.6,memory=4GiB", config=GUARD_ALONE) as daemon:
+        assert fill(lab, grower)
+        assert lab.limits(grower).memory_bytes > GIB
+        grower.remove(force=True)
+        go(waker)
+        until_cores(lab, [waker], lambda cores: cores > 0.7)
+        assert daemon.status()["ticks"] == 1
+        assert "guard proposed" in daemon.log
+
+
+def test_classes_are_served_in_order_and_best_effort_is_not_starved(docker_lab, tmp_path):
+    lab, names = docker_lab, ["latency", "standard", "best-effort"]
+    hogs = [lab.run(name, switchable_hog(1), labels=of_class(name)) for name in names]
+    before = [lab.limits(hog) for hog in hogs]
+    with start(lab, tmp_path, "--pool", "cpu=1.4") as daemon:
+        for hog in hogs:
+            go(hog)
+        until_cores(
+            lab, hogs, lambda high, mid, low: high > 0.85 and 0.004 < low < 0.03 < mid < 0.5
+        )
+        weights = [lab.limits(hog).weight for hog in hogs]
+        assert weights[0] > 2 * weights[1] > 4 * weights[2]
+        assert [burst_us(lab, hog) > 0 for hog in hogs] == [True, False, False]
+        assert daemon.stop() == 0
+    assert [lab.limits(hog) for hog in hogs] == before
+    assert burst_us(lab, hogs[0]) == 0
+
+
+def test_pinning_and_its_refusal(docker_lab, tmp_path):
+    lab = docker_lab
+    plain = lab.run("plain", labels=OPT_IN)
+    filler_ = lab.run("batch", labels=of_class("best-effort"))
+    everywhere = cpus(lab, plain)
+    config = f'{NO_STARTUP}[labels]\nhighest_class = "exclusive"\n'
+    with start(lab, tmp_path, config=config) as daemon:
+        for name in ("reserved", "exclusive"):
+            pinned = lab.run(name, labels=of_class(name))
+            until(
+                lambda p=pinned: len({cpus(lab, p), cpus(lab, plain), everywhere}) == 3, "pinning"
+            )
+            shared = everywhere if name == "reserved" else cpus(lab, plain)
+            until(lambda s=shared: cpus(lab, filler_) == s, "best-effort work to be placed")
+            pinned.remove(force=True)
+            until(lambda: cpus(lab, plain) == everywhere, "the cores to be given back")
+        lab.run("too-big", labels=of_class("exclusive", cpu_min="4096"))
+        refused = daemon.instance("too-big")
+        assert refused["class"] == "latency"
+        assert "not pinned" in refused["notes"][0]
+    assert cpus(lab, plain) == cpus(lab, filler_) == everywhere
+
+
+def test_start_up_head_room(docker_lab, tmp_path):
+    lab, config = docker_lab, "[refinement]\nlend_spare = false\n"
+    with start(lab, tmp_path, "--pool", "cpu=1.5", config=config) as daemon:
+        starter = lab.run("starter", labels=OPT_IN | {"evrm.startup": "4s"}, nano_cpus=100_000_000)
+        until(lambda: lab.limits(starter).cores == 1.5, "the head-room")
+        assert daemon.instance("starter")["cpu"]["share"] < 0.5
+        until(lambda: lab.limits(starter).cores < 0.1, "its end")
