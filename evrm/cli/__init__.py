@@ -3,19 +3,47 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from evrm import __version__
-from evrm.cli import run, status, traces
+from evrm.cli import config, control, doctor, explain, report, run, status, top, traces
 from evrm.errors import EvrmError
 from evrm.units import printable
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+# In the order of the help.
+COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [
+    ("doctor", doctor.doctor),
+    ("run", run.run),
+    ("status", status.status),
+    ("top", top.top),
+    ("explain", explain.explain),
+    ("report", report.report),
+    ("pause", control.pause),
+    ("resume", control.resume),
+    ("reload", control.reload),
+    ("restart", control.restart),
+    ("restore", run.restore),
+    ("traces", traces.traces),
+    ("config", config.app),
+]
 
-for command in (run.run, status.status, run.restore, traces.traces):
-    app.command()(command)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for name, command in COMMANDS:
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=name)
+    else:
+        # Typer would cut the first sentence off at the width of the list.
+        sentence = (command.__doc__ or "").partition("\n")[0].partition(". ")[0]
+        app.command(name, short_help=sentence.rstrip(".") + ".")(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -47,6 +75,21 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="evrm")
+        code = app(prog_name="evrm", standalone_mode=False)
     except EvrmError as error:
         sys.exit(f"evrm: {printable(str(error))}")
+    except typer.Abort:
+        sys.exit(1)
+    except typer.TyperException as error:
+        print(_usage_error(error), file=sys.stderr)
+        sys.exit(2)
+    sys.exit(int(code or 0))
+
+
+def _usage_error(error: typer.TyperException) -> str:
+    text = error.format_message()
+    if text.startswith("Usage:"):  # no arguments at all, which is answered with the help
+        return text
+    context = getattr(error, "ctx", None)
+    cause = printable(" ".join(text.split()).replace("Value error, ", "").rstrip("."))
+    return f"evrm: {cause} (see `{context.command_path if context else 'evrm'} --help`)"

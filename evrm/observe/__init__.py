@@ -12,7 +12,10 @@ def open_observers(config: "Config", state_dir: Path) -> "list[Observer]":
     from evrm.observe.recorder import Recorder
     from evrm.observe.store import FOLDER
 
-    observers: list[Observer] = []
-    if config.recording.enable:
-        observers.append(Recorder(state_dir / FOLDER, config.recording.max_size))
+    recorder = Recorder(state_dir / FOLDER, config.recording.max_size)
+    observers: list[Observer] = [recorder] if config.recording.enable else []
+    if config.listen:
+        from evrm.observe.metrics import Metrics
+
+        observers.append(Metrics(config.listen, config.interval, lambda: recorder.fault))
     return observers

@@ -4,11 +4,9 @@ import errno
 import json
 import logging
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +23,6 @@ log = logging.getLogger(__name__)
 
 _LARGEST_PART_BYTES = 64 * MIB
 _KEPT_FREE_BYTES = 32 * MIB  # or a twentieth of a small disk; the journal needs it more
-_FORMULA = re.compile(r"'*[=+@-]")
 _AMOUNTS = ["%.5g" if resource == CPU else "%.0f" for resource in range(len(RESOURCES))]
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -125,7 +122,7 @@ class Recorder:
     def _events(self, snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         """In order of time: the guard's changes, what was read at this tick, then its changes."""
         now_s, changes = snapshot.time_unix_s, snapshot.changes
-        yield from (_change(c, snapshot.dry_run) for c in changes if c.time_unix_s < now_s)
+        yield from (_change(c, snapshot) for c in changes if c.time_unix_s < now_s)
         told: dict[str, object] = {"": snapshot.warnings}
         if snapshot.warnings != self._told.get(""):
             yield {"time": now_s, "kind": "warnings", "warnings": dict(snapshot.warnings)}
@@ -134,7 +131,7 @@ class Recorder:
             if told[row.id] != self._told.get(row.id):
                 yield _state(row, managed, now_s)
         self._told = told
-        yield from (_change(c, snapshot.dry_run) for c in changes if c.time_unix_s >= now_s)
+        yield from (_change(c, snapshot) for c in changes if c.time_unix_s >= now_s)
 
 
 def _rows(snapshot: Snapshot) -> str:
@@ -155,26 +152,19 @@ def _rows(snapshot: Snapshot) -> str:
     now, mode = f"{snapshot.time_unix_s:.3f}", "dry-run" if snapshot.dry_run else "live"
     ranks = state.rank[0, 0].tolist()
     return "".join(
-        f"{now},{_cell(row.name)},{row.backend},{CLASSES[rank]},{row.policy},"
+        f"{now},{store.cell(row.name)},{row.backend},{CLASSES[rank]},{row.policy},"
         f"{(template % tuple(values)).replace('nan', '')},{mode}\n"
         for row, rank, values in zip(snapshot.rows, ranks, numbers, strict=True)
     )
 
 
-@lru_cache(maxsize=4096)
-def _cell(name: str) -> str:
-    """A name on one line, which a spreadsheet takes for text whatever its separator."""
-    text = "'" * bool(_FORMULA.match(name)) + printable(name)
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;"\s]', text) else text
-
-
-def _change(change: Change, dry_run: bool) -> dict[str, Any]:
+def _change(change: Change, snapshot: Snapshot) -> dict[str, Any]:
     return {
-        "time": change.time_unix_s,
+        "time": min(change.time_unix_s, snapshot.time_unix_s),  # a tick is one moment
         "kind": "change",
         "instance": printable(change.instance),
         "resource": change.resource,
-        "dry_run": dry_run,
+        "dry_run": snapshot.dry_run,
         "by": change.by,
         "usage": _short(change.usage),
         "pressure": _short(change.pressure),

@@ -13,9 +13,11 @@ import shutil
 import time
 from calendar import timegm
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 
 from evrm.resources import MIB, RESOURCES
+from evrm.units import printable
 
 VERSION = 1
 FOLDER = "recording"
@@ -32,6 +34,7 @@ HEADERS = {
 
 _STAMP = "%Y%m%dT%H%M%SZ"
 _NAME = re.compile(r"(\d{8}T\d{6}Z)(\.csv|\.jsonl)(\.gz)?")
+_FORMULA = re.compile(r"'*[=+@-]")
 _UNFINISHED = ".compressing"
 
 
@@ -41,6 +44,13 @@ def stamp_of(time_unix_s: float) -> str:
 
 def start_of(stamp: str) -> float:
     return timegm(time.strptime(stamp, _STAMP))
+
+
+@lru_cache(maxsize=4096)
+def cell(name: str) -> str:
+    """A name on one line, which a spreadsheet takes for text whatever its separator."""
+    text = "'" * bool(_FORMULA.match(name)) + printable(name)
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;"\s]', text) else text
 
 
 def parts(folder: Path) -> dict[str, list[Path]]:

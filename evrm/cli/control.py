@@ -1,0 +1,84 @@
+"""`evrm pause`, `resume`, `reload` and `restart`: requests to the running daemon."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from evrm.cli.common import ConfigOption, StateDirOption, find_state_dir
+from evrm.daemon.control import SOCKET, NotRunningError, ask
+from evrm.errors import EvrmError
+from evrm.units import printable
+
+NameArgument = Annotated[
+    str | None, typer.Argument(metavar="[NAME]", help="One instance. By default, all.")
+]
+_RESTART_S = 60
+
+
+def pause(
+    name: NameArgument = None, state_dir: StateDirOption = None, config: ConfigOption = None
+) -> None:
+    """Hold limits where they are, and keep watching.
+
+    \b
+    evrm pause
+    evrm pause web
+    """
+    ask(find_state_dir(state_dir, config), "pause", name=name)
+    print(printable(f"paused {name or 'all instances'}; limits stay as they are until a resume"))
+
+
+def resume(
+    name: NameArgument = None, state_dir: StateDirOption = None, config: ConfigOption = None
+) -> None:
+    """Go on managing after a pause.
+
+    \b
+    evrm resume
+    evrm resume web
+    """
+    paused = ask(find_state_dir(state_dir, config), "resume", name=name)["paused"]
+    rest = f"; still paused: {', '.join(paused)}" if paused else ""
+    print(printable(f"resumed {name or 'all instances'}{rest}"))
+
+
+def reload(state_dir: StateDirOption = None, config: ConfigOption = None) -> None:
+    """Make the daemon read its config again.
+
+    As on SIGHUP, but a refusal is reported here. A bad config keeps the old settings.
+
+    \b
+    evrm reload
+    """
+    ask(find_state_dir(state_dir, config), "reload")
+    print("reloaded")
+
+
+def restart(state_dir: StateDirOption = None, config: ConfigOption = None) -> None:
+    """Restart in place, keeping limits and history.
+
+    The daemon starts again from the code now installed, under the same process id.
+
+    \b
+    pip install --upgrade . && evrm restart
+    """
+    folder = find_state_dir(state_dir, config)
+    ask(folder, "status")
+    born = (folder / SOCKET).stat().st_ctime_ns
+    ask(folder, "restart")
+    deadline_s = time.monotonic() + _RESTART_S
+    while time.monotonic() < deadline_s:
+        time.sleep(0.1)
+        try:
+            # The successor is told from its forerunner by the socket that it makes.
+            if (folder / SOCKET).stat().st_ctime_ns != born:
+                status = ask(folder, "status")
+                print(f"restarted: evrm {status['version']}, {len(status['instances'])} instances")
+                return
+        except (FileNotFoundError, NotRunningError):
+            continue
+    raise EvrmError(
+        f"the daemon has not come back after {_RESTART_S} s; see its log, then start it again"
+        " or run `evrm restore`"
+    )

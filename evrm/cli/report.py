@@ -1,0 +1,98 @@
+"""`evrm report`."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evrm.cli.common import (
+    ConfigOption,
+    Format,
+    FormatOption,
+    StateDirOption,
+    find_state_dir,
+    print_json,
+    print_table,
+)
+from evrm.errors import EvrmError
+from evrm.observe.moments import parse_moment, show_span
+from evrm.units import printable, show
+
+_PAGE = Path("evrm-report.html")
+
+
+def report(
+    recording: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR]", help="A recording. By default, the state folder's."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help=f"The page. By default, {_PAGE}."),
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="By default, from the first record.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="By default, to the last.")
+    ] = None,
+    match: Annotated[str, typer.Option(metavar="GLOB", help="Only these instances.")] = "*",
+    state_dir: StateDirOption = None,
+    config: ConfigOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Turn a recording into an HTML page, with right-sized limits.
+
+    The page shows waste, starvation and what EVRM did, or in a dry run would have done. With
+    --format json, a page is written only if --output asks for one.
+
+    \b
+    evrm run --dry-run --manage '*' --duration 1h && evrm report
+    evrm report --since 24h --match 'web-*' -o web.html
+    """
+    from evrm.observe.recording import Recording
+    from evrm.observe.report import to_html, to_json
+    from evrm.observe.store import FOLDER
+    from evrm.observe.summary import summarise
+
+    since_s = parse_moment(since, "--since", time.time()) if since else -math.inf
+    until_s = parse_moment(until, "--until", time.time()) if until else math.inf
+    if since_s > until_s:
+        raise EvrmError("--since is later than --until; swap them")
+    folder = recording or find_state_dir(state_dir, config) / FOLDER
+    if recording and os.path.isdir(recording / FOLDER):  # noqa: PTH112 (this one never raises)
+        folder = recording / FOLDER
+    summary = summarise(Recording(folder), since_s, until_s, match)
+    output = output or (_PAGE if format is Format.table else None)
+    if output:
+        page = to_html(summary)
+        try:
+            output.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise EvrmError(f"cannot write {output}: {error.strerror}; check --output") from None
+    described = to_json(summary)
+    if format is Format.json:
+        print_json(described)
+        return
+    print_table(
+        ("instance", "resource", "mean", "peak", "owner's limit", "suggested"),
+        (
+            [title, name, *_amounts(name, instance[name])]
+            for instance in described["instances"]
+            for title, name in ((instance["name"], "cpu"), ("", "memory"))
+        ),
+    )
+    print()
+    for name in summary.damaged:
+        print(f"note: damaged lines in {name} are left out")
+    span = show_span(summary.end_s - summary.start_s)
+    print(printable(f"wrote {output}, from {span} of records"))
+
+
+def _amounts(name: str, figures: dict[str, float | None]) -> list[str]:
+    limit = figures["owner_limit"] or math.inf
+    amounts = (figures["mean"], figures["max"], limit, figures["suggested_limit"])
+    return [show(name, amount) for amount in amounts]

@@ -1,0 +1,118 @@
+"""`evrm top`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from evrm.cli.common import (
+    ConfigOption,
+    Format,
+    FormatOption,
+    StateDirOption,
+    find_state_dir,
+    print_json,
+)
+from evrm.cli.run import BackendOption, _open_backends
+from evrm.daemon.control import NotRunningError, ask
+from evrm.errors import EvrmError
+from evrm.resources import RESOURCES
+
+if TYPE_CHECKING:
+    from evrm.observe.screen import Screen
+
+# Twice a tick, so that none is missed.
+_ASK_S = 0.5
+_ROW_BYTES = 300
+
+
+class Sort(StrEnum):
+    cpu = "cpu"
+    memory = "memory"
+    net = "net"
+    pressure = "pressure"
+    service_class = "class"
+    by_name = "name"
+
+
+def top(
+    sort: Annotated[Sort, typer.Option(help="The order of the instances.")] = Sort.cpu,
+    filter: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only names that hold this text or fit this glob.")
+    ] = "",
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one page and end, as in a pipe.")
+    ] = False,
+    backend: BackendOption = None,
+    state_dir: StateDirOption = None,
+    config: ConfigOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Watch the pool and the instances, live.
+
+    With no daemon, or with --backend, it shows what EVRM would do with every instance on the
+    host. It never changes anything.
+
+    \b
+    evrm top
+    evrm top --sort pressure --filter web
+    evrm top --backend sim
+    """
+    from evrm.observe.screen import Screen
+    from evrm.observe.terminal import print_page, watch
+
+    screen, folder = Screen(sort.value, filter), find_state_dir(state_dir, config)
+    read: Callable[[], dict[str, Any]] = partial(ask, folder, "status")
+    interval_s, status = _ASK_S, None
+    with contextlib.suppress(NotRunningError):
+        status = None if backend else read()
+    with contextlib.ExitStack() as stack:
+        if status is None:
+            from evrm.config.load import load_config
+            from evrm.observe.preview import preview
+
+            settings = load_config(config, {"backends": [name.value for name in backend or ()]})
+            controller = stack.enter_context(preview(settings, _open_backends(settings)))
+            read, interval_s = lambda: controller.tick().to_json(), settings.interval
+            status, screen.daemon = read(), False
+        elif format is Format.table:
+            _recall(screen, folder, status)
+        screen.update(status)
+        interactive = sys.stdin.isatty() and sys.stdout.isatty() and os.getenv("TERM") != "dumb"
+        if format is Format.json:
+            print_json(status | {"instances": screen.shown(), "daemon": screen.daemon})
+        elif once or not interactive:
+            print_page(screen)
+        else:
+            watch(screen, partial(_refresh, screen, read), interval_s)
+
+
+def _refresh(screen: "Screen", read: Callable[[], dict[str, Any]]) -> None:
+    try:
+        screen.update(read())
+        screen.trouble = None
+    except NotRunningError:
+        screen.trouble = "the daemon has stopped; these are its last figures"
+    except EvrmError as error:
+        screen.trouble = str(error)
+
+
+def _recall(screen: "Screen", state_dir: Path, status: dict[str, Any]) -> None:
+    """Start with the history that the daemon has recorded."""
+    from evrm.observe.recording import Recording
+    from evrm.observe.screen import HISTORY_TICKS
+    from evrm.observe.store import FOLDER
+
+    with contextlib.suppress(EvrmError):
+        recording, now_s = Recording(state_dir / FOLDER), status["time"]
+        tail_bytes = HISTORY_TICKS * _ROW_BYTES * (len(status["instances"]) + 1)
+        span = (now_s - HISTORY_TICKS, now_s - 0.01)
+        for rows in recording.rows(recording.stamps[-1], *span, tail_bytes=tail_bytes):
+            for name, usages in zip(RESOURCES, rows.of("usage").T.tolist(), strict=True):
+                screen.remember((rows.backend, rows.name), name, usages)

@@ -1,0 +1,316 @@
+"""What `evrm top` draws, from a daemon's status. Every cell is text, never markup."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from evrm.observe.moments import show_moment
+from evrm.resources import CLASSES, RESOURCES
+from evrm.units import printable, show
+
+Json = dict[str, Any]
+Key = tuple[str, str]  # backend, name
+
+HISTORY_TICKS = 60
+SORTS: dict[str, Callable[[Json], Any]] = {
+    "cpu": lambda i: -(i["cpu"]["usage"] or 0),
+    "memory": lambda i: -(i["memory"]["usage"] or 0),
+    "net": lambda i: -(i["net_in"]["usage"] or 0) - (i["net_out"]["usage"] or 0),
+    "pressure": lambda i: -_pressure(i),
+    "class": lambda i: CLASSES.index(i["class"]),
+    "name": lambda i: i["name"],
+}
+_SORT_KEYS = dict(zip("cmnpla", SORTS, strict=True))
+_HELP = "↑↓ select  / filter  sort: Cpu Mem Net Pressure cLass nAme, Reverse  Quit"
+_COLOURS = dict(zip(RESOURCES, ("cyan", "magenta", "green", "green"), strict=True))
+_BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
+_MOST_CHANGES = 40
+
+
+@dataclass(frozen=True)
+class _Column:
+    group: str
+    title: str
+    width: int
+    cell: Callable[[Json], Text]
+    from_width: int = 0  # of the screen
+    align: Literal["left", "right"] = "right"
+
+
+class Screen:
+    def __init__(self, sort: str = "cpu", pattern: str = "", daemon: bool = True) -> None:
+        self.sort, self.pattern, self.daemon = sort, pattern, daemon
+        self.reverse = self.typing = False
+        self.trouble: str | None = None  # why the figures are old
+        self.status: Json = {}
+        self._history: dict[tuple[Key, str], deque[float]] = {}
+        self._changes: deque[tuple[float, Json, str, str]] = deque(maxlen=_MOST_CHANGES)
+        self._selected: Key | None = None
+
+    def remember(self, key: Key, resource: str, usages: Iterable[float]) -> None:
+        self._history.setdefault((key, resource), deque(maxlen=HISTORY_TICKS)).extend(usages)
+
+    def update(self, status: Json) -> None:
+        if status["time"] == self.status.get("time"):
+            return
+        before = {_key(instance): instance for instance in self.status.get("instances", ())}
+        self.status, present = status, set(map(_key, status["instances"]))
+        self._history = {key: past for key, past in self._history.items() if key[0] in present}
+        for instance in status["instances"]:
+            for name in RESOURCES:
+                now, then = instance[name], before.get(_key(instance), instance)[name]
+                usage = math.nan if now["usage"] is None else now["usage"]
+                self.remember(_key(instance), name, [usage])
+                moved = next((k for k in ("ceiling", "share") if now[k] != then[k]), None)
+                if moved and now["managed"]:
+                    text = f"{moved} {_cap(name, then[moved])} → {_cap(name, now[moved])}"
+                    self._changes.appendleft((status["time"], instance, name, text))
+
+    def press(self, key: str) -> bool:
+        """False when it is time to quit. Named keys are words, such as "up"."""
+        steps = {"up": -1, "down": 1, "page-up": -10, "page-down": 10, "home": -9999, "end": 9999}
+        if not self.typing:
+            key = {"k": "up", "j": "down"}.get(key, key.lower())
+        if key in steps and (keys := [_key(instance) for instance in self.shown()]):
+            index = keys.index(self._selected) if self._selected in keys else 0
+            self._selected = keys[min(max(index + steps[key], 0), len(keys) - 1)]
+        elif key == "escape":
+            self.pattern, self.typing = "", False
+        elif self.typing:
+            self.typing = key != "enter"
+            self.pattern = self.pattern[:-1] if key == "backspace" else self.pattern
+            self.pattern += key if len(key) == 1 and key.isprintable() else ""
+        elif key in _SORT_KEYS:
+            self.sort, self.reverse, self._selected = _SORT_KEYS[key], False, None
+        else:
+            self.reverse ^= key == "r"
+            self.typing = key == "/"
+            return key != "q"
+        return True
+
+    def shown(self) -> list[Json]:
+        """A filter is a part of the name, or a glob over all of it."""
+        pattern = self.pattern.lower()
+        matching = [
+            instance
+            for instance in sorted(self.status["instances"], key=SORTS["name"])
+            if pattern in (name := instance["name"].lower()) or fnmatchcase(name, pattern)
+        ]
+        return sorted(matching, key=SORTS[self.sort], reverse=self.reverse)
+
+    def page(self, width: int) -> list[Text]:
+        """Every instance, for a pipe or a single look."""
+        titles, rows = self._table(self.shown(), width, whole_names=True)
+        return [*self._head(width), Text(), *titles, *rows, *self._warnings()]
+
+    def frame(self, width: int, height: int) -> list[Text]:
+        """Exactly `height` lines. On a small screen the table comes before the details."""
+        shown, head = self.shown(), [*self._head(width), *list(self._warnings())[:3], Text()]
+        keys = [_key(instance) for instance in shown]
+        chosen = keys.index(self._selected) if self._selected in keys else 0
+        details = list(self._details(shown[chosen], width)) if shown else []
+        room = height - len(head) - 3
+        details = details if room - len(details) >= min(len(shown), 4) else []
+        room = max(room - len(details), 1)
+        first = min(max(chosen - room // 2, 0), max(len(shown) - room, 0))
+        titles, rows = self._table(shown[first : first + room], width)
+        if rows:
+            rows[chosen - first] = Text.assemble(("▸", "bold"), rows[chosen - first][1:])
+            rows[chosen - first].stylize("bold")
+        lines = [*head, *titles, *(rows or [Text(" no instances", "dim")]), *details]
+        if height - len(lines) > 3:
+            lines += self._latest(set(keys), width)
+        lines = [*lines, *[Text()] * height][: height - 1]
+        place = f"{first + 1}-{first + len(rows)} of {len(shown)}" * (len(rows) < len(shown))
+        return [_fit(line, width) for line in (*lines, self._foot(place))]
+
+    def _head(self, width: int) -> Iterator[Text]:
+        status, instances = self.status, self.status["instances"]
+        mode = ("dry run", "yellow") if status["dry_run"] else ("live", "green")
+        if not self.daemon:
+            mode = ("preview, no daemon", "yellow")
+        elif instances and all(i["on_hold"] for i in instances):
+            mode = ("paused", "yellow")
+        order = f"by {self.sort}" + ", reversed" * self.reverse
+        title = Text.assemble(
+            (" EVRM ", "bold reverse"),
+            "  ",
+            mode,
+            printable(f"  policy {status['policy']}  {len(instances)} instances, {order}"),
+        )
+        clock = show_moment(status["time"], "%H:%M:%S")
+        yield Text.assemble(_fit(title, width - len(clock) - 1), (clock, "dim"))
+        for name, pool in status["pool"].items():
+            if pool:
+                used, shared = (sum(i[name][k] or 0 for i in instances) for k in ("usage", "share"))
+                amounts = zip((used, shared, pool), ("used", "shared", "pool"), strict=True)
+                yield Text.assemble(
+                    f" {name:<8}",
+                    _bar(name, used, shared, pool, width - 58),
+                    *(
+                        piece
+                        for amount, word in amounts
+                        for piece in (f" {show(name, amount):>9} ", (word, "dim"))
+                    ),
+                )
+
+    def _warnings(self) -> Iterator[Text]:
+        if self.trouble:
+            yield Text(printable(f" ! {self.trouble}"), "bold red")
+        yield from (Text(printable(f" ! {text}"), "yellow") for text in self.status["warnings"])
+
+    def _table(
+        self, instances: Sequence[Json], width: int, whole_names: bool = False
+    ) -> tuple[list[Text], list[Text]]:
+        columns = [column for column in self._columns(width) if width >= column.from_width]
+        room = width - 1 - sum(column.width + 1 for column in columns)
+        names = (cell_len(printable(i["name"])) for i in self.status["instances"])
+        longest = max(8, *names, 0)
+        name_width = longest if whole_names else max(min(longest + 1, room), 8)
+        if not whole_names and (spare := room - name_width) >= 20:
+            columns.append(_Column("", "reason", spare - 1, _reason, align="left"))
+        columns.insert(0, _Column("", "instance", name_width, _name, align="left"))
+        groups, titles = Text(), Text(style="dim")
+        for group in dict.fromkeys(column.group for column in columns if column.group):
+            start = next(i for i, column in enumerate(columns) if column.group == group)
+            groups.pad_right(sum(c.width + 1 for c in columns[:start]) + 1 - len(groups))
+            span = sum(column.width + 1 for column in columns if column.group == group) - 1
+            groups.append(f" {group} ".center(span - 1, "─").rjust(span), _COLOURS.get(group))
+        for column in columns:
+            titles.append(" ").append(_fit(Text(column.title), column.width, column.align))
+        rows = [
+            Text(" ").join([Text(), *(_fit(c.cell(i), c.width, c.align) for c in columns)])
+            for i in instances
+        ]
+        return [groups, titles], rows
+
+    def _columns(self, width: int) -> list[_Column]:
+        def amount(name: str, key: str, group: str, title: str, size: int, at: int = 0) -> _Column:
+            return _Column(group, title, size, lambda i: _amount(i, name, key), at)
+
+        def history(name: str, size: int, at: int = 0) -> _Column:
+            return _Column(name, "history", size, lambda i: self._spark(i, name, size), at, "left")
+
+        figures = (("usage", "use"), ("share", "share"), ("ceiling", "ceil"))
+        return [
+            _Column("", "class", 11, lambda i: Text(i["class"], "dim"), 96, "left"),
+            *(amount("cpu", key, "cpu", title, 5) for key, title in figures),
+            _Column("cpu", "thr", 4, _throttled),
+            history("cpu", 12 if width < 140 else 20, 72),
+            *(amount("memory", key, "memory", title, 7) for key, title in figures),
+            history("memory", 12, 132),
+            amount("net_in", "usage", "net", "in", 8, 114),
+            amount("net_out", "usage", "net", "out", 8, 114),
+        ]
+
+    def _spark(self, instance: Json, name: str, width: int) -> Text:
+        """The height is the recent peak, or a twentieth of the pool, so that idle looks idle."""
+        values = list(self._history.get((_key(instance), name), ()))[-width:]
+        top = max([(self.status["pool"][name] or 2e6) / 20, *(v for v in values if v >= 0)])
+        blocks = (_BLOCKS[round(value / top * 6)] if value >= 0 else " " for value in values)
+        return Text("".join(blocks).rjust(width), _COLOURS[name])
+
+    def _details(self, instance: Json, width: int) -> Iterator[Text]:
+        yield Text()
+        yield _rule("{name}: {backend}, {class}, {policy}".format_map(instance), width)
+        for name in RESOURCES:
+            figures = instance[name]
+            amounts = show(name, figures["usage"])
+            amounts += f" of {show(name, figures['share'])}" if figures["managed"] else ""
+            size = 20 * (width >= 114)
+            yield Text.assemble(
+                (f" {name:<8}", _COLOURS[name]),
+                f"{amounts:<21}",
+                *((self._spark(instance, name, size), " ") if size else ()),
+                (printable(figures["reason"]), "" if figures["managed"] else "dim"),
+            )
+        for text in filter(None, (instance["fault"], *instance["notes"])):
+            yield Text(printable(f" ! {text}"), "yellow")
+
+    def _latest(self, keys: set[Key], width: int) -> Iterator[Text]:
+        changes = [change for change in self._changes if _key(change[1]) in keys]
+        name_width = min(max((cell_len(change[1]["name"]) for change in changes), default=0), 20)
+        yield Text()
+        yield _rule("changes that it would make" if self.status["dry_run"] else "changes", width)
+        for time_s, instance, name, text in changes:
+            yield Text.assemble(
+                (show_moment(time_s, " %H:%M:%S "), "dim"),
+                _fit(Text(printable(instance["name"])), name_width),
+                (f" {name:<8}", _COLOURS[name]),
+                f"{text:<27} ",
+                (printable(instance[name]["reason"]), "dim"),
+            )
+
+    def _foot(self, place: str) -> Text:
+        if self.typing or self.pattern:
+            cursor, keys = ("█", "Enter keeps it, ") if self.typing else ("", "")
+            return Text.assemble(
+                printable(f" filter: {self.pattern}{cursor}"),
+                (f"   {keys}Esc clears it   {place}", "dim"),
+            )
+        foot = Text(
+            f" {place}  {_HELP.removeprefix('↑↓ select  ')}" if place else f" {_HELP}", "dim"
+        )
+        foot.highlight_regex("[A-Z↑↓/]", "not dim bold")
+        return foot
+
+
+def _key(instance: Json) -> Key:
+    return instance["backend"], printable(instance["name"])
+
+
+def _pressure(instance: Json) -> float:
+    return float(max(instance[name]["pressure"] or 0 for name in RESOURCES))
+
+
+def _name(instance: Json) -> Text:
+    style = "red" if instance["fault"] else "yellow" if instance["on_hold"] else ""
+    return Text(printable(instance["name"]), style)
+
+
+def _reason(instance: Json) -> Text:
+    return Text(printable(instance["fault"] or instance["cpu"]["reason"]), "dim")
+
+
+def _amount(instance: Json, name: str, key: str) -> Text:
+    figures = instance[name]
+    if key != "usage":
+        text = _cap(name, figures[key]) if figures[key] or key == "ceiling" else "-"
+        return Text(text, "" if figures["managed"] and figures[key] else "dim")
+    tight = figures["usage"] and figures["usage"] > 0.9 * (figures["ceiling"] or math.inf)
+    return Text(show(name, figures["usage"]), "red" if tight else _COLOURS[name])
+
+
+def _throttled(instance: Json) -> Text:
+    part = instance["cpu"]["pressure"] or 0
+    style = "red" if part >= 0.2 else "yellow"
+    return Text(f"{part:.0%}", style) if part >= 0.005 else Text("·", "dim")
+
+
+def _cap(name: str, value: float | None) -> str:
+    return "none" if value is None else show(name, value)
+
+
+def _bar(name: str, used: float, shared: float, pool: float, width: int) -> Text:
+    width = max(width, 0)
+    full, claimed = (round(min(amount / pool, 1) * width) for amount in (used, max(used, shared)))
+    return Text.assemble(
+        ("█" * full + "▒" * (claimed - full), _COLOURS[name]), ("·" * (width - claimed), "dim")
+    )
+
+
+def _rule(title: str, width: int) -> Text:
+    return Text.assemble((" ── ", "dim"), printable(title), (" " + "─" * width, "dim"))[: width - 1]
+
+
+def _fit(text: Text, width: int, align: Literal["left", "right"] = "left") -> Text:
+    text = text.copy()
+    text.truncate(max(width, 1), overflow="ellipsis")
+    text.align(align, max(width, 1))
+    return text
