@@ -2,6 +2,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: evrm
+  namespace: evrm-system
 spec:
   selector:
     matchLabels:
@@ -46,6 +47,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             - name: EVRM_STATE_DIR
               value: /var/lib/evrm/state
           resources:

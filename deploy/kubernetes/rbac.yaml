@@ -2,6 +2,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: evrm
+  namespace: evrm-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -43,11 +44,13 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: evrm
+    namespace: evrm-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: evrm
+  namespace: evrm-system
 rules:
   # The owners' values, in one ConfigMap for each node.
   - apiGroups: [""]
@@ -63,6 +66,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: evrm
+  namespace: evrm-system
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -70,3 +74,4 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: evrm
+    namespace: evrm-system

@@ -9,7 +9,8 @@ from evrm.config.base import Seconds, Section
 
 class KubernetesConfig(Section):
     url: str | None = None  # a kubeconfig file; KUBECONFIG wins over it
-    namespace: str = Field("evrm-system", pattern=r"^[a-z0-9-]{1,63}$")  # of the owners' values
+    # Where the owners' values are kept; by default the agent's own, or else evrm-system.
+    namespace: str | None = Field(None, pattern=r"^[a-z0-9-]{1,63}$")
     lower_requests: Literal["never", "annotated", "all"] = "annotated"
     writes_per_minute: float = Field(6.0, gt=0)
     write_burst: int = Field(30, ge=1)

@@ -18,13 +18,12 @@ from evrm.kube.node import Node
 from evrm.kube.pods import Container, Pod, Progress
 from evrm.kube.resize import RefusedError, Resizer
 from evrm.kube.rollout import successor_expected
-from evrm.kube.sizing import ALWAYS, Situation, Sizer, homeward
+from evrm.kube.sizing import ALWAYS, CROWDED_S, Situation, Sizer, homeward
 from evrm.resources import CPU, MEMORY, RESOURCES
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_S = 30.0  # with a resize of ours that has neither taken effect nor been turned down
-_CROWDED_S = 5.0
 _UNDO_AGAIN_S = 300.0
 _RESTORE_WAIT_S = 15.0  # for a busy API server
 
@@ -124,7 +123,7 @@ class KubernetesExecutor(Executor):
             shares = {r: share for r, share in target.share.items() if r not in refused}
             target = Target(shares, target.ceiling, target.rank)
         proposal = track.sizer.propose(target, original, now, situation, now_s)
-        self._crowded_until_s |= dict.fromkeys(proposal.no_room, now_s + _CROWDED_S)
+        self._crowded_until_s |= dict.fromkeys(proposal.no_room, now_s + CROWDED_S)
         return proposal.changes, proposal.urgency
 
     def _withdrawal(self, track: _Track, pod: Pod, container: Container, now_s: float) -> Values:
@@ -194,6 +193,8 @@ class KubernetesExecutor(Executor):
             f"{title(knob)} {shown(knob, container.values[knob])} -> {shown(knob, value)}"
             for knob, value in sorted(changes.items())
         )
+        if other := self._node.other_agent():
+            raise EngineError(f"the agent in pod {other} manages this node; remove that one first")
         self._node.store.secure(id)
         try:
             self._resizer.resize(id, changes)
@@ -203,7 +204,9 @@ class KubernetesExecutor(Executor):
             raise
         if LIMIT[CPU] in changes and (gauge := self._node.gauges.get(id)):
             gauge.limit_moved()
-        self._events.about_container(pod, container.name, reason, text)
+        self._events.about_container(
+            pod, container.name, reason, text, topic=tuple(sorted(changes))
+        )
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
         pod, container = self._resizer.locate(id)
@@ -211,6 +214,8 @@ class KubernetesExecutor(Executor):
             self._tracks.pop(id, None)
         if pod.deleting:
             return {}, []
+        if any(now.get(knob, 0) < original.get(knob, 0) for knob in REQUEST.values()):
+            self._resizer.let_others_finish()  # they may be giving back the room that it needs
         situation = self._situation(pod, container)
         if original.get(LIMIT[MEMORY], math.inf) < now.get(LIMIT[MEMORY], 0):
             running = container.runtime_id
@@ -223,11 +228,11 @@ class KubernetesExecutor(Executor):
         return changes, lines
 
     def restarting(self) -> bool:
-        node, pod_name = self._node, os.environ.get("POD_NAME")
-        if not pod_name:
+        namespace, pod_name = os.environ.get("POD_NAMESPACE"), os.environ.get("POD_NAME")
+        if not (namespace and pod_name):
             return False
         try:
-            return successor_expected(node.api, node.config.namespace, pod_name, node.name)
+            return successor_expected(self._node.api, namespace, pod_name, self._node.name)
         except EngineError as error:
             log.warning("cannot tell an update from a removal, so restoring: %s", error)
             return False
@@ -243,7 +248,8 @@ class KubernetesExecutor(Executor):
             return
         self._closed = True
         try:
-            self._node.store.flush()
+            if not self._node.other_agent():
+                self._node.store.flush()
         except EngineError as error:  # whatever a resize depends on was sent before it
             log.debug("entries not tidied: %s", error)
         self._node.release()

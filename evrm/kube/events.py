@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Hashable
 from datetime import UTC, datetime
 
 from evrm.errors import EngineError
@@ -12,7 +13,7 @@ from evrm.kube.pods import Pod
 log = logging.getLogger(__name__)
 
 BURST = 20
-GAP_S = 600.0  # between two events of one reason about one container
+GAP_S = 600.0  # between two events about one container with the same reason and topic
 
 
 class Events:
@@ -20,12 +21,18 @@ class Events:
         self._api = api
         self._node_name = node_name
         self._budget = Budget(per_minute, BURST) if per_minute else None
-        self._last: dict[tuple[str, str], tuple[float, int]] = {}  # when; how many left out since
+        self._last: dict[Hashable, tuple[float, int]] = {}  # when; how many left out since
 
     def about_container(
-        self, pod: Pod, name: str, reason: str, message: str, warning: bool = False
+        self,
+        pod: Pod,
+        name: str,
+        reason: str,
+        message: str,
+        warning: bool = False,
+        topic: Hashable = None,
     ) -> None:
-        now_s, key = time.monotonic(), (pod.containers[name].id, reason)
+        now_s, key = time.monotonic(), (pod.containers[name].id, reason, topic)
         sent_at_s, left_out = self._last.get(key, (-GAP_S, 0))
         if now_s - sent_at_s < GAP_S or not self._take(0.8 if warning else 0.5):
             self._last[key] = sent_at_s, left_out + 1

@@ -42,6 +42,7 @@ class Node:
         self.config = config
         self.api = api
         self.name = os.environ.get("NODE_NAME") or socket.gethostname().lower()
+        self.namespace = config.namespace or os.environ.get("POD_NAMESPACE") or "evrm-system"
         self.gauges: dict[str, Gauge] = {}  # by container id; the monitor fills it
         self.unresizable: Mapping[str, str] = {}  # by pod UID, with the kubelet's reason
         self._users = 0
@@ -49,9 +50,7 @@ class Node:
             node = self._check_cluster()
             self.watch = PodWatch(api, self.name)
             try:
-                self.store = ConfigMapStore(
-                    api, config.namespace, node, config.url or "", self._ours
-                )
+                self.store = ConfigMapStore(api, self.namespace, node, config.url or "", self._ours)
             except BaseException:
                 self.watch.close()
                 raise
@@ -101,6 +100,16 @@ class Node:
             resource: size - sum(pod.requests[resource] for pod in pods)
             for resource, size in self.survey.allocatable.items()
         }
+
+    def other_agent(self) -> str | None:
+        """The DaemonSet's pod on this node, if it runs and is not this process."""
+        for pod in self.watch.pods.values():
+            # Only in our own namespace, or any tenant could switch EVRM off with a label.
+            ours = pod.is_agent and pod.namespace == self.namespace and not pod.deleting
+            running = any(container.runtime_id for container in pod.containers.values())
+            if ours and running and pod.name != os.environ.get("POD_NAME"):
+                return pod.name
+        return None
 
     def rules(self, pod: Pod) -> Rules:
         return self.survey.rules.get(pod.namespace) or Rules()

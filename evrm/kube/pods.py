@@ -71,6 +71,7 @@ class Pod:
     phase: str
     deleting: bool
     host_network: bool
+    is_agent: bool  # by its label
     qos: str
     containers: Mapping[str, Container]
     requests: Mapping[int, int]  # the whole pod's
@@ -126,6 +127,7 @@ def parse_pod(pod: Json) -> Pod:
         phase=status.get("phase", "Pending"),
         deleting="deletionTimestamp" in metadata,
         host_network=spec.get("hostNetwork", False),
+        is_agent=metadata.get("labels", {}).get("app.kubernetes.io/name") == "evrm",
         qos=qos,
         containers=containers,
         requests={resource: _pod_request(spec, counted, resource) for resource in REQUEST},

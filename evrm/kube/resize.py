@@ -55,6 +55,12 @@ class Resizer:
                 self._give_up_on(pod)
             raise RefusedError(f"the kubelet found the resize {pod.progress}: {pod.message}")
 
+    def let_others_finish(self) -> None:
+        """Wait briefly for the node's requests that are on their way down."""
+        for pod in self._node.watch.pods.values():
+            if _giving_back(pod):
+                self._node.watch.wait(pod.uid, lambda p: not _giving_back(p), self.DEFERRED_S)
+
     def _give_up_on(self, pod: Pod) -> None:
         """It is not about the size: a static CPU or memory manager, swap, or such."""
         known = {k: v for k, v in self._node.unresizable.items() if k in self._node.watch.pods}
@@ -103,6 +109,14 @@ class Resizer:
         if found is None or found.ended or found.deleting:
             _gone()
         return found
+
+
+def _giving_back(pod: Pod) -> bool:
+    return pod.progress is Progress.WAITING and any(
+        container.request(resource) > container.values.get(knob, 0)
+        for container in pod.containers.values()
+        for resource, knob in REQUEST.items()
+    )
 
 
 def _patch(pod: Pod, container: Container, changes: Values) -> Json:

@@ -25,6 +25,7 @@ from evrm.kube.knobs import (
 from evrm.resources import CPU, MEMORY, MIB
 
 ALWAYS = math.inf  # the urgency of a write that the budget may not hold back
+CROWDED_S = 5.0  # how long a resource counts as crowded after a pod found no room
 
 _REQUEST_STEP = 1.25  # a request moves by at least this factor
 _LIMIT_STEP = 1.1

@@ -8,9 +8,12 @@ import contextlib
 import hashlib
 import io
 import json
+import os
+import re
 import secrets
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 import time
@@ -26,10 +29,11 @@ from tests.lab.base import (
     stop,
     wait_for,
 )
-from tests.lab.docker import CGROUPS, _busybox_tar
+from tests.lab.docker import CGROUPS, HOST_FOLDERS, _busybox_tar
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 TOOLS = REPOSITORY / ".lab/kubernetes"
+MANIFESTS = REPOSITORY / "deploy/kubernetes"
 IMAGE = "localhost/lab-busybox:1"
 NODE = "lab-node"
 # The API server listens on the `kubernetes` service's own address, so pods need no kube-proxy.
@@ -175,6 +179,7 @@ class KubernetesLab:
             "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
             "protectKernelDefaults": True,  # fail rather than change a setting of the machine
             "resolvConf": "",
+            "clusterDNS": ["10.96.0.10"],  # nothing answers there; it keeps the kubelet quiet
             "systemReserved": {"cpu": str(max(spare_cores, 0))},
             "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         }
@@ -257,6 +262,10 @@ class KubernetesLab:
         items = {"apiVersion": "v1", "kind": "List", "items": objects}
         self.kubectl("apply", "--validate=false", "--filename=-", input=json.dumps(items))
 
+    def make_namespace(self, name):
+        self.kubectl("create", "namespace", name)
+        wait_for(lambda: self.get("serviceaccount", "default", name), 30, "its service account")
+
     def start(self, *pods):
         """Create pods, and return them once they run."""
         self.apply(*pods)
@@ -273,6 +282,62 @@ class KubernetesLab:
         self.kubectl(
             "delete", "pod", *names, "--namespace", namespace, "--ignore-not-found", "--now"
         )
+
+    def clear(self):
+        """Remove the agent and every pod, without waiting for the kubelet."""
+        self.kubectl("delete", "daemonsets,pods", "--all-namespaces", "--all", "--force")
+
+    def resize(self, name, resources, container="main"):
+        """Resize a pod as its owner would."""
+        patch = {"spec": {"containers": [{"name": container, "resources": resources}]}}
+        self.kubectl("patch", "pod", name, "--subresource=resize", "--patch", json.dumps(patch))
+
+    def resources(self, name, namespace="default"):
+        """The requests and limits in a pod's spec, by container, as the API spells them."""
+        return resources_of(self.get("pod", name, namespace))
+
+    def events(self, reason, namespace="default"):
+        """EVRM's events for this reason, as (the object's name, the message)."""
+        return [
+            (event["involvedObject"]["name"], event["message"])
+            for event in self.get("events", namespace=namespace)
+            if (event["source"].get("component"), event["reason"]) == ("evrm", reason)
+        ]
+
+    def signal(self, pod, number):
+        """Send a signal to the first process of the pod's container `main`."""
+        pids = self.cgroup_file(pod, "cpu.stat").with_name("cgroup.procs").read_text().split()
+        for pid in pids:
+            if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text()):
+                os.kill(int(pid), number)
+
+    def install_agent(self):
+        """Apply deploy/kubernetes. In place of an image, the agent gets this checkout's Python."""
+        folders = [*HOST_FOLDERS, sys.base_prefix, sys.prefix, str(REPOSITORY)]
+        mounts = {f"host-{i}": f for i, f in enumerate(dict.fromkeys(folders)) if Path(f).exists()}
+        agent = {
+            "name": "evrm",
+            "image": IMAGE,
+            "command": [sys.executable, "-m", "evrm", "run"],
+            "volumeMounts": [
+                {"name": name, "mountPath": path, "readOnly": True} for name, path in mounts.items()
+            ],
+        }
+        volumes = [{"name": name, "hostPath": {"path": path}} for name, path in mounts.items()]
+        patch = {
+            "apiVersion": "apps/v1",
+            "kind": "DaemonSet",
+            "metadata": {"name": "evrm", "namespace": "evrm-system"},
+            "spec": {"template": {"spec": {"containers": [agent], "volumes": volumes}}},
+        }
+        overlay = self._home / "overlay"
+        overlay.mkdir(exist_ok=True)
+        base = os.path.relpath(MANIFESTS, overlay)
+        self._write(
+            "overlay/kustomization.yaml",
+            {"resources": [base], "patches": [{"patch": json.dumps(patch)}]},
+        )
+        self.kubectl("apply", "--kustomize", overlay)
 
     def cgroup_file(self, pod, name, container="main"):
         """The path of one of a container's cgroup files, such as `memory.stat`."""
@@ -346,6 +411,11 @@ def pod(name, *containers, annotations=None, namespace="default", **spec):
             **spec,
         },
     }
+
+
+def resources_of(pod):
+    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    return {each["name"]: each["resources"] for each in containers}
 
 
 def is_running(pod):
