@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from evrm import __version__
-from evrm.cli import config, control, doctor, explain, report, run, status, top, traces
+from evrm.cli import bench, config, control, doctor, explain, report, run, status, top, traces
 from evrm.errors import EvrmError
 from evrm.units import printable
 
@@ -27,6 +27,7 @@ COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [
     ("restart", control.restart),
     ("restore", run.restore),
     ("traces", traces.traces),
+    ("bench", bench.app),
     ("config", config.app),
 ]
 

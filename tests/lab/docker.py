@@ -4,11 +4,9 @@ The readers here share no code with EVRM's, so that they can check it.
 """
 
 import contextlib
-import io
 import secrets
 import shutil
 import subprocess
-import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +15,11 @@ from pathlib import Path
 
 import docker
 
+from evrm.bench.images import HOST_FOLDERS, busybox_tar
 from tests.lab.base import Holder, remove_cgroup, require_programs, run, stop, wait_for
 
 CGROUPS = Path("/sys/fs/cgroup")
 IMAGE = "lab-busybox:latest"
-HOST_FOLDERS = ("/usr", "/lib", "/lib64", "/etc/alternatives")
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class DockerLab:
             for folder in filter(Path.is_dir, map(Path, ["/run", "/etc/docker"])):
                 run([*self._enter, "mount", "-t", "tmpfs", "tmpfs", folder])
             self.start()
-            self.client.api.import_image_from_data(_busybox_tar(), *IMAGE.split(":"))
+            self.client.api.import_image_from_data(busybox_tar(), *IMAGE.split(":"))
         except BaseException:
             self.close()
             raise
@@ -223,23 +221,3 @@ class DockerLab:
 
     def __exit__(self, *_):
         self.close()
-
-
-def _busybox_tar():
-    busybox = shutil.which("busybox")
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
-
-        def add(name, text=b"", **fields):
-            entry = tarfile.TarInfo(name).replace(mode=fields.pop("mode", 0o644))
-            entry.size, entry.type = len(text), fields.get("type", tarfile.REGTYPE)
-            entry.linkname = fields.get("target", "")
-            tar.addfile(entry, io.BytesIO(text))
-
-        add("tmp", type=tarfile.DIRTYPE, mode=0o1777)
-        add("etc/passwd", b"root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n")
-        add("etc/group", b"root:x:0:\nnogroup:x:65534:\n")
-        tar.add(busybox, "bin/busybox")
-        for applet in set(run([busybox, "--list"]).stdout.split()) - {"busybox"}:
-            add(f"bin/{applet}", type=tarfile.SYMTYPE, target="busybox")
-    return buffer.getvalue()

@@ -3,12 +3,11 @@
 import fcntl
 import os
 import re
-import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
+from evrm.bench.images import Kernel, build_initramfs
 from tests.lab.base import require, require_programs, run
 
 CACHE = Path(__file__).resolve().parents[2] / ".lab"
@@ -16,26 +15,9 @@ CLOUD = "linux-image-cloud-amd64"  # small and quick to boot
 GENERIC = "linux-image-amd64"  # has 9p
 
 
-@dataclass(frozen=True)
-class Kernel:
-    root: Path
-    version: str
-
-    @property
-    def image(self):
-        return self.root / "boot" / f"vmlinuz-{self.version}"
-
-    def module_files(self, names):
-        """The files of these modules and of all they depend on, in the order of loading."""
-        plan = run(
-            ["modprobe", "-d", self.root, "-S", self.version, "-a", "--show-depends", *names]
-        )
-        return list(dict.fromkeys(map(Path, re.findall(r"^insmod (\S+)", plan.stdout, re.M))))
-
-
 def fetch_kernel(package=CLOUD):
     """The kernel that the metapackage `package` depends on."""
-    require_programs("apt-get", "dpkg", "depmod", "modprobe")
+    require_programs("apt-get", "dpkg", "depmod", "modprobe", "busybox")
     root = CACHE / package
     CACHE.mkdir(exist_ok=True)
     with (CACHE / f"{package}.lock").open("w") as lock:
@@ -58,42 +40,6 @@ def _unpack(package, root):
             (tree / "lib").symlink_to("usr/lib")
         run(["depmod", "-b", tree, found[2]], timeout=240)
         tree.rename(root)
-
-
-def build_initramfs(kernel, path, script, modules=(), files=None):
-    """Write a busybox initramfs that mounts /proc, /sys and /dev, loads `modules`, runs `script`.
-
-    `files` maps paths in the guest to text or to a host `Path`; all are made executable.
-    """
-    require_programs("busybox")
-    module_files = kernel.module_files(modules) if modules else []
-    init = [
-        "#!/bin/busybox sh",
-        "/bin/busybox --install -s /bin",
-        "export PATH=/bin",
-        "mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev",
-        *(f"insmod /modules/{file.name}" for file in module_files),
-        script,
-    ]
-    content = {
-        "init": "\n".join(init) + "\n",
-        "bin/busybox": Path(shutil.which("busybox")),
-        **{f"modules/{file.name}": file for file in module_files},
-        **(files or {}),
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        tree = Path(scratch)
-        tree.chmod(0o755)
-        for folder in ("proc", "sys", "dev", "tmp"):
-            (tree / folder).mkdir()
-        for name, source in content.items():
-            target = tree / name.lstrip("/")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(source.read_bytes() if isinstance(source, Path) else source.encode())
-            target.chmod(0o755)
-        archive = Path(path).resolve()
-        run(["sh", "-c", 'find . | busybox cpio -o -H newc > "$0"', archive], cwd=tree)
-    return archive
 
 
 def kvm_works(kernel):

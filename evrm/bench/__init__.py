@@ -1,0 +1,1 @@
+"""`evrm bench`: real programs in real containers and guests, under each policy in turn."""

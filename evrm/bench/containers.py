@@ -1,0 +1,240 @@
+"""Tenants as containers of our own, on an internal network of our own."""
+
+import contextlib
+import math
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evrm.bench import java, web
+from evrm.bench.images import HOST_FOLDERS, busybox_tar
+from evrm.bench.scenario import STATIC, UNLIMITED, Contender, Job, Scenario, Tenant
+from evrm.bench.stage import Interruption, Options, Outcome, Reading
+from evrm.docker_client import DEFAULT_URL, connect, engine_errors
+from evrm.errors import EvrmError, GoneError
+from evrm.executor.cgroup import LIMIT, QUOTA, read_knobs
+from evrm.executor.tc import Shaper
+from evrm.monitor.cgroup import CgroupReader, find_cgroup
+from evrm.monitor.netdev import host_veths, read_devices
+from evrm.resources import STANDARD
+
+LABEL = "org.evrm.bench"
+_GRACE_S = 120  # beyond a run's timeout, after which a container ends by itself
+
+
+@dataclass(frozen=True)
+class _Running:
+    id: str
+    pid: int
+    address: str
+    cgroup: CgroupReader
+
+
+class Containers:
+    """Making one checks the tools and writes the inputs. The engine is untouched until `open`."""
+
+    backend = "docker"
+
+    def __init__(
+        self, scenario: Scenario, prefix: str, folder: Path, options: Options, stop: Interruption
+    ) -> None:
+        self.url = os.environ.get("DOCKER_HOST") or DEFAULT_URL
+        self._scenario, self._prefix, self._folder, self._stop = scenario, prefix, folder, stop
+        # All policies get the same CPUs, so that "no limits" is the pool on any size of host.
+        wanted, cpus = math.ceil(scenario.pool.cpu or 1), sorted(os.sched_getaffinity(0))
+        if wanted > len(cpus):
+            raise EvrmError(f"the pool needs {wanted} CPUs and this host has {len(cpus)}; lower it")
+        self._cpus = cpus[:wanted]
+        self._image = busybox_tar()
+        self._java = {
+            job: java.prepare(job.java, folder / f"job{number}", wanted, options)
+            for number, job in enumerate(dict.fromkeys(scenario.jobs))
+            if job.java
+        }
+        self._web: dict[Job, web.FetchJob | web.RequestsJob] = {}
+        for job in scenario.jobs:
+            if job.fetch:
+                self._web[job] = web.FetchJob(job.fetch, folder, options)
+            if job.requests:
+                self._web[job] = web.RequestsJob(job.requests, folder, options)
+        self._server = web.server_script(folder, wanted) if self._web else ""
+        self._running: dict[str, _Running] = {}
+        self._clients: list[subprocess.Popen[str]] = []
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        if not self.url.startswith("unix:"):
+            raise EvrmError(f"{self.url} is not a local engine; run evrm bench on its host")
+        with contextlib.ExitStack() as undo:
+            self._api = api = undo.enter_context(connect(self.url))
+            api.timeout = self._scenario.timeout + _GRACE_S
+            with engine_errors(self.url):
+                api.import_image_from_data(self._image, self._prefix, changes=[f"LABEL {LABEL}=1"])
+                undo.callback(self._remove, api.remove_image, self._prefix)
+                made = api.create_network(
+                    self._prefix, "bridge", internal=True, labels={LABEL: "1"}
+                )
+                undo.callback(self._remove, api.remove_network, made["Id"])
+            # Without the bridge here, a container's address could be some other machine's.
+            if f"br-{made['Id'][:12]}" not in dict(socket.if_nameindex()).values():
+                raise EvrmError(
+                    "the engine's networks are out of reach; run evrm bench in the network"
+                    " namespace of an engine that runs as root"
+                )
+            yield
+
+    def _remove(self, remove: Callable[..., Any], name: str, **options: bool) -> None:
+        with contextlib.suppress(GoneError), engine_errors(self.url):
+            remove(name, **options)
+
+    @contextlib.contextmanager
+    def occupied(self, contender: Contender) -> Iterator[None]:
+        tenants = self._scenario.tenants
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._vacate)
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda tenant: self._start(tenant, contender), tenants))
+            for tenant in tenants:
+                if tenant.serves_web:
+                    self._await_server(self._running[tenant.name])
+            if self._scenario.pool.net and not contender.managed:
+                self._shape(undo.enter_context(contextlib.closing(Shaper())), contender)
+            yield
+
+    def _start(self, tenant: Tenant, contender: Contender) -> None:
+        pool, count, api = self._scenario.pool, len(self._scenario.tenants), self._api
+        limits = {
+            "cpu_quota": max(round((pool.cpu or 0) / count * 100_000), 1000),
+            "mem_limit": int(pool.memory / count),
+            "memswap_limit": int(pool.memory / count),
+        }
+        paths = {*map(Path, HOST_FOLDERS), self._folder}
+        paths.update(path for job in self._java.values() for path in job.mounts)
+        mounts = [
+            {"Type": "bind", "Source": str(path), "Target": str(path), "ReadOnly": True}
+            for path in sorted(paths)
+            if path.exists()
+        ]
+        life_s = self._scenario.timeout + self._scenario.settle + _GRACE_S
+        script = f"{self._server} & " * tenant.serves_web + f"exec sleep {life_s:.0f}"
+        with engine_errors(self.url):
+            host_config = api.create_host_config(
+                **({} if contender.policy == UNLIMITED else limits),
+                cpuset_cpus=",".join(map(str, self._cpus)),
+                mounts=mounts,
+                network_mode=self._prefix,
+            )
+            container_id = api.create_container(
+                self._prefix,
+                ["/bin/sh", "-c", script],
+                name=f"{self._prefix}-{tenant.name}",
+                hostname="localhost",
+                labels={LABEL: "1"},
+                host_config=host_config,
+            )["Id"]
+            api.start(container_id)
+            attrs = api.inspect_container(container_id)
+        pid = attrs["State"]["Pid"]
+        if not (cgroup := find_cgroup(pid, container_id)):
+            raise EvrmError("the containers' cgroups are out of reach; run evrm bench on the host")
+        address = attrs["NetworkSettings"]["Networks"][self._prefix]["IPAddress"]
+        self._running[tenant.name] = _Running(container_id, pid, address, CgroupReader(cgroup))
+
+    def _await_server(self, running: _Running) -> None:
+        def listening() -> bool:
+            with socket.socket() as probe:
+                probe.settimeout(1)
+                return probe.connect_ex((running.address, web.PORT)) == 0
+
+        if not self._stop.wait(20, listening):
+            with engine_errors(self.url):
+                said = " ".join(self._api.logs(running.id).decode(errors="replace").split())
+            raise EvrmError(f"nginx does not answer: {said[-200:] or 'check the host firewall'}")
+
+    def _shape(self, shaper: Shaper, contender: Contender) -> None:
+        """The pool stands for the link, so it holds under "no limits" too, shared evenly."""
+        link = self._scenario.pool.net or 0.0
+        talkers = [tenant for tenant in self._scenario.tenants if tenant.serves_web]
+        shaper.set_pool(link)
+        for tenant in talkers:
+            part = link / len(talkers)
+            rates = (part, part if contender.policy == STATIC else link)
+            shaper.attach(tenant.name, host_veths(self._running[tenant.name].pid))
+            shaper.set(tenant.name, STANDARD, rates, rates)
+
+    def _vacate(self) -> None:
+        with self._lock:
+            clients, self._clients, running, self._running = self._clients, [], self._running, {}
+        for client in clients:
+            client.kill()
+        for each in running.values():
+            each.cgroup.close()
+        names = [f"{self._prefix}-{tenant.name}" for tenant in self._scenario.tenants]
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda n: self._remove(self._api.remove_container, n, force=True), names))
+
+    def tool(self, job: Job) -> str:
+        prepared = self._java.get(job) or self._web.get(job)
+        return prepared.tool if prepared else "busy loops"
+
+    def run(self, tenant: Tenant, job: Job, seed: int) -> Outcome:
+        if not (running := self._running.get(tenant.name)):
+            raise GoneError("the container is gone")
+        if job in self._web:
+            return self._web[job].run(running.address, self._client, seed)
+        if job.spin:
+            self._execute(running, "(while :; do :; done) >/dev/null 2>&1 & " * job.spin.loops)
+            return Outcome()
+        return self._java[job].judge(*self._execute(running, self._java[job].script))
+
+    def _execute(self, running: _Running, script: str) -> tuple[int, str]:
+        with engine_errors(self.url):
+            made = self._api.exec_create(running.id, ["/bin/sh", "-c", script])
+            output = self._api.exec_start(made).decode(errors="replace")
+            status = self._api.exec_inspect(made)["ExitCode"]
+        return (-1 if status is None else status), output
+
+    def _client(self, argv: Sequence[str], text: str) -> str:
+        with self._lock:
+            if not self._running:
+                raise GoneError("the container is gone")
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+            )
+            self._clients.append(process)
+        return process.communicate(text)[0]
+
+    def read(self, tenant: Tenant) -> Reading:
+        running = self._running[tenant.name]
+        sample = running.cgroup.sample()
+        knobs = read_knobs(running.cgroup.paths, (QUOTA, LIMIT), writable=False)
+        if QUOTA not in knobs or LIMIT not in knobs:
+            raise GoneError(f"the container of {tenant.name} ended")
+        quota_us, period_us = knobs[QUOTA]
+        counters = {"cpu": sample.cpu_s}
+        if self._scenario.pool.net:
+            with contextlib.suppress(OSError):
+                devices = read_devices(f"/proc/{running.pid}/net/dev")
+                counters["net_out"] = sum(sent for _, sent in devices.values())
+        limits = {
+            "cpu": quota_us / period_us if quota_us > 0 else math.inf,
+            "memory": knobs[LIMIT] or math.inf,
+        }
+        return Reading({"memory": sample.memory_bytes}, counters, limits)
+
+    def harm(self) -> tuple[int, float | None]:
+        kills = [running.cgroup.sample().oom_kills for running in self._running.values()]
+        return int(sum(count for count in kills if count > 0)), None

@@ -1,0 +1,216 @@
+"""Reading the output of DaCapo, http_load and ab. Only a good run has a time."""
+
+import codecs
+import gzip
+import re
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evrm.errors import EvrmError
+from evrm.resources import MIB
+
+MAX_LOG_BYTES = 64 * MIB
+
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_NUMBER = r"(\d{1,18}(?:\.\d{1,18})?(?:e[-+]\d{1,2})?)"
+_COUNT = r"(\d{1,18})"
+_CUT = "the output is cut short"
+
+_ITERATION = re.compile(
+    r"= DaCapo (\S+) (\S+) (?:(starting) (?:warmup \d+ )?|(FAILED) (?:warmup )?"
+    rf"|(?:completed (warmup) \d+|PASSED) in {_COUNT} msec )="
+)
+_LATENCY = re.compile(r"= DaCapo (?:(\w+) tail latency|tail latency, ([\w ]+)): (.*) events =")
+_REFUSED = re.compile(r"No configuration size, \S+, for benchmark (\S+)\.")
+_TOTALS = re.compile(
+    rf"(?<![\d.,]){_COUNT} fetches, {_COUNT} max parallel, {_NUMBER} bytes, in {_NUMBER} seconds"
+)
+_NOT_STARTED = re.compile(r"http_load: (unknown|getaddrinfo|\w+ m(ay|ust) be at).*")
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    tool: str
+    seconds: float | None
+    problem: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+    def to_json(self) -> dict[str, Any]:
+        fixed = {"tool": self.tool, "ok": self.ok, "seconds": self.seconds, "problem": self.problem}
+        return fixed | self.details
+
+
+def read_log(path: Path) -> list[LoggedRun]:
+    try:
+        with path.open("rb") as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            raw = (gzip.GzipFile(fileobj=file) if packed else file).read(MAX_LOG_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        why = getattr(error, "strerror", None) or "its compression is damaged"
+        raise EvrmError(f"cannot read {path}: {why}; name a log file") from None
+    if len(raw) > MAX_LOG_BYTES:
+        raise EvrmError(f"{path} is over the limit of 64 MiB for a log; is it the right file?")
+    runs = parse_log(decode(raw))
+    if not runs:
+        raise EvrmError(
+            f"{path} holds no DaCapo, http_load or ab run; capture both stdout and stderr (2>&1)"
+        )
+    return runs
+
+
+def decode(raw: bytes) -> str:
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+
+
+def parse_log(text: str) -> list[LoggedRun]:
+    """Every run in `text`, tool by tool. Prefixes such as timestamps are passed over."""
+    text = re.sub(r"\r\n?", "\n", _COLOURS.sub("", text))
+    text = re.sub(r"[^\S\n]+", " ", text)
+    return [*_dacapo(text), *_http_load(text), *_ab(text)]
+
+
+@dataclass
+class _Invocation:
+    """One benchmark's warm-ups and its timed iteration."""
+
+    benchmark: str
+    version: str | None = None
+    warmups_s: list[float] = field(default_factory=list)
+    latency_s: dict[str, dict[str, float]] = field(default_factory=dict)
+    seconds: float | None = None
+    problem: str | None = None
+    running: bool = False
+    ended: bool = False
+
+    def takes(self, version: str, benchmark: str, line: str) -> bool:
+        restarted = " starting " in line and self.running
+        restarted |= " starting warmup 1 " in line
+        same = (version, benchmark) == (self.version, self.benchmark)
+        return same and not (self.ended or restarted)
+
+    def result(self) -> LoggedRun:
+        problem = self.problem or (None if self.ended else "it crashed, or the output is cut short")
+        details = {
+            "benchmark": self.benchmark,
+            "version": self.version,
+            "warmup_seconds": self.warmups_s,
+            "latency_seconds": {} if problem else self.latency_s,
+        }
+        return LoggedRun("dacapo", None if problem else self.seconds, problem, details)
+
+
+def _dacapo(text: str) -> list[LoggedRun]:
+    runs: list[_Invocation] = []
+    for line in text.split("\n"):
+        if found := _ITERATION.search(line):
+            version, benchmark, starting, failed, warmup, msec = found.groups()
+            if not (runs and runs[-1].takes(version, benchmark, line)):
+                runs.append(_Invocation(benchmark, version))
+            run = runs[-1]
+            run.running = bool(starting)
+            if failed:
+                run.problem, run.ended = "its validation failed", "FAILED warmup" not in line
+            elif warmup:
+                run.warmups_s.append(int(msec) / 1000)
+            elif not starting:
+                run.seconds, run.ended = int(msec) / 1000, True
+        elif found := _REFUSED.search(line):
+            runs.append(_Invocation(found[1], problem="it has no such size", ended=True))
+        elif found := re.search(r"Validation FAILED for (\S+)", line):
+            if not runs or runs[-1].benchmark != found[1]:
+                runs.append(_Invocation(found[1]))
+            runs[-1].problem, runs[-1].ended = "its validation failed", True
+        elif runs and "Benchmark failed to converge" in line:
+            runs[-1].problem, runs[-1].ended = "its times did not converge", True
+        elif runs and runs[-1].ended and (found := _LATENCY.search(line)):
+            points = re.findall(rf"([\d.]+%|max) {_COUNT} usec", found[3])
+            runs[-1].latency_s[found[1] or found[2]] = {at: int(us) / 1e6 for at, us in points}
+    return [run.result() for run in runs]
+
+
+def _http_load(text: str) -> list[LoggedRun]:
+    starts = list(_TOTALS.finditer(text))
+    edges = [0, *(start.start() for start in starts), len(text)]
+    runs = [
+        _http_load_report(totals, text[edges[i] : edges[i + 1]], text[edges[i + 1] : edges[i + 2]])
+        for i, totals in enumerate(starts)
+    ]
+    runs += [LoggedRun("http_load", None, found[0]) for found in _NOT_STARTED.finditer(text)]
+    if re.search(r"\d fetches(, | started)", text[starts[-1].end() if starts else 0 :]):
+        runs.append(LoggedRun("http_load", None, _CUT))
+    return runs
+
+
+def _http_load_report(totals: re.Match[str], before: str, report: str) -> LoggedRun:
+    fetches = int(totals[1])
+    codes = {code: int(count) for code, count in re.findall(rf"code (\d+) -- {_COUNT}", report)}
+    details: dict[str, Any] = {"parallel": int(totals[2]), "bytes": float(totals[3])}
+    for name in ("connect", "first-response"):
+        pattern = f"msecs/{name}: {_NUMBER} mean, {_NUMBER} max, {_NUMBER} min"
+        if found := re.search(pattern, report):
+            times_s = (float(msec) / 1000 for msec in found.groups())
+            key = f"{name.replace('-', '_')}_seconds"
+            details[key] = dict(zip(("mean", "max", "min"), times_s, strict=True))
+    timeouts = _count(f"{_COUNT} timeouts", report)
+    details |= {
+        "timeouts": timeouts,
+        "bad_bodies": _count(f"{_COUNT} bad (?:byte counts|checksums)", report),
+        "codes": codes,
+    }
+    failed: int | None = None
+    problem = None
+    if "HTTP response codes:" in report:
+        # `fetches` counts failures too, and a dropped connection has no code at all.
+        good = sum(count for code, count in codes.items() if 200 <= int(code) < 400)
+        failed = max(fetches - good, timeouts)
+        last_line = report.rpartition("\n")[2]
+        if sum(codes.values()) < fetches and (not codes or "code" in last_line):
+            problem = _CUT if good else f"{_CUT}, or no fetch was answered"
+    elif "first_response_seconds" not in details or "HTTP" in report or 2 * timeouts > fetches:
+        problem = _CUT  # versions before 2003 print no codes, and end with the response times
+    if "ran out of connection slots" in before:
+        problem = "it ran out of connection slots and stopped early"
+    return _web_run("http_load", float(totals[4]), fetches, failed, problem, details)
+
+
+def _ab(text: str) -> list[LoggedRun]:
+    runs = []
+    for report in text.split("This is ApacheBench")[1:]:
+        taken = re.search(f"Time taken for tests: {_NUMBER} seconds", report)
+        if not taken or "Transfer rate:" not in report:
+            runs.append(LoggedRun("ab", None, f"it gave up, or {_CUT}"))
+            continue
+        failed = max(
+            _count(f"{name}: {_COUNT}", report) for name in ("Failed requests", "Non-2xx responses")
+        )
+        fetches = _count(f"Complete requests: {_COUNT}", report)
+        runs.append(_web_run("ab", float(taken[1]), fetches, failed, None, {}))
+    return runs
+
+
+def _web_run(
+    tool: str,
+    seconds: float,
+    fetches: int,
+    failed: int | None,
+    problem: str | None,
+    details: dict[str, Any],
+) -> LoggedRun:
+    """Errors come back sooner than pages, so a run that is mostly errors has no time."""
+    if not fetches:
+        problem = problem or "no fetch finished"
+    elif failed and 2 * failed >= fetches:
+        problem = problem or f"{failed} of {fetches} fetches failed"
+    details = {"fetches": fetches, "failed": failed, **details}
+    return LoggedRun(tool, None if problem else seconds, problem, details)
+
+
+def _count(pattern: str, text: str) -> int:
+    return int(found[1]) if (found := re.search(pattern, text)) else 0

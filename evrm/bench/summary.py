@@ -1,0 +1,118 @@
+"""Medians, intervals and ratios over the good runs of each policy."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
+from typing import Any
+
+from evrm.bench.results import Run
+from evrm.bench.scenario import STATIC, UNLIMITED
+from evrm.units import show
+
+Summary = dict[str, Any]
+# A metric's heading, and what its values are multiplied by to be shown.
+METRICS = {"seconds": ("time, s", 1), "p99_s": ("p99, ms", 1000), "short_s": ("short, s", 1)}
+
+
+def spread(values: Sequence[float]) -> dict[str, float] | None:
+    """The median and its 95% interval by ranks, which up to eight values is their whole range."""
+    if not values:
+        return None
+    ordered, count = sorted(values), len(values)
+    left_out = 0
+    while 40 * sum(math.comb(count, k) for k in range(left_out + 2)) <= 2**count:
+        left_out += 1
+    return {"median": median(ordered), "low": ordered[left_out], "high": ordered[-1 - left_out]}
+
+
+def by_scenario(runs: Sequence[Run]) -> dict[str, dict[str, list[Run]]]:
+    grouped: dict[str, dict[str, list[Run]]] = {}
+    for run in runs:
+        grouped.setdefault(run.setting.scenario, {}).setdefault(run.policy, []).append(run)
+    return grouped
+
+
+def summarise(runs: Sequence[Run]) -> Summary:
+    scenarios = []
+    for policies in by_scenario(runs).values():
+        setting = next(iter(policies.values()))[0].setting
+        first = {STATIC: 0, UNLIMITED: 1}
+        order = sorted(policies, key=lambda name: (first.get(name, 2), name[:4] == "ddpg", name))
+        rows = [_policy_summary(name, policies, setting.metric) for name in order]
+        scenarios.append(setting.model_dump() | {"policies": rows})
+    return {"version": 1, "scenarios": scenarios}
+
+
+def _policy_summary(name: str, policies: dict[str, list[Run]], metric: str) -> Summary:
+    runs = policies[name]
+
+    def ratio_to(other: str) -> dict[str, float] | None:
+        """Round by round, since the runs of a round are neighbours in time."""
+        base = {run.round: run.figures.get(metric) for run in policies.get(other, ())}
+        good = (run for run in runs if metric in run.figures)
+        return spread([run.figures[metric] / b for run in good if (b := base.get(run.round))])
+
+    keys = dict.fromkeys(key for run in runs for key in run.figures)
+    return {
+        "policy": name,
+        "model": runs[0].model,
+        "runs": len(runs),
+        "good_runs": sum(not run.problem for run in runs),
+        "problems": sorted({run.problem for run in runs if run.problem}),
+        "decided_by": sorted({decider for run in runs for decider in run.deciders}),
+        "oom_kills": sum(run.oom_kills for run in runs),
+        "failed_requests": sum(run.failed_requests for run in runs),
+        "vs_static": ratio_to(STATIC),
+        "vs_unlimited": ratio_to(UNLIMITED),
+        "figures": {k: spread([r.figures[k] for r in runs if k in r.figures]) for k in keys},
+    }
+
+
+def _short(value: float) -> str:
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _cell(figure: dict[str, float] | None, text: Callable[[float], str], ends: bool = False) -> str:
+    if figure is None:
+        return "-"
+    interval = f" ({text(figure['low'])}-{text(figure['high'])})"
+    return text(figure["median"]) + interval * (ends and figure["low"] < figure["high"])
+
+
+def table_of(scenario: Summary) -> tuple[list[str], list[list[str]]]:
+    """CPU and memory are what was reserved: shares, summed over tenants and averaged over time."""
+    heading, factor = METRICS[scenario["metric"]]
+    rows = [
+        [
+            row["policy"],
+            f"{row['good_runs']}/{row['runs']}",
+            _cell(row["figures"].get(scenario["metric"]), lambda v: _short(v * factor), ends=True),
+            _cell(row["vs_static"], _short),
+            _cell(row["figures"].get("cpu_share"), partial(show, "cpu")),
+            _cell(row["figures"].get("memory_share"), partial(show, "memory")),
+            f"{row['oom_kills']}",
+            f"{row['failed_requests']}",
+        ]
+        for row in scenario["policies"]
+    ]
+    return ["policy", "good", heading, "/static", "cpu", "memory", "OOM", "failed"], rows
+
+
+def notes_of(scenario: Summary) -> list[str]:
+    notes = [f"ran: {tool}" for tool in scenario["tools"]]
+    if scenario["scale"] != 1:
+        notes.append(f"scaled by {scenario['scale']:g}")
+    for row in scenario["policies"]:
+        notes += [f"{row['policy']} failed: {problem}" for problem in row["problems"]]
+        others = set(row["decided_by"]) - {row["policy"].split()[0].partition(":")[0]}
+        notes += [f"{row['policy']}: {other} took over at times" for other in sorted(others)]
+    return notes
+
+
+def describe_run(run: Run) -> str:
+    if run.problem:
+        return f"failed: {run.problem}"
+    heading, factor = METRICS[run.setting.metric]
+    name, _, unit = heading.partition(", ")
+    return f"{name} {_short(run.figures[run.setting.metric] * factor)} {unit}"
