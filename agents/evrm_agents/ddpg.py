@@ -8,7 +8,6 @@ Two settings depart from plain DDPG. Both rest on demand not depending on the ac
 """
 
 import copy
-import math
 from itertools import pairwise
 from typing import Any
 
@@ -18,9 +17,11 @@ from torch import Tensor, nn
 from evrm.calculator.features import FINE, STRETCH
 from evrm.calculator.model import Model
 from evrm_agents.recipe import Recipe
-from evrm_agents.replay import Batch
+from evrm_agents.replay import Batch, Replay
 
 _WARM_UP = 0.02  # the part of training over which learning rates rise
+_CHANGE_WIDTH = 0.1
+_ROUNDS_BEFORE_GRAPH = 3
 
 
 def perceptron(inputs: int, hidden: tuple[int, ...], activation: type[nn.Module]) -> nn.Sequential:
@@ -34,8 +35,10 @@ def perceptron(inputs: int, hidden: tuple[int, ...], activation: type[nn.Module]
 
 
 def own_tick_cost(share: Tensor, batch: Batch) -> Tensor:
+    """Unmet demand, unused share, and a smoothed charge for leaving the last share."""
     short = batch.offered - share
-    return torch.maximum(short, -batch.price * short)
+    moved = ((share - batch.last_share) / (_CHANGE_WIDTH * batch.last_share + 1e-6)).square()
+    return torch.maximum(short, -batch.price * short) + batch.change_cost * moved / (1 + moved)
 
 
 class Learner(nn.Module):
@@ -51,29 +54,56 @@ class Learner(nn.Module):
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.to(device)
+        self._on_gpu = device.type == "cuda"
+        self._rates = torch.zeros(2, device=device)
         self.optimisers = [
-            torch.optim.AdamW(part.parameters(), weight_decay=recipe.weight_decay, fused=True)
-            for part in (self.actor, self.critics)
+            torch.optim.AdamW(
+                part.parameters(),
+                lr=rate,
+                betas=(0.9, 0.99),
+                weight_decay=recipe.weight_decay,
+                fused=True,
+                capturable=self._on_gpu,
+            )
+            for part, rate in zip((self.actor, self.critics), self._rates, strict=True)
         ]
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._rounds = 0
         self._actor_weights = list(self.actor.parameters())
         self._weights = [*self._actor_weights, *self.critics.parameters()]
         self._targets = [*self.target_actor.parameters(), *self.target_critics.parameters()]
         self.updates = 0
 
-    def update(self, now: Batch, later: Batch) -> None:
+    def learn(self, replay: Replay) -> None:
+        """One tick's updates. A GPU would mostly wait for Python, so there they run as a graph."""
         recipe = self.recipe
         done = (self.updates + 1) / recipe.updates
-        schedule = min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-        actor_optimiser, critic_optimiser = self.optimisers
-        actor_optimiser.param_groups[0]["lr"] = recipe.actor_rate * schedule
-        critic_optimiser.param_groups[0]["lr"] = recipe.critic_rate * schedule
-        self.updates += 1
+        schedule = min(done / _WARM_UP, 1 - done)
+        self._rates.copy_(torch.tensor([recipe.actor_rate, recipe.critic_rate]) * schedule)
+        self.updates += recipe.updates_per_tick
+        self._rounds += 1
 
+        def updates() -> None:
+            for index in range(recipe.updates_per_tick):
+                self._update(*replay.sample(recipe.batch_size), index % recipe.actor_delay == 0)
+
+        if self._on_gpu and self._rounds == _ROUNDS_BEFORE_GRAPH:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                updates()
+        if self._graph is None:
+            updates()
+        else:
+            self._graph.replay()
+
+    def _update(self, now: Batch, later: Batch, with_actor: bool) -> None:
+        recipe = self.recipe
+        actor_optimiser, critic_optimiser = self.optimisers
         scale = self._scale(now)
         critic_optimiser.zero_grad()
         self._critic_loss(now, later, scale).backward()  # type: ignore[no-untyped-call]
         critic_optimiser.step()
-        if self.updates % recipe.actor_delay == 0:
+        if with_actor:
             actor_optimiser.zero_grad()
             self._actor_loss(now, scale).backward(inputs=self._actor_weights)  # type: ignore[no-untyped-call]
             actor_optimiser.step()

@@ -30,6 +30,7 @@ class Recipe(BaseModel):
     hogging_cost: Weight = Reward.hogging
     imbalance_cost: Weight = Reward.imbalance
     change_cost: Weight = Reward.change
+    lent_change_cost: Weight = Reward.lent_change
     kill_cost: Weight = Reward.kill
 
     hosts: int = Field(24, ge=1, le=256)
@@ -38,21 +39,21 @@ class Recipe(BaseModel):
     episode_ticks: int = Field(2000, ge=16, le=10_000)
 
     updates: int = Field(30_000, ge=1, le=10_000_000)
-    updates_per_tick: int = Field(4, ge=1, le=1000)
+    updates_per_tick: int = Field(8, ge=1, le=1000)
     batch_size: int = Field(1024, ge=1, le=65_536)
     replay_ticks: int = Field(250, ge=4, le=100_000)
-    actor_layers: Layers = (96, 64)
+    actor_layers: Layers = (128, 64, 64)
     critic_layers: Layers = (64, 64)
-    actor_rate: Rate = 2e-3
-    critic_rate: Rate = 1e-3
-    weight_decay: Part = 0.01
-    discount: float = Field(0.7, ge=0, lt=1)
+    actor_rate: Rate = 4e-3
+    critic_rate: Rate = 2e-3
+    weight_decay: Part = 0.1
+    discount: float = Field(0.6, ge=0, lt=1)
     target_rate: Rate = 0.02
     exploration: Part = 0.05
 
     exact_first_step: bool = True
     hindsight: bool = True
-    critic_weight: Weight = 1.0
+    critic_weight: Weight = 0.3
     tempering: Part = 0.3
     twin_critics: bool = False
     target_smoothing: Part = 0.0
@@ -60,7 +61,12 @@ class Recipe(BaseModel):
 
     def reward_weights(self) -> Reward:
         return Reward(
-            self.reward, self.hogging_cost, self.imbalance_cost, self.change_cost, self.kill_cost
+            self.reward,
+            self.hogging_cost,
+            self.imbalance_cost,
+            self.change_cost,
+            self.lent_change_cost,
+            self.kill_cost,
         )
 
 

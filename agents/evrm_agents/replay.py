@@ -18,7 +18,9 @@ class Batch(NamedTuple):
     reward: Tensor
     counted: Tensor  # 1 for a managed instance that is still there a tick later
     price: Tensor
+    change_cost: Tensor
     reference: Tensor
+    last_share: Tensor
     offered: Tensor
     decided: Tensor  # the share that refinement made of the action
 
@@ -30,20 +32,22 @@ class Replay:
         self._widths = [*widths, *[1] * (len(Batch._fields) - len(widths))]
         self._table = torch.zeros(ticks, rows, sum(self._widths), device=device)
         self._added = 0
+        # Kept on the device, so that sampling can be part of a CUDA graph.
+        self._first, self._count = torch.zeros(2, dtype=torch.long, device=device)
 
     def add(self, columns: Array) -> None:
         """One tick of all rows, [columns in the order of `Batch`, rows]."""
         values = torch.from_numpy(np.asarray(columns, np.float32)).to(self._table.device)
         self._table[self._added % len(self._table)] = values.T
         self._added += 1
+        ticks, rows, _ = self._table.shape
+        self._first.fill_(max(self._added - ticks, 0) * rows)
+        self._count.fill_((min(self._added, ticks) - 1) * rows)
 
     def sample(self, size: int) -> tuple[Batch, Batch]:
         """Random rows, and the same rows a tick later."""
         ticks, rows, width = self._table.shape
-        oldest = max(self._added - ticks, 0)
-        at = torch.randint(
-            oldest * rows, (self._added - 1) * rows, (size,), device=self._table.device
-        )
+        at = self._first + torch.randint(2**48, (size,), device=self._table.device) % self._count
         both = self._table.view(-1, width).index_select(
             0, torch.cat([at, at + rows]) % (ticks * rows)
         )

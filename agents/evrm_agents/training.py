@@ -64,9 +64,8 @@ class Trainer:
         """One tick on every host, and the updates that go with it."""
         self._collect()
         self._ticks += 1
-        for _ in range(self.recipe.updates_per_tick if self._ticks >= _FIRST_TICKS else 0):
-            if not self.finished:
-                self.learner.update(*self._replay.sample(self.recipe.batch_size))
+        if self._ticks >= _FIRST_TICKS:
+            self.learner.learn(self._replay)
 
     def model(self) -> Model:
         traces = len(self._recorded.series) if self._recorded else 0
@@ -83,12 +82,15 @@ class Trainer:
         columns, rewards = [], []
         for task, action in zip(self._tasks, np.split(actions, starts), strict=True):
             before = [task.features, task.hindsight()]
-            unit, reference = task.unit, task.reference
+            unit, change_cost = task.unit, task.change_cost
+            amounts = [task.reference, task.hosts.state.share]
             action = action.reshape(unit.shape)
             step = task.step(action)
-            amounts = np.array([reference, step.outcome.offered, step.outcome.decided]) / unit
-            rest = np.array([action, step.reward, step.counted & ~step.ended, step.price])
-            table = np.concatenate([*before, rest, amounts], dtype=np.float32)
+            amounts += [step.outcome.offered, step.outcome.decided]
+            rest = np.array(
+                [action, step.reward, step.counted & ~step.ended, step.price, change_cost]
+            )
+            table = np.concatenate([*before, rest, np.array(amounts) / unit], dtype=np.float32)
             columns.append(table.reshape(len(table), -1))
             rewards.append(step.reward.mean())
         self._replay.add(np.concatenate(columns, 1))

@@ -137,9 +137,9 @@ class SimMonitor(Monitor):
 
     def _count(self, outcome: Outcome, seconds: float) -> None:
         served = outcome.served
-        unmet = np.minimum(outcome.demand, outcome.offered - served)
+        unmet = np.minimum(outcome.demand, outcome.offered - served) + outcome.held_up
         self._counters += np.concatenate([served, self._hosts.state.pressure]) * seconds
-        amounts = [outcome.demand, served, unmet, outcome.covered, outcome.share]
+        amounts = [outcome.demand + outcome.held_up, served, unmet, outcome.covered, outcome.share]
         self._sums += np.concatenate(amounts) * seconds
         self._kills += outcome.killed[0, 0]
         self._memory_bytes = served[0, MEMORY].copy()

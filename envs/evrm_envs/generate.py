@@ -183,6 +183,6 @@ def generate(
         guest=guest,
         rank=np.full(each, STANDARD),
         patience=rng.uniform(0, 0.9, each),
-        roughness=log_uniform(rng, 0.03, 0.4, each),
+        roughness=log_uniform(rng, 0.03, 0.6, each),
         coupling=rng.random(each),
     )

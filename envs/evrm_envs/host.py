@@ -23,7 +23,9 @@ from evrm_envs.workload import Workload
 
 _CPU_ROW, _NET_ROWS = np.s_[:, CPU : CPU + 1], np.s_[:, NET_IN:]
 WRITE_DELAY_S = 0.03  # from a decision until its limits are in force
-GUARD_DELAY_S = 0.15  # from the start of a shortage until the guard's limits are in force
+# When, in a tick that begins short, the guard's limits come into force. The real one looks ten
+# times; three are played, or one with lending, where the first gives all that there is.
+GUARD_LOOKS_S = (0.15, 0.25, 0.35)
 BALLOON_IN_BYTES_S, BALLOON_OUT_BYTES_S = 200 * MIB, 1024 * MIB
 SWAP_PART = 0.1  # a guest's swap space, as a part of its defined maximum
 _QUEUE_S = 5.0  # at most this much mean demand waits; the rest is dropped
@@ -53,6 +55,7 @@ class Outcome:
     """The truth about one tick, of which a policy sees only use and pressure."""
 
     demand: Array  # newly arrived
+    held_up: Array  # further demand that a shortage of another resource kept from arising
     offered: Array  # with what was waiting
     served: Array  # for memory, what was resident
     decided: Array  # the share at the start of the tick
@@ -69,6 +72,10 @@ class Outcome:
     def unmet(self) -> Array:
         """This tick's demand that the share did not cover in it. Older work goes first."""
         return np.minimum(self.demand, self.offered - self.covered)
+
+
+def _compressible(ceiling: Array) -> Array:
+    return np.where(COMPRESSIBLE, ceiling, 0)
 
 
 class Hosts:
@@ -133,39 +140,45 @@ class Hosts:
     def run(self, last_share: Array, last_ceiling: Array, *, guard: bool) -> Outcome:
         """Play one tick, leave its readings in `state`, and let instances come and go."""
         state, step_s = self.state, self.workload.step_s
-        demand = self.workload.demand[self.source, self.tick].astype(float)
-        last_bytes = state.usage[MEMORY_ROW]
+        wanted = self.workload.demand[self.source, self.tick]
+        demand, last_bytes = wanted.astype(float), state.usage[MEMORY_ROW]
         decided, share, ceiling = state.share, state.share, state.ceiling
         changes = (share != last_share) * 1.0
         if not self.workload.coarse:
             late = np.minimum(ceiling, last_ceiling)
             ceiling = late * (WRITE_DELAY_S / step_s) + ceiling * (1 - WRITE_DELAY_S / step_s)
         if guard and not self.workload.coarse:
-            self._serve(demand.copy(), share, ceiling, last_bytes)
-            if (alarm := alarms(state, self.settings)).any():
-                rescued = rescue(alarm, state, self.settings)
+            for look_s in GUARD_LOOKS_S[: 1 if self.control.lend_spare else None]:
+                self._serve(demand.copy(), state.share, state.ceiling, last_bytes)
+                if not (alarm := alarms(state, self.settings)).any():
+                    break
+                rescued, rest = rescue(alarm, state, self.settings), 1 - min(look_s / step_s, 1)
+                share = share + rest * (rescued.share - state.share)
+                ceiling = ceiling + rest * (
+                    _compressible(rescued.ceiling) - _compressible(state.ceiling)
+                )
+                changes += rescued.share != state.share
                 state.share, state.ceiling = rescued.share, rescued.ceiling
-                changes += state.share != share
-                early = min(GUARD_DELAY_S / step_s, 1 - 1e-9)
-                share = share * early + state.share * (1 - early)
-                ceiling = ceiling * early + state.ceiling * (1 - early)
         offered, served, state.held_bytes = self._serve(demand, share, ceiling, last_bytes)
         over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
         killed, self._over_limit = over_limit & ~self._over_limit, over_limit
         self.waiting = np.minimum((offered - served) * self.patience, _QUEUE_S * self.mean)
         self.tick = (self.tick + 1) % self.workload.ticks
         self._admit()
-        return Outcome(demand, offered, served, decided, share, killed, changes)
+        return Outcome(demand, wanted - demand, offered, served, decided, share, killed, changes)
 
     def peek(self) -> Outcome:
         """The coming tick as it would go under the present limits, without moving on."""
         state = self.state
-        demand = self.workload.demand[self.source, self.tick].astype(float)
+        wanted = self.workload.demand[self.source, self.tick]
+        demand = wanted.astype(float)
         offered, served, _ = self._serve(
             demand, state.share, state.ceiling, state.usage[MEMORY_ROW]
         )
         nobody = np.zeros_like(self.alive)
-        return Outcome(demand, offered, served, state.share, state.share, nobody, 0 * served)
+        return Outcome(
+            demand, wanted - demand, offered, served, state.share, state.share, nobody, 0 * served
+        )
 
     def _serve(
         self, demand: Array, share: Array, ceiling: Array, last_bytes: Array
@@ -209,7 +222,7 @@ class Hosts:
         state = self.state
         self.alive = alive
         state.managed = alive & self._present
-        self.history.forget(turned)
+        self.history.forget(turned & alive)
         first = self.workload.demand[self.source, self.tick]
         limit = np.where(state.owner_limit < np.inf, state.owner_limit, state.pool)
         limit[MEMORY_ROW] = state.owner_limit[MEMORY_ROW]

@@ -16,6 +16,7 @@ from evrm_envs.workload import Workload
 # A mean under this is next to no demand: a tenth of a millicore, 1 MiB, 100 bytes a second.
 NEXT_TO_NONE = np.array([1e-4, MIB, 100, 100])
 MIN_TICKS = 8
+VARIED = 0.35
 MAX_INSTANCE_TICKS = 20_000_000
 
 
@@ -81,7 +82,7 @@ def replay(
         guest=np.zeros(each, bool),
         rank=np.full(each, STANDARD),
         patience=np.zeros(each),
-        roughness=log_uniform(rng, 0.03, 0.4, each),
+        roughness=log_uniform(rng, 0.03, 0.6, each),
         coupling=np.zeros(each),
         step_s=step_s,
         left_out=tuple(left_out.tolist()),
@@ -93,12 +94,36 @@ def excerpts(series: Sequence[Array], rng: Generator, count: int, ticks: int) ->
     lengths = np.array([len(values) for values in series])
     ticks = min(ticks, int(np.median(lengths)))
     long_enough = np.flatnonzero(lengths >= ticks)
-    chosen = []
-    for index in rng.choice(long_enough, count):
+
+    def stretch() -> Array:
+        index = rng.choice(long_enough)
         start = rng.integers(lengths[index] - ticks + 1)
-        values = series[index][start : start + ticks]
-        mean = np.maximum(values.mean(0), 1e-12)
-        varied = (values / mean) ** rng.uniform(0.75, 1.2) + log_uniform(rng, 1e-3, 0.2, 4)
-        varied *= np.exp(log_uniform(rng, 1e-3, 0.05, 4) * rng.standard_normal(values.shape))
-        chosen.append(varied * mean)
+        values = series[index][start : start + ticks].astype(np.float32)
+        mean = values.mean(0)
+        return np.where(mean >= NEXT_TO_NONE, values / np.maximum(mean, 1e-12), np.nan)
+
+    chosen = []
+    for _ in range(count):
+        values = stretch() ** np.float32(rng.uniform(0.75, 1.25))
+        if rng.random() < VARIED:  # a second program in the same instance
+            values += np.nan_to_num(stretch()) * log_uniform(rng, 0.1, 1, len(RESOURCES))
+        if rng.random() < VARIED:
+            values += _timer_job(rng, ticks)[:, None] * log_uniform(rng, 0.2, 2, 4) * (1, 0.3, 1, 1)
+        values += log_uniform(rng, 1e-3, 0.3, len(RESOURCES))
+        noise = rng.standard_normal(values.shape, np.float32)
+        values *= np.exp(log_uniform(rng, 1e-3, 0.2, len(RESOURCES)) * noise)
+        chosen.append(values * NEXT_TO_NONE.astype(np.float32) * 1000)
     return chosen
+
+
+def _timer_job(rng: Generator, ticks: int) -> Array:
+    """A pulse that recurs, now and then late or not at all."""
+    period = int(log_uniform(rng, 4, 300, 1)[0])
+    starts = np.arange(rng.integers(period), ticks - 1, period)
+    starts += rng.random(len(starts)) < rng.uniform(-0.3, 0.3)
+    pulses = np.zeros(ticks)
+    pulses[starts] = np.exp(rng.uniform(0, 0.5) * rng.standard_normal(len(starts)))
+    pulses[starts] *= rng.random(len(starts)) > rng.uniform(-0.3, 0.3)
+    shape = rng.uniform(0.3, 1, int(log_uniform(rng, 1, 2 + period / 16, 1)[0]))
+    job: Array = np.convolve(pulses, shape)[:ticks] * period**0.6
+    return job

@@ -34,9 +34,10 @@ class Reward:
     """
 
     kind: Literal["price", "paper"] = "price"
-    hogging: float = 0.5  # added to the price in a full pool, times the part that is throttled
+    hogging: float = 1.0  # added to the price in a full pool, times the part that is throttled
     imbalance: float = 0.02  # times the price, for its term of the variance of utilisation
     change: float = 0.01  # times the root of the price, for each change of share
+    lent_change: float = 0.1  # the same with lending, where a share that is off costs less
     kill: float = 2.0
 
 
@@ -74,6 +75,11 @@ class Task:
     @property
     def unit(self) -> Array:
         return self.hosts.mean + TINY
+
+    @property
+    def change_cost(self) -> Array:
+        weight = self._reward.lent_change if self.hosts.control.lend_spare else self._reward.change
+        return weight * np.sqrt(self.price)
 
     def hindsight(self) -> Array:
         """What no policy can know, for a critic: the coming demand, as actions, and the rules."""
@@ -119,7 +125,7 @@ class Task:
             return cost
         cost = (outcome.unmet + price * (outcome.share - covered)) / self.unit
         cost += weights.imbalance * self.price * uneven
-        cost += weights.change * np.sqrt(self.price) * outcome.changes
+        cost += self.change_cost * outcome.changes
         cost[MEMORY_ROW] += weights.kill * outcome.killed
         return cost
 

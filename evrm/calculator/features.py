@@ -22,7 +22,8 @@ LOW_PRICE, HIGH_PRICE = 0.002, 4.0
 
 _LAGS = np.array([1, 2, 3, 4, 5, 6])
 _JUMP = 0.4  # a change of this much in the log begins a new phase
-_THROTTLE_LIFT = 0.5  # a throttled reading understates demand
+_STARVED = 0.95  # at this pressure, use says only that demand was higher
+_STARVED_LIFT = 0.3
 
 
 def _column(*values: float) -> Array:
@@ -32,13 +33,16 @@ def _column(*values: float) -> Array:
 _MEAN_RATES = _column(0.3, 0.1, 0.03, 0.004)
 _PEAK_RATES = _column(0.2, 0.04, 0.005)
 _TROUGH_RATES = _column(0.2, 0.02)
-_QUANTILES = _column(0.5, 0.85, 0.97)
+_QUANTILES, _QUANTILE_RATES = _column(0.5, 0.85, 0.97, 0.6, 0.9), _column(0.4, 0.4, 0.4, 0.05, 0.08)
+_MOMENT_RATES = _column(0.12, 0.004)
 _MOTION_RATES = _column(0.2, 0.02, 0.02, 0.01, 0.05)
 
 _AMOUNTS = (
     *(f"lag_{lag}" for lag in _LAGS),
     *("mean_3", "mean_10", "mean_30", "mean_250", "peak_5", "peak_25", "peak_200"),
     *("trough_5", "trough_50", "median", "quantile_85", "quantile_97"),
+    *("slow_quantile_60", "slow_quantile_90"),
+    *("plain_mean_8", "plain_mean_250", "deviation_8", "deviation_250", "highest_12", "highest_48"),
     *("after_last_rise", "after_last_fall"),
     *periods.AMOUNTS,
     *("share", "ceiling"),
@@ -46,9 +50,9 @@ _AMOUNTS = (
     *("motion_5", "motion_50"),
 )
 _OTHERS = (
-    *("reversal", "jump_rate", "mean_pressure", "pressure", "last_pressure"),
+    *("reversal", "jump_rate", "mean_pressure", "starved", "pressure", "last_pressure"),
     *("since_rise", "since_fall", "high_phase_left", "low_phase_left"),
-    *periods.STRENGTHS,
+    *periods.SIGNS,
     *("pool_used", "pool_shared", "pool_pressure", "part_of_fair", "rescued", "age"),
     *("memory", "network", "hard_memory", "price"),
 )
@@ -74,23 +78,24 @@ def price_feature(price: Array | float) -> Array:
 def observe(state: HostState, history: History, price: Array | float) -> tuple[Array, Array]:
     """Features [features, hosts, resources, instances] and the reference level. Once a tick."""
     pressure = history.pressure(1)[0]
-    level = np.log1p(np.maximum(history.usage(1)[0], 0) / TINY)
-    level += _THROTTLE_LIFT * pressure * pressure
+    usage, starved = np.maximum(history.usage(1)[0], 0) / TINY, pressure >= _STARVED
+    level = np.log1p(usage) + np.float32(_STARVED_LIFT) * starved
     seen = history.kept("seen")
     seen += history.age > 0
-    tape = periods.Tape(history, level, new=seen <= 1)
+    tape = periods.Tape(history, level, starved, new=seen <= 1)
     lags = tape.back(_LAGS)
     change = level - lags[0]
     # Until a window has filled, its mean is the plain mean of what there is.
     least_rate = 1 / np.maximum(seen, 1)
     motion = _motion(history, change, lags[0] - lags[1], pressure, least_rate)
     landings, phases = _phases(history, level, change)
-    echoes, strengths = tape.echoes()
+    echoes, signs = tape.echoes()
     share, ceiling = np.log1p(np.array([state.share, state.ceiling], np.float32) / TINY)
 
     features = np.empty((len(_AMOUNTS) + len(_OTHERS), *level.shape), np.float32)
     amounts, others = features[: len(_AMOUNTS)], features[len(_AMOUNTS) :]
-    levels = [lags, *_trackers(history, level, motion[1], least_rate), landings, echoes]
+    levels = [lags, *_trackers(history, level, motion[1], least_rate)]
+    levels += [_moments(history, usage, least_rate), landings, echoes]
     levels.append(np.array([share, np.minimum(ceiling, share + 1)]))
     count = sum(map(len, levels))
     np.concatenate(levels, out=amounts[:count])
@@ -105,10 +110,11 @@ def observe(state: HostState, history: History, price: Array | float) -> tuple[A
         motion[2] / (motion[1] + 0.01),
         np.sqrt(motion[3]) * 2,
         motion[4] * 2,
+        starved,
         pressure,
         history.pressure(2)[0],
         *phases,
-        *strengths,
+        *signs,
         *_pool_features(state, history),
         _rescued(history, share),
         np.log1p(np.minimum(seen, 1000)) / 4 - 1,
@@ -130,7 +136,7 @@ def remember(history: History, proposed: Array, state: HostState) -> None:
 def _rescued(history: History, share: Array) -> Array:
     """Near 1 where the guard has been acting lately, on any resource of this instance."""
     asked, rescued = history.kept("asked"), history.kept("rescued")
-    raised = (share > asked + 0.3) & (asked > 2) & COMPRESSIBLE
+    raised = (share > asked + 0.15) & (asked > 2) & COMPRESSIBLE
     np.maximum(rescued * 0.999, raised.any(1, keepdims=True), out=rescued)
     return rescued
 
@@ -144,10 +150,24 @@ def _trackers(history: History, level: Array, motion: Array, least_rate: Array) 
     means += np.maximum(_MEAN_RATES, least_rate) * (level - means)
     np.maximum(peaks + _PEAK_RATES * (level - peaks), level, out=peaks)
     np.minimum(troughs + _TROUGH_RATES * (level - troughs), level, out=troughs)
-    quantiles += (_QUANTILES - (level < quantiles)) * (0.4 * motion + 0.002)
+    rates = np.maximum(_QUANTILE_RATES, np.sqrt(least_rate))
+    quantiles += (_QUANTILES - (level < quantiles)) * rates * (motion + 0.005)
     if (new := least_rate == 1).any():
         troughs[:, new] = quantiles[:, new] = level[new]
     return [means, peaks, troughs, quantiles]
+
+
+def _moments(history: History, usage: Array, least_rate: Array) -> Array:
+    """Means, means plus a deviation, and maxima, taken before the log so that spikes count."""
+    means, variances = history.kept("moments", 2, len(_MOMENT_RATES))
+    rates, surprise = np.maximum(_MOMENT_RATES, least_rate), usage + 1e-9 - means
+    means += rates * surprise
+    variances += rates * ((1 - rates) * surprise * surprise + 1e-9 - variances)
+    readings = history.usage(48)
+    lately = readings[-12:].max(0)
+    highest = np.array([lately, np.maximum(lately, readings[:-12].max(0))]) / TINY
+    levels: Array = np.log1p(np.concatenate([means, means + np.sqrt(variances), np.abs(highest)]))
+    return levels
 
 
 def _motion(

@@ -36,6 +36,8 @@ def memory_ceilings(
     usage, now = np.fmax(state.usage[MEMORY_ROW], 0), state.ceiling[MEMORY_ROW]
     maximum, step = state.maximum[MEMORY_ROW], settings.steps[MEMORY]
     limited = now < np.inf
+    if not (free & limited).any():
+        return [(Reason.NEAR_LIMIT, now)]
     hard = state.hard_memory & free & limited
     soft = ~state.hard_memory & free & limited
 

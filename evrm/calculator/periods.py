@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from evrm.calculator.state import Array, History, Ints
+from evrm.calculator.state import Array, History, Ints, Mask
 
 # One period is sought in each band of lags, in ticks. The longest covers a five-minute job.
 _BANDS = ((2, 40), (41, 304))
@@ -16,28 +16,34 @@ _KEPT = (0.97, 0.993)  # the part of each band's evidence that outlasts a search
 _ECHOES = {"next": (1, 1), "now": (1, 0), "after": (1, 2), "next_2": (2, 1), "next_3": (3, 1)}
 _PERIODS_BACK, _TICKS_LATER = np.array(list(_ECHOES.values()), np.int32).T[..., None]
 AMOUNTS = tuple(f"{band}_period_{echo}" for band in ("short", "long") for echo in _ECHOES)
-STRENGTHS = ("short_period_strength", "long_period_strength")
+SIGNS = tuple(
+    f"{band}_period_{sign}" for sign in ("strength", "was_starved") for band in ("short", "long")
+)
 
 
 class Tape:
-    """A long ring of log levels, kept in the history. Making one records this tick's `level`."""
+    """A long ring of log levels, kept in the history. Making one records this tick's `level`.
 
-    def __init__(self, history: History, level: Array, new: Array) -> None:
+    Levels are never negative, so the sign marks a reading that was capped: demand was higher still.
+    """
+
+    def __init__(self, history: History, level: Array, starved: Mask, new: Mask) -> None:
         self._history = history
         self._ring = history.kept("tape", _DEPTH)
         # Kept per slot like all else; a new slot's is 0, so the largest is the true one.
         clock = history.kept("tape_clock")
         self._now = (int(clock.max(initial=0)) + 1) % _DEPTH
         clock[...] = self._now
-        self._ring[self._now] = level
-        if (fill := np.logical_and(new, level != self._ring[self._now - 1])).any():
+        self._ring[self._now] = np.where(starved, -level, level)
+        if (fill := new & (level != self._ring[self._now - 1])).any():
             self._ring[:, fill] = level[fill]
 
     def back(self, ticks: Ints) -> Array:
-        return self._ring[(self._now - ticks) % _DEPTH]
+        levels = self._ring[(self._now - ticks) % _DEPTH]
+        return np.abs(levels, out=levels)
 
-    def echoes(self) -> tuple[Array, Array]:
-        """The levels named in AMOUNTS, and how well each band's period explains the changes."""
+    def echoes(self) -> tuple[Array, list[Array]]:
+        """The levels named in AMOUNTS, and the SIGNS of how far to trust them."""
         period = self._history.kept("period", len(_BANDS))
         strength = self._history.kept("period_strength", len(_BANDS))
         if self._now % _EVERY == 0:
@@ -46,12 +52,14 @@ class Tape:
         lags = np.maximum(period, 2).astype(np.int32).reshape(len(_BANDS), 1, rows)
         at = (self._now + _TICKS_LATER - _PERIODS_BACK * lags) & (_DEPTH - 1)
         levels = self._ring.reshape(-1).take(at * rows + np.arange(rows, dtype=np.int32))
-        return levels.reshape(len(AMOUNTS), *period.shape[1:]), strength
+        starved = (levels[:, 0] < 0).reshape(period.shape)
+        return np.abs(levels).reshape(len(AMOUNTS), *period.shape[1:]), [*strength, *starved]
 
     def _search(self, period: Array, strength: Array) -> None:
         """Add the last ticks to a running autocorrelation of changes, and take its peaks."""
         levels = self.back(np.arange(_EVERY + _LONGEST + 1))
-        changes = np.clip(levels[:-1] - levels[1:], -1.5, 1.5).reshape(len(levels) - 1, -1)
+        changes = (levels[:-1] - levels[1:]).reshape(len(levels) - 1, -1)
+        np.clip(changes, -1.5, 1.5, out=changes)
         windows = sliding_window_view(changes, _EVERY, axis=0)
         products = np.einsum("lrk,kr->lr", windows, changes[:_EVERY])
         products = products.reshape(len(products), *levels.shape[1:])
@@ -61,5 +69,17 @@ class Tape:
             evidence *= kept
             evidence += products[low : high + 1]
             energy[...] = energy * kept + products[0] + 1e-6
-            period[band] = low + evidence.argmax(0)
-            strength[band] = np.clip(2 * evidence.max(0) / energy, 0, 2)
+            index, highest = _highest(evidence)
+            period[band] = low + index
+            strength[band] = np.clip(2 * highest / energy, 0, 2)
+
+
+def _highest(values: Array) -> tuple[Ints, Array]:
+    """The argmax and max over the first axis, where positive. `argmax` itself is ten times slower.
+
+    Positive floats sort as their bits do, so the index can ride in the lowest nine.
+    """
+    bits = values.view(np.int32) & ~511
+    bits |= np.arange(511, 511 - len(values), -1, dtype=np.int32)[:, None, None, None]
+    best = bits.max(0)
+    return 511 - (best & 511), best.view(np.float32)

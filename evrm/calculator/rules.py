@@ -37,10 +37,11 @@ def running_mean(history: History, key: str, values: Array, window: Number) -> A
     return mean
 
 
-def boosted(wanted: Array, state: HostState, history: History, boost: Number) -> Array:
-    """At least `boost` times the use of an instance that was throttled all through the tick."""
-    lifted = last_usage(history) * (1 + (boost - 1) * state.pressure)
-    return np.where((state.pressure > 0.5) & (boost > 1), np.maximum(wanted, lifted), wanted)
+def boosted(wanted: Array, state: HostState, history: History, rule: "Peak | Deviation") -> Array:
+    """At least `boost` times the use of an instance whose throttle ratio reached `throttled`."""
+    lifted = last_usage(history) * (1 + (rule.boost - 1) * state.pressure)
+    due = (state.pressure >= rule.throttled) & (rule.boost > 1)
+    return np.where(due, np.maximum(wanted, lifted), wanted)
 
 
 @dataclass
@@ -73,12 +74,13 @@ class Threshold:
     high: Number = 0.8
     band: Number = 0.5  # the low threshold, as a part of the high one
     boost: Number = 1.5
+    throttled: Number = 0.5
     name = "threshold"
 
     def propose(self, state: HostState, history: History) -> Array:
         used = state.usage / np.maximum(state.share, 1e-9)
         low = self.high * self.band
-        over = (used > self.high) | (state.pressure > 0.5)
+        over = (used > self.high) | (state.pressure >= self.throttled)
         grown = np.fmax(state.usage, state.share) * self.boost
         resized = np.where(over, grown, state.usage * 2 / (low + self.high))
         return np.where(over | (used < low), resized, state.share)
@@ -91,11 +93,12 @@ class Peak:
     window: Number = 8
     margin: Number = 1.15
     boost: Number = 1.5
+    throttled: Number = 0.5
     name = "peak"
 
     def propose(self, state: HostState, history: History) -> Array:
         wanted = recent_peak(history, self.window).astype(float) * self.margin
-        return boosted(wanted, state, history, self.boost)
+        return boosted(wanted, state, history, self)
 
 
 @dataclass
@@ -107,6 +110,7 @@ class Deviation:
     k: Number = 2.0
     margin: Number = 1.0
     boost: Number = 1.5
+    throttled: Number = 0.5
     name = "deviation"
 
     def propose(self, state: HostState, history: History) -> Array:
@@ -114,4 +118,4 @@ class Deviation:
         surprise = np.where(history.age > 1, usage - history.kept("mean"), 0)
         variance = running_mean(history, "variance", surprise**2, self.spread_window)
         mean = running_mean(history, "mean", usage, self.window).astype(float)
-        return boosted(mean * self.margin + self.k * np.sqrt(variance), state, history, self.boost)
+        return boosted(mean * self.margin + self.k * np.sqrt(variance), state, history, self)

@@ -37,16 +37,25 @@ def _part(*first: float) -> Axis:
 
 
 def _boost(*first: float) -> Axis:
-    return Axis((1, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10, 20), first, (True, False))
+    return Axis(
+        (1, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10, 20, 100, 1e6), first, (True, True)
+    )
 
 
+_THROTTLED = Axis((0, 0.1, 0.5, 1), (1,), (True, True))
 GRIDS: dict[str, dict[str, Axis]] = {
     "static": {"scale": _margin(0.1, 0.2, 0.4, 0.6, 0.8, 1)},
-    "threshold": {"high": _part(0.7, 0.9, 1), "band": _part(0.6, 0.9), "boost": _boost(1.2, 2)},
+    "threshold": {
+        "high": _part(0.7, 0.9, 1),
+        "band": _part(0.6, 0.9),
+        "boost": _boost(1.2, 2),
+        "throttled": _THROTTLED,
+    },
     "peak": {
         "window": Axis((1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), (1, 2, 4, 16), (True, False)),
         "margin": _margin(0.8, 1, 1.15, 1.4),
         "boost": _boost(1, 1.35, 2),
+        "throttled": _THROTTLED,
     },
     "deviation": {
         "window": _window(1, 4, 32),
@@ -58,6 +67,7 @@ GRIDS: dict[str, dict[str, Axis]] = {
         ),
         "margin": _margin(1, 1.2),
         "boost": _boost(1.2, 2),
+        "throttled": _THROTTLED,
     },
     "vpa": {
         "half_life": _window(1, 8, 128),

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -15,19 +15,18 @@ import numpy as np
 from evrm.calculator.actor import Agent
 from evrm.calculator.model import Model
 from evrm.calculator.policies import RULES
-from evrm.calculator.state import Policy
+from evrm.calculator.state import Array
 from evrm_envs.evaluation import grids
-from evrm_envs.evaluation.curves import deciding, points
-from evrm_envs.evaluation.tally import Oracle, Setting, Tally, play
+from evrm_envs.evaluation.curves import best_at, deciding, points
+from evrm_envs.evaluation.tally import POOLS, Entrant, Oracle, Setting, Tally, play
 from evrm_envs.host import Control
 from evrm_envs.workload import Workload
 
 # Called with a stage's name, and its settings done and in all.
 Progress = Callable[[str, int, int], None]
-Job = tuple[Callable[..., Policy] | None, Sequence[Setting]]
 
 _BATCH_INSTANCES = 2500  # enough to hide numpy's cost a call, and few enough to stay in the cache
-_MAX_ROUNDS = 30
+_GAIN = 0.98  # the search goes on where a round cut unmet demand to this part
 _workload: Workload  # in a worker
 
 
@@ -63,77 +62,76 @@ class Sweeper:
             self._pool.shutdown(cancel_futures=True)
 
     def agent(self, model: Model) -> Swept:
-        settings = [{"price": price} for price in grids.PRICES]
-        tally = self._play("agent", [(partial(Agent, model), settings)])
+        make, settings = partial(Agent, model), [{"price": price} for price in grids.PRICES]
+        tally = self._play("agent", self._batches([(make, setting) for setting in settings]))
         return Swept(["ddpg"] * len(settings), settings, tally)
 
     def references(self) -> Swept:
         """No limits, and the oracle."""
-        margins = [{"margin": margin} for margin in (1.0, 1.2, 1.5, 2.0)]
-        tally = self._play("oracle", [(None, [{}]), (Oracle, margins)])
+        margins = [{"margin": margin} for margin in (1.0, 1.25, 1.5, 2.0)]
+        tally = self._play("oracle", [[(None, {})], [(Oracle, margin) for margin in margins]])
         return Swept(["no limits"] + ["oracle"] * len(margins), [{}, *margins], tally)
 
     def rules(self) -> Swept:
-        """The first grids, then the neighbours of the best settings until none is left untried."""
-        swept = Swept([], [], self._play_nothing())
-        wanted = {rule: grids.first_settings(rule) for rule in grids.GRIDS}
-        for number in range(1, _MAX_ROUNDS + 1):
-            jobs = [(RULES[rule], settings) for rule, settings in wanted.items()]
-            swept = Swept(
-                swept.names + [rule for rule, settings in wanted.items() for _ in settings],
-                swept.settings + [setting for settings in wanted.values() for setting in settings],
-                Tally.joined([swept.tally, self._play(f"rules, round {number}", jobs)]),
-            )
-            if not (wanted := untried_neighbours(swept)):
-                break
-        return swept
+        """The first grids, then the neighbours of the best settings for as long as that gains."""
+        wanted = [(rule, each) for rule in grids.GRIDS for each in grids.first_settings(rule)]
+        tried: list[tuple[str, Setting]] = []
+        tallies: list[Tally] = []
+        while wanted:
+            batches = self._batches([(RULES[rule], setting) for rule, setting in wanted])
+            tallies.append(self._play(f"rules, round {len(tallies) + 1}", batches))
+            tried += wanted
+            wanted = _next_round(tried, tallies)
+        return Swept([name for name, _ in tried], [s for _, s in tried], Tally.joined(tallies))
 
-    def _play_nothing(self) -> Tally:
-        slots = self.workload.hosts * self.workload.instances
-        return Tally(*np.zeros((8, 0, 2, self.workload.demand.shape[2], slots)))
+    def _batches(self, entrants: Sequence[Entrant]) -> list[Sequence[Entrant]]:
+        instances = len(entrants) * len(POOLS) * self.workload.hosts * self.workload.instances
+        count = math.ceil(instances / _BATCH_INSTANCES / self._jobs) * self._jobs
+        size = math.ceil(len(entrants) / count)
+        return [entrants[at : at + size] for at in range(0, len(entrants), size)]
 
-    def _play(self, stage: str, jobs: Sequence[Job]) -> Tally:
-        instances = 2 * self.workload.hosts * self.workload.instances
-        count = sum(len(settings) for _, settings in jobs)
-        most = min(max(_BATCH_INSTANCES // instances, 1), math.ceil(count / self._jobs))
-        batches: list[Job] = []
-        for make, settings in jobs:
-            size = math.ceil(len(settings) / math.ceil(len(settings) / most))
-            batches += [(make, settings[at : at + size]) for at in range(0, len(settings), size)]
-        done = 0
-        self._progress(stage, done, count)
+    def _play(self, stage: str, batches: Sequence[Sequence[Entrant]]) -> Tally:
+        count = sum(map(len, batches))
+        self._progress(stage, done := 0, count)
         if self._pool is None:
-            tallies = []
-            for batch in batches:
-                tallies.append(play(self.workload, self.control, *batch))
-                self._progress(stage, done := done + len(batch[1]), count)
-            return Tally.joined(tallies)
-        futures: list[Future[Tally]] = [
-            self._pool.submit(_play_in_worker, self.control, batch) for batch in batches
-        ]
-        for future in as_completed(futures):
-            self._progress(stage, done := done + len(future.result().demand), count)
-        return Tally.joined([future.result() for future in futures])
+            results = map(partial(play, self.workload, self.control), batches)
+        else:
+            results = self._pool.map(partial(_play_in_worker, self.control), batches)  # type: ignore[assignment]
+        tallies = []
+        for tally in results:
+            tallies.append(tally)
+            self._progress(stage, done := done + len(tally.demand), count)
+        return Tally.joined(tallies)
+
+
+def _envelopes(tally: Tally) -> dict[tuple[int, int], tuple[Array, set[int]]]:
+    """For each pool and resource, the best rule's unmet demand and the entries that it is read from."""
+    slack, unmet = points(tally)
+    curves = {
+        (p, r): (slack[:, p, r], unmet[:, p, r]) for p, r in np.argwhere(tally.demand[0].any(-1))
+    }
+    return {key: (best_at(*curve), deciding(*curve)) for key, curve in curves.items()}
 
 
 def best_settings(rules: Swept) -> list[int]:
-    """The entries that the envelope is read from, in any pool and for any resource."""
-    slack, unmet = points(rules.tally)
-    best: set[int] = set()
-    for pool, resource in np.argwhere(rules.tally.demand[0].any(-1)):
-        best |= deciding(slack[:, pool, resource], unmet[:, pool, resource])
-    return sorted(best)
+    return sorted({index for _, best in _envelopes(rules.tally).values() for index in best})
 
 
-def untried_neighbours(rules: Swept) -> dict[str, list[Setting]]:
-    tried = list(zip(rules.names, rules.settings, strict=True))
-    wanted: dict[str, list[Setting]] = {}
-    for rule, best in [tried[index] for index in best_settings(rules)]:
-        for setting in grids.neighbours(rule, best):
-            if (rule, setting) not in tried:
-                tried.append((rule, setting))
-                wanted.setdefault(rule, []).append(setting)
-    return wanted
+def _next_round(
+    tried: list[tuple[str, Setting]], tallies: list[Tally]
+) -> list[tuple[str, Setting]]:
+    """Around a best setting: all neighbours while it still gains, else those past the grid's edge."""
+    before = _envelopes(Tally.joined(tallies[:-1])) if len(tallies) > 1 else {}
+    seen = {(rule, *pair) for rule, setting in tried for pair in setting.items()}
+    wanted = []
+    for key, (unmet, best) in _envelopes(Tally.joined(tallies)).items():
+        gaining = key not in before or (unmet < _GAIN * np.nan_to_num(before[key][0], nan=9)).any()
+        for rule, centre in (tried[index] for index in sorted(best)):
+            for setting in grids.neighbours(rule, centre):
+                past_edge = any((rule, *pair) not in seen for pair in setting.items())
+                if (gaining or past_edge) and (rule, setting) not in tried + wanted:
+                    wanted.append((rule, setting))
+    return sorted(wanted, key=lambda entry: entry[0])
 
 
 def _start_worker(workload: Workload) -> None:
@@ -142,5 +140,5 @@ def _start_worker(workload: Workload) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker without a traceback
 
 
-def _play_in_worker(control: Control, batch: Job) -> Tally:
-    return play(_workload, control, *batch)
+def _play_in_worker(control: Control, batch: Sequence[Entrant]) -> Tally:
+    return play(_workload, control, batch)

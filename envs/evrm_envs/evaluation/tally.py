@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from itertools import groupby
 
 import numpy as np
 
 from evrm.calculator.features import TINY
 from evrm.calculator.state import COMPRESSIBLE, Array, History, HostState, Policy, total
+from evrm_envs.evaluation.panel import Panel
 from evrm_envs.host import Control, Hosts
 from evrm_envs.workload import Workload
 
 # Pools, as multiples of a host's mean demand.
 POOLS = {"roomy": 6.0, "contended": 1.8}
 Setting = dict[str, float]
+# What makes a policy, and its arguments. None, for no limits, and the oracle each play alone.
+Entrant = tuple[Callable[..., Policy] | None, Setting]
 
 
 @dataclass(frozen=True)
@@ -52,16 +56,14 @@ class Oracle:
 def play(
     workload: Workload,
     control: Control,
-    make: Callable[..., Policy] | None,
-    settings: Sequence[Setting],
+    entrants: Sequence[Entrant],
     rooms: Sequence[float] = tuple(POOLS.values()),
 ) -> Tally:
-    """Every setting in every pool on every host, as one batch. No `make` means no limits."""
-    shape = (len(settings), len(rooms), workload.hosts)
-    setting, room, source = np.indices(shape).reshape(3, -1)
+    """Every entrant in every pool on every host, as one batch."""
+    shape = (len(entrants), len(rooms), workload.hosts)
+    _, room, source = np.indices(shape).reshape(3, -1)
     hosts = Hosts(workload, source, np.array(rooms)[room, None, None], control)
-    values = {key: np.array([s[key] for s in settings])[setting, None, None] for key in settings[0]}
-    policy = make and (Oracle(hosts, **values) if make is Oracle else make(**values))
+    policy = _policy(entrants, hosts)
     state = hosts.state
     sums = np.zeros((len(fields(Tally)), *state.share.shape))
     demand, unmet, covered, share, changes, kills, unevenness, ticks = sums
@@ -73,8 +75,8 @@ def play(
             outcome = hosts.step(policy.propose(state, hosts.history))
         within = outcome.covered
         used = within / (outcome.share + 1e-9)
-        demand += outcome.demand
-        unmet += outcome.unmet
+        demand += outcome.demand + outcome.held_up
+        unmet += outcome.unmet + outcome.held_up
         covered += within
         share += outcome.share
         changes += outcome.changes
@@ -85,3 +87,19 @@ def play(
     sums[:4] /= np.maximum(hosts.mean, TINY)
     by_instance = sums.reshape(len(sums), *shape, *state.share.shape[1:]).swapaxes(3, 4)
     return Tally(*by_instance.reshape(*by_instance.shape[:4], -1))
+
+
+def _policy(entrants: Sequence[Entrant], hosts: Hosts) -> Policy | None:
+    each = len(hosts.source) // len(entrants)
+    members = []
+    for make, group in groupby(entrants, lambda entrant: entrant[0]):
+        if make is None:
+            return None
+        settings = [setting for _, setting in group]
+        values = {
+            key: np.repeat([setting[key] for setting in settings], each)[:, None, None]
+            for key in settings[0]
+        }
+        policy = Oracle(hosts, **values) if make is Oracle else make(**values)
+        members.append((policy, each * len(settings)))
+    return members[0][0] if len(members) == 1 else Panel(members, hosts.history)
