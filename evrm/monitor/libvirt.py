@@ -29,11 +29,8 @@ _DEADLINE_S = 1.0
 # Bulk statistics hear of a moving balloon only once a second, so for this long QEMU is asked.
 _MOVING_S = 2.5
 _LONGEST_DEADLINE_S = 8.0
-_GROUPS = (
-    libvirt.VIR_DOMAIN_STATS_STATE
-    | libvirt.VIR_DOMAIN_STATS_CPU_TOTAL
-    | libvirt.VIR_DOMAIN_STATS_BALLOON
-)
+# Not the CPU group: its first use makes libvirtd probe the host, for seconds.
+_GROUPS = libvirt.VIR_DOMAIN_STATS_STATE | libvirt.VIR_DOMAIN_STATS_BALLOON
 _FLAGS = (
     libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_ACTIVE
     | libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
@@ -58,6 +55,7 @@ class _Reading:
     stats: Mapping[str, Any]
     survey: _Survey
     report: Report | None  # None if libvirt passed the guest by
+    cpu_s: float  # only for a guest whose cgroup cannot be read
     moved_s: float  # when its balloon was last seen to move
 
 
@@ -68,6 +66,7 @@ class _Guest:
     process: Process | None = None
     taps: tuple[Port, ...] = ()
     balloon: BalloonWatch = field(default_factory=BalloonWatch)
+    has_cgroup: bool = True  # until a reading of it fails
     revision: int = 0
 
 
@@ -93,8 +92,9 @@ class LibvirtMonitor(Monitor):
             return None
         reading = guest.reading
         sample = self._from_cgroup(guest, quick=False)
+        guest.has_cgroup = sample is not None
         if sample is None:
-            sample = Sample(reading.time_s, reading.stats.get("cpu.time", UNKNOWN) / 1e9)
+            sample = Sample(reading.time_s, reading.cpu_s)
         if counters := self._tap_counters(guest.taps):
             # What a tap sends, the guest receives.
             sample.net_out_bytes, sample.net_in_bytes = map(sum, zip(*counters, strict=True))
@@ -173,7 +173,7 @@ class LibvirtMonitor(Monitor):
             if domain.ID() < 0 or (known is None and _starting(stats)):
                 continue
             try:
-                readings.append(_read(domain, stats, known.reading if known else None))
+                readings.append(_read(domain, stats, known))
             except libvirt.libvirtError:  # it has just ended, or libvirtd has
                 connection.getLibVersion()
                 readings += [known.reading] if known else []
@@ -226,8 +226,9 @@ def _answered(stats: Mapping[str, Any]) -> bool:
     return "balloon.rss" in stats or "balloon.last-update" in stats
 
 
-def _read(domain: Domain, stats: Mapping[str, Any], last: _Reading | None) -> _Reading:
-    now_s = time.monotonic()
+def _read(domain: Domain, stats: Mapping[str, Any], known: _Guest | None) -> _Reading:
+    now_s, last = time.monotonic(), known.reading if known else None
+    cpu_s = UNKNOWN if known and known.has_cgroup else domain.info()[4] / 1e9
     survey = last.survey if last else None
     if survey is None or now_s - survey.time_s >= _DESCRIBE_S:
         survey = _survey(domain, stats, survey)
@@ -236,7 +237,7 @@ def _read(domain: Domain, stats: Mapping[str, Any], last: _Reading | None) -> _R
     report = None
     if _answered(stats):
         report = Report.of(domain.memoryStats() if now_s - moved_s < _MOVING_S else stats)
-    return _Reading(guest_id(domain), domain.name(), now_s, stats, survey, report, moved_s)
+    return _Reading(guest_id(domain), domain.name(), now_s, stats, survey, report, cpu_s, moved_s)
 
 
 def _survey(domain: Domain, stats: Mapping[str, Any], last: _Survey | None) -> _Survey:

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.sax.saxutils import quoteattr
 
@@ -441,8 +442,8 @@ class LibvirtLab:
         """Remove every guest, starting libvirtd again if a test stopped it."""
         if self.process.poll() is not None:
             self.start()
-        while self.guests:
-            self.guests[-1].remove()
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(Guest.remove, list(self.guests)))
 
     def close(self):
         with contextlib.ExitStack() as steps:  # last to first, each even if another fails
