@@ -71,10 +71,10 @@ def show(resource: str, value: float | None) -> str:
 
 def _with_unit(value: float, base: int, units: tuple[str, ...]) -> str:
     power = 0
-    while abs(value) >= 999.5 and power < len(units) - 1:
+    while abs(value) >= base - 0.5 and power < len(units) - 1:
         value /= base
         power += 1
-    return f"{value:.3g}{units[power]}"
+    return f"{value:.{3 if abs(value) < 999.5 else 4}g}{units[power]}"
 
 
 def printable(text: str) -> str:

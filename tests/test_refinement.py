@@ -203,6 +203,13 @@ def test_lending_reaches_over_lower_classes_but_not_their_floor():
     assert cpu_decision(state, shares).ceiling[0, CPU] == pytest.approx([1.98, 1.79, 1.3])
 
 
+def test_unused_head_room_is_lent_to_those_at_their_ceiling_and_split_among_them():
+    shares, ranks = [1.38, 0.01, 0.01], [LATENCY, STANDARD, STANDARD]
+    usage, ceilings = [1.0, 0.01, 0.01], [1.4, 0.01, 0.01]
+    state = host(1.4, ranks=ranks, cpu_usage=usage, cpu_share=shares, cpu_ceiling=ceilings)
+    assert cpu_decision(state, [1.38, 1, 1]).ceiling[0, CPU] == pytest.approx([1.4, 0.15, 0.15])
+
+
 def test_one_busy_instance_does_not_rewrite_the_idle_ones():
     idle = [0.01] * 9
     state = host(ranks=[STANDARD] * 10, cpu_usage=[1.5] + [0] * 9, cpu_share=[0.01, *idle])

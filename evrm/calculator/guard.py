@@ -51,7 +51,9 @@ def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
         gently = np.maximum(_DENSE_GROWTH * np.fmax(state.share, state.usage), woken)
         grown = np.where(state.rank >= STANDARD, gently, grown)
     grown = np.where(COMPRESSIBLE, grown, state.share * (1 + state.pressure / 4))
+    # One that has just woken would otherwise lose its loan in the same re-division.
+    waking = COMPRESSIBLE & (state.usage > _GROWTH * state.share)
     # A pool without an alarm is left exactly as it is.
     in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
     # With the ceiling as the peak, no raised memory limit is taken back.
-    return refine(np.where(alarm, grown, state.share), in_trouble, state.ceiling, settings)
+    return refine(np.where(alarm | waking, grown, state.share), in_trouble, state.ceiling, settings)

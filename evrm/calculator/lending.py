@@ -3,11 +3,14 @@
 import numpy as np
 
 from evrm.calculator.decision import Reason, Refinement, Trail
+from evrm.calculator.fitting import fit
 from evrm.calculator.state import COMPRESSIBLE, KERNEL_LENDS, Array, HostState, Mask, total
 
 # An instance that does not need a higher ceiling gets one only when it is this much higher.
 _COARSE_STEP = 1.25
 _FINE_STEP = 1.02
+_BOUND = 0.9  # use at this part of the ceiling means that the ceiling is what holds it
+_CLAIM_MARGIN = 1.1
 
 
 def compressible_ceilings(
@@ -36,10 +39,23 @@ def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
         claimed += claims * (state.rank == rank)
     target = np.minimum(share + np.maximum(state.pool - claimed, 0), maximum)
 
-    # A loan that goes unused is not called in: that would rewrite every idle instance whenever
-    # one neighbour gets busy, and throttle it when it wakes.
+    # Head-room that goes unused is no claim either, or a higher class's margin would starve the
+    # rest. Its owner's weight and ceiling still let it take that back at once.
     now = np.minimum(state.ceiling, maximum)
     borrowing = state.usage > share
+    hungry = (
+        state.managed & ~KERNEL_LENDS & COMPRESSIBLE & (borrowing | (state.usage >= _BOUND * now))
+    )
+    if hungry.any():
+        used = np.fmin(np.maximum(state.usage * _CLAIM_MARGIN, untouchable), share)
+        claim = np.where(hungry, share, used)
+        fed = fit(
+            [claim, np.where(hungry, np.maximum(maximum, claim), claim)], state.pool, state.rank
+        )
+        target = np.maximum(target, np.minimum(fed, maximum))
+
+    # A loan that goes unused is not called in: that would rewrite every idle instance whenever
+    # one neighbour gets busy, and throttle it when it wakes.
     wanting = (state.pressure > 0) | (state.usage * _COARSE_STEP > now)
     too_high = borrowing & (now > target * _FINE_STEP)
     too_low = (now < share) | (now * np.where(wanting, _FINE_STEP, _COARSE_STEP) < target)

@@ -128,6 +128,7 @@ class Controller:
         short = shortage.advice(decision, state, self.history, [m.instance.name for m in ready])
         if not config.dry_run:
             self._apply(ready, state, short)
+        self.roster.see_off()
 
         self._ticks += 1
         changes, self._changes = self._changes, []
@@ -229,7 +230,6 @@ class Controller:
         applier.reclaim(members, float(state.pool[0, MEMORY, 0]), self.writer)
         if self.network:
             applier.shape(members, float(state.pool[0, NET_IN, 0]), self.network)
-        self.roster.see_off()
         if short.keys() != self._short.keys():
             text = "; ".join(short.values()) or None
             self.writer.submit(
