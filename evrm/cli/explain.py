@@ -48,8 +48,8 @@ def explain(
     from evrm.observe.recording import NoRecordingError, Recording
 
     folder, name, now_s = find_state_dir(state_dir, config), printable(name), time.time()
-    # A time given to the second means that whole second.
-    at_s = now_s if at is None else parse_moment(at, "--at", now_s) + 0.999
+    at_s = now_s if at is None else parse_moment(at, "--at", now_s)
+    at_s += 0.999 * at_s.is_integer()  # a time given to the second means all of that second
     if at_s > now_s + _RECENT_S:
         raise EvrmError(f"--at: {show_moment(at_s)} is in the future; give an earlier time")
     described = None

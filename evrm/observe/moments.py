@@ -28,7 +28,7 @@ def parse_moment(text: str, option: str, now_s: float) -> float:
         elif re.match(r"\d{4}-?\d\d", words):
             return datetime.fromisoformat(words).timestamp()
         elif ago := re.fullmatch(r"-?([\d.]+ ?[a-z]+)(?: ago)?", words, re.I):
-            return max(now_s - parse_seconds(ago[1]), 0)
+            return max(now_s - parse_seconds(ago[1]), 0.0)
     raise EvrmError(
         f"{option}: {text[:40]!r} is not a time; write 10m (ago), 14:05 or '2025-01-31 14:05:30'"
     )

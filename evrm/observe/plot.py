@@ -30,7 +30,7 @@ p{max-width:76ch;margin:6px 0}a{color:var(--link)}small,.soft{color:var(--soft)}
 font-variant-numeric:tabular-nums;overflow-wrap:normal}
 th,td{padding:4px 12px;text-align:right;border-bottom:1px solid var(--line);white-space:nowrap}
 th{color:var(--soft);font-weight:600;white-space:normal;vertical-align:bottom}
-.text{text-align:left;white-space:normal}tr>:first-child{padding-left:0}
+.text{text-align:left}tr>:first-child{padding-left:0;max-width:32ch;overflow:hidden;text-overflow:ellipsis}
 pre{background:var(--card);padding:12px 14px;border-radius:6px;overflow-x:auto;font-size:13px}
 .grid{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(440px,100%),1fr));gap:8px 24px}
 .grid>*{min-width:0}figure{margin:8px 0;max-width:760px;break-inside:avoid}

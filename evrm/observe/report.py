@@ -146,6 +146,8 @@ def _outcome(summary: Summary, mode: str) -> Iterator[str]:
     )
     yield _p(
         "Waste is counted on shares, which are guarantees; ceilings are caps and may overlap."
+        " A container's memory share is a reservation: by default its limit stays at the owner's"
+        " or above."
         f" An instance is short while its pressure is {SHORT_FROM:.0%} or more: it is throttled,"
         " stalled, or held to its share. Times are summed over instances.",
         "soft",

@@ -26,8 +26,7 @@ SORTS: dict[str, Callable[[Json], Any]] = {
     "class": lambda i: CLASSES.index(i["class"]),
     "name": lambda i: i["name"],
 }
-_SORT_KEYS = dict(zip("cmnpla", SORTS, strict=True))
-_HELP = "↑↓ select  / filter  sort: Cpu Mem Net Pressure cLass nAme, Reverse  Quit"
+_HELP = {"↑↓": "select", "s": "sort", "r": "reverse", "/": "filter", "q": "quit"}
 _COLOURS = dict(zip(RESOURCES, ("cyan", "magenta", "green", "green"), strict=True))
 _BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
 _MOST_CHANGES = 40
@@ -86,8 +85,9 @@ class Screen:
             self.typing = key != "enter"
             self.pattern = self.pattern[:-1] if key == "backspace" else self.pattern
             self.pattern += key if len(key) == 1 and key.isprintable() else ""
-        elif key in _SORT_KEYS:
-            self.sort, self.reverse, self._selected = _SORT_KEYS[key], False, None
+        elif key == "s":
+            order = list(SORTS)
+            self.sort, self.reverse = order[(order.index(self.sort) + 1) % len(order)], False
         else:
             self.reverse ^= key == "r"
             self.typing = key == "/"
@@ -173,15 +173,19 @@ class Screen:
         names = (cell_len(printable(i["name"])) for i in self.status["instances"])
         longest = max(8, *names, 0)
         name_width = longest if whole_names else max(min(longest + 1, room), 8)
-        if not whole_names and (spare := room - name_width) >= 20:
-            columns.append(_Column("", "reason", spare - 1, _reason, align="left"))
+        if not whole_names and room - name_width < 36:
+            name_width = max(room - 1, name_width)
+        if not whole_names and (spare := room - name_width) >= 36:
+            columns.append(_Column("", " reason", spare - 1, _reason, align="left"))
         columns.insert(0, _Column("", "instance", name_width, _name, align="left"))
         groups, titles = Text(), Text(style="dim")
         for group in dict.fromkeys(column.group for column in columns if column.group):
             start = next(i for i, column in enumerate(columns) if column.group == group)
             groups.pad_right(sum(c.width + 1 for c in columns[:start]) + 1 - len(groups))
             span = sum(column.width + 1 for column in columns if column.group == group) - 1
-            groups.append(f" {group} ".center(span - 1, "─").rjust(span), _COLOURS.get(group))
+            groups.append(
+                f" {group} ".center(span - 1, "─").rjust(span), _COLOURS.get(group, "green")
+            )
         for column in columns:
             titles.append(" ").append(_fit(Text(column.title), column.width, column.align))
         rows = [
@@ -195,18 +199,18 @@ class Screen:
             return _Column(group, title, size, lambda i: _amount(i, name, key), at)
 
         def history(name: str, size: int, at: int = 0) -> _Column:
-            return _Column(name, "history", size, lambda i: self._spark(i, name, size), at, "left")
+            return _Column(name, "history", size + 1, lambda i: self._spark(i, name, size), at)
 
         figures = (("usage", "use"), ("share", "share"), ("ceiling", "ceil"))
         return [
             _Column("", "class", 11, lambda i: Text(i["class"], "dim"), 96, "left"),
             *(amount("cpu", key, "cpu", title, 5) for key, title in figures),
             _Column("cpu", "thr", 4, _throttled),
-            history("cpu", 12 if width < 140 else 20, 72),
-            *(amount("memory", key, "memory", title, 7) for key, title in figures),
-            history("memory", 12, 132),
-            amount("net_in", "usage", "net", "in", 8, 114),
-            amount("net_out", "usage", "net", "out", 8, 114),
+            history("cpu", 10 if width < 96 else 14 if width < 146 else 24, 72),
+            *(amount("memory", key, "memory", title, 7 + (width >= 96)) for key, title in figures),
+            history("memory", 10, 132),
+            amount("net_in", "usage", "net", "in", 9, 118),
+            amount("net_out", "usage", "net", "out", 9, 118),
         ]
 
     def _spark(self, instance: Json, name: str, width: int) -> Text:
@@ -249,16 +253,13 @@ class Screen:
 
     def _foot(self, place: str) -> Text:
         if self.typing or self.pattern:
-            cursor, keys = ("█", "Enter keeps it, ") if self.typing else ("", "")
+            cursor, enter = ("█", "Enter keeps it, ") if self.typing else ("", "")
             return Text.assemble(
                 printable(f" filter: {self.pattern}{cursor}"),
-                (f"   {keys}Esc clears it   {place}", "dim"),
+                (f"   {enter}Esc clears it   {place}", "dim"),
             )
-        foot = Text(
-            f" {place}  {_HELP.removeprefix('↑↓ select  ')}" if place else f" {_HELP}", "dim"
-        )
-        foot.highlight_regex("[A-Z↑↓/]", "not dim bold")
-        return foot
+        keys = (piece for key, does in _HELP.items() for piece in (f" {key} ", (f"{does} ", "dim")))
+        return Text.assemble(*keys, f"  {place}")
 
 
 def _key(instance: Json) -> Key:
@@ -275,7 +276,7 @@ def _name(instance: Json) -> Text:
 
 
 def _reason(instance: Json) -> Text:
-    return Text(printable(instance["fault"] or instance["cpu"]["reason"]), "dim")
+    return Text(" " + printable(instance["fault"] or instance["cpu"]["reason"]), "dim")
 
 
 def _amount(instance: Json, name: str, key: str) -> Text:
@@ -301,7 +302,7 @@ def _bar(name: str, used: float, shared: float, pool: float, width: int) -> Text
     width = max(width, 0)
     full, claimed = (round(min(amount / pool, 1) * width) for amount in (used, max(used, shared)))
     return Text.assemble(
-        ("█" * full + "▒" * (claimed - full), _COLOURS[name]), ("·" * (width - claimed), "dim")
+        ("■" * full + "□" * (claimed - full), _COLOURS[name]), ("·" * (width - claimed), "dim")
     )
 
 

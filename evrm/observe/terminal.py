@@ -32,7 +32,7 @@ _NAMED = {
     "\x7f": "backspace",
     "\b": "backspace",
 }
-_ASCII = str.maketrans("▁▂▃▄▅▆▇█▒·─▸→↑↓…", "_.-=+*%#=.->>^v~")
+_ASCII = str.maketrans("▁▂▃▄▅▆▇█■□·─▸→↑↓…", "_.-=+*%##=.->>^v~")
 
 
 def keys_in(typed: str) -> Iterator[str]:
@@ -55,6 +55,9 @@ def watch(screen: Screen, refresh: Callable[[], None], interval_s: float) -> Non
     with _keyboard(fd), Live(console=console, screen=True, auto_refresh=False) as live:
         drawn = None
         while True:
+            # An exported COLUMNS would otherwise outlast a resize.
+            width, height = os.get_terminal_size(fd)
+            console.size = (width or 80, height or 24)
             view = (console.size, screen.status["time"], screen.trouble)
             if view != drawn:
                 live.update(Group(*_encodable(screen.frame(*console.size), console)), refresh=True)

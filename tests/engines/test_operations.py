@@ -1,0 +1,213 @@
+"""An operator's path on real containers: check, watch, read the advice, switch on, keep control."""
+
+import json
+import os
+import re
+import signal
+import socket
+
+import pytest
+
+from evrm.monitor.netdev import host_veths
+from tests.engines.harness import start, traffic_control, until
+from tests.lab.base import require_programs, run
+from tests.lab.daemon import EVRM
+from tests.lab.terminal import Terminal
+from tests.lab.workloads import OPT_IN, go, switchable_hog
+
+pytestmark = pytest.mark.engine
+
+SMALL = {"nano_cpus": 100_000_000, "mem_limit": "64m"}
+# Lending is off, so that a quota shows the share. Ticks are short to keep the tests short.
+QUICK = 'interval = "250ms"\n[refinement]\nstartup = "0s"\nlend_spare = false\n'
+
+
+def as_json(daemon, *arguments):
+    done = daemon.cli(*arguments, "--format", "json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def after_ticks(daemon, count):
+    goal = daemon.status()["ticks"] + count
+    until(lambda: daemon.status()["ticks"] >= goal, f"{count} ticks")
+
+
+def test_doctor_says_what_can_be_managed_and_changes_nothing(docker_lab, tmp_path):
+    lab = docker_lab
+    containers = [
+        lab.run("good", labels=OPT_IN, **SMALL),
+        lab.run("typo", labels=OPT_IN | {"evrm.clas\x1b[2J": "latency"}),
+        lab.run("hosted", labels=OPT_IN, network_mode="host"),
+        shaped := lab.run("shaped"),
+    ]
+    with lab.namespace.entered():
+        (port,) = host_veths(lab.pid(shaped))
+    lab.namespace.run(["tc", "qdisc", "add", "dev", port.name, "root", "handle", "1:", "htb"])
+
+    def settings():
+        qdiscs, devices = traffic_control(lab)
+        return [line.split()[:5] for line in qdiscs], devices, list(map(lab.limits, containers))
+
+    before = settings()
+
+    def doctor(*arguments, env=lab.env):
+        argv = [*EVRM, "doctor", "--backend", "docker", "--state-dir", tmp_path / "s", *arguments]
+        return lab.namespace.run(argv, env=os.environ | env, check=False)
+
+    found = json.loads(doctor("--pool", "net=1Gbit", "--format", "json").stdout)
+    states = {check["name"]: check["state"] for check in found["checks"]}
+    assert found["ok"] and {states[name] for name in ("docker", "bandwidth", "policy")} == {"ok"}
+    verdicts = {instance["name"]: instance for instance in found["instances"]}
+    assert verdicts["good"]["manageable"] == ["cpu", "memory", "net_in", "net_out"]
+    assert "did you mean class?" in verdicts["typo"]["refused"]
+    assert "network mode host" in verdicts["hosted"]["left_alone"]["net_in"]
+    assert "another program's htb qdisc" in verdicts["shaped"]["left_alone"]["net_out"]
+    assert [name for name, verdict in verdicts.items() if not verdict["opted_in"]] == ["shaped"]
+    text = doctor().stdout
+    assert "Ready." in text and "\x1b" not in text
+    assert settings() == before
+    assert not (tmp_path / "s").exists()
+
+    absent = doctor(env={"DOCKER_HOST": f"unix://{tmp_path}/absent"})
+    assert absent.returncode == 1
+    assert re.search(r"fail +docker +cannot reach Docker .* start it", absent.stdout)
+
+
+def test_top_in_a_terminal_without_a_daemon(docker_lab, tmp_path):
+    lab = docker_lab
+    hog, _ = lab.run("hog", "while :; do :; done", **SMALL), lab.run("idle", mem_limit="32m")
+    before, state_dir = lab.limits(hog), tmp_path / "state"
+    argv = [*lab.namespace.prefix, *EVRM, "top", "--backend", "docker", "--state-dir", state_dir]
+    with Terminal(argv, lab.env) as terminal:
+        text = terminal.wait(lambda text: re.search(r"▸hog +0\.\d\d .* \d+% .* 64MiB", text))
+        assert "preview, no daemon" in text
+        terminal.press("/", "i", "d", "Enter")
+        terminal.wait(lambda text: "▸idle" in text and "hog" not in text)
+        terminal.resize(140, 30)
+        terminal.wait("─ net ─")
+        terminal.press("q")
+        terminal.wait("ended 0\nicanon")
+    assert lab.limits(hog) == before
+    assert not state_dir.exists()
+
+
+def test_a_dry_run_gives_a_report_that_a_browser_and_compose_accept(docker_lab, tmp_path):
+    require_programs("chromium", "docker-compose")
+    lab = docker_lab
+    hog = lab.run("hog", "while :; do :; done", **SMALL)
+    lab.run("idle", nano_cpus=10**9, mem_limit="1g")
+    before = lab.limits(hog)
+    with start(lab, tmp_path, "--dry-run", "--manage", "*", config=QUICK) as daemon:
+        after_ticks(daemon, 8)
+        assert "would have changed" in daemon.cli("explain", "hog").stdout
+        assert lab.limits(hog) == before
+    report = as_json(daemon, "report", "-o", str(page := tmp_path / "report.html"))
+    busy, idle = report["instances"]
+    assert busy["cpu"]["short_ratio"] > 0.2 and busy["cpu"]["suggested_limit"] > 0.1
+    assert idle["cpu"]["unused_limit_ratio"] > 0.9 and idle["memory"]["suggested_limit"] < 2**27
+
+    (tmp_path / "limits.yml").write_text(report["paste"]["Compose"])
+    (tmp_path / "base.yml").write_text("services: {hog: {image: a}, idle: {image: a}}")
+    compose = ["docker-compose", "-f", "base.yml", "-f", "limits.yml", "config"]
+    assert "mem_limit: 32m" in run(compose, cwd=tmp_path, env=os.environ | lab.env).stdout
+
+    measure = (
+        "<iframe src=report.html width=390 onload='let d=this.contentDocument;document.title="
+        'JSON.stringify([[...d.querySelectorAll("path")].filter(p=>p.getBBox().width>200).length,'
+        "d.documentElement.scrollWidth])'></iframe>"
+    )
+    (frame := page.with_name("frame.html")).write_text(measure)
+    browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
+    browser += ["--allow-file-access-from-files", f"--user-data-dir={tmp_path}/browser"]
+    dom = lab.namespace.run([*browser, frame.as_uri()], timeout=120).stdout
+    curves, page_width = json.loads(re.search(r"<title>(.*)</title>", dom)[1])
+    assert curves >= 20
+    assert page_width <= 390  # a phone needs no sideways scrolling
+
+
+def test_pause_resume_reload_and_explain(docker_lab, tmp_path):
+    lab = docker_lab
+    one, two = (lab.run(n, switchable_hog(1), labels=OPT_IN, **SMALL) for n in ("one", "two"))
+    arguments = ("--pool", "cpu=0.6", "--log-format", "json")
+    with start(lab, tmp_path, *arguments, config=QUICK) as daemon:
+        assert daemon.cli("pause").returncode == 0
+        assert "no managed instance" in daemon.cli("pause", "three").stderr
+        after_ticks(daemon, 2)
+        held = [lab.limits(one), lab.limits(two)]
+        go(one), go(two)
+        after_ticks(daemon, 5)
+        assert [lab.limits(one), lab.limits(two)] == held
+
+        assert daemon.cli("resume", "one").stdout == "resumed one; still paused: two\n"
+        until(lambda: lab.limits(one).cores >= 0.3, "the resumed container to grow")
+        assert lab.limits(two) == held[1]
+        assert "paused" in daemon.cli("explain", "two").stdout
+
+        bound = '[[instances]]\nmatch = "one"\ncpu.max = 0.15\n'
+        daemon.config_path.write_text(QUICK + bound)
+        daemon.process.send_signal(signal.SIGHUP)
+        until(lambda: daemon.instance("one")["cpu"]["confirmed"] == 0.15, "the new bound")
+        then = daemon.status()["time"]
+        daemon.config_path.write_text("polcy = 'static'")
+        refused = daemon.cli("reload")
+        assert refused.returncode == 1 and "keeping the old settings" in refused.stderr
+        after_ticks(daemon, 2)
+        assert lab.limits(one).cores == 0.15
+        daemon.config_path.write_text(QUICK)
+        assert daemon.cli("reload").stdout == "reloaded\n"
+        until(lambda: lab.limits(one).cores >= 0.3, "the bound to be lifted")
+    earlier = as_json(daemon, "explain", "one", "--at", f"{then:.3f}")["cpu"]
+    (cut,) = earlier["changes"]
+    assert earlier["ceiling"] == 0.15 and cut["proposed"] > 0.15
+    assert ["min or max bound", 0.15] in cut["share_steps"]
+    assert (cut["engine"]["outcome"], cut["engine"]["limit"]) == ("confirmed", 0.15)
+    messages = [json.loads(line)["message"] for line in daemon.log.splitlines()]
+    assert {"started", "paused", "resumed", "reloaded", "change", "stopped"} <= set(messages)
+
+
+def test_a_restart_keeps_limits_and_history_and_tells_systemd(docker_lab, tmp_path, monkeypatch):
+    lab = docker_lab
+    hog = lab.run("hog", switchable_hog(1), labels=OPT_IN, **SMALL)
+    lab.run("held", labels=OPT_IN, **SMALL)
+    owners, network = lab.limits(hog), traffic_control(lab)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(address := f"{lab.env['DOCKER_HOST'].removeprefix('unix://')}.notify")
+        systemd.setblocking(False)
+        monkeypatch.setenv("NOTIFY_SOCKET", address)
+        heard, quotas = [], []
+
+        def listen():
+            quotas.append(lab.limits(hog).cores)
+            try:
+                while True:
+                    heard.append(systemd.recv(100).decode().split()[0])
+            except BlockingIOError:
+                return heard
+
+        with start(lab, tmp_path, "--pool", "cpu=0.5,net=100Mbit", config=QUICK) as daemon:
+            go(hog)
+            daemon.cli("pause", "held")
+            until(lambda: listen() and quotas[-1] >= 0.3, "the hog to grow")
+            shaping, ticks, _ = traffic_control(lab), daemon.status()["ticks"], quotas.clear()
+            assert shaping != network
+            restart = lab.namespace.popen([*EVRM, "restart", "--state-dir", daemon.state_dir])
+            until(lambda: listen() and restart.poll() is not None, "the restart", 90)
+            assert restart.returncode == 0
+            status = daemon.status()
+            assert status["pid"] == daemon.process.pid and ticks > 1
+            until(lambda: listen() and daemon.status()["ticks"] > status["ticks"] + 4, "ticks")
+            assert min(quotas) > 0.2
+            assert traffic_control(lab)[1] == shaping[1]
+            assert "took over from the last daemon instances=2" in daemon.log
+            assert daemon.instance("held")["on_hold"] and not daemon.instance("hog")["on_hold"]
+
+            daemon.config_path.write_text("policy = 'magic'")
+            assert "there is no policy" in daemon.cli("restart").stderr
+            listen()
+            assert daemon.stop() == 0
+        states = [word for word in listen() if word != "WATCHDOG=1"]
+    assert states == ["READY=1", "RELOADING=1", "READY=1", "STOPPING=1"]
+    assert heard.count("WATCHDOG=1") > 5
+    assert (lab.limits(hog), traffic_control(lab)) == (owners, network)
+    assert len(list(daemon.state_dir.glob("recording/*.csv"))) == 1
