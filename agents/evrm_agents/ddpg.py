@@ -8,6 +8,7 @@ Two settings depart from plain DDPG. Both rest on demand not depending on the ac
 """
 
 import copy
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -161,6 +162,28 @@ class Learner(nn.Module):
         for actor in (self.actor, self.target_actor):
             for linear, (weight, bias) in zip(actor[::2], model.layers, strict=True):  # type: ignore[arg-type]
                 linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Networks, optimiser moments and the count of updates."""
+        tensors = {**self.state_dict(), "updates": torch.tensor([self.updates])}
+        for prefix, weights, optimiser in self._optimised():
+            tensors |= {prefix + key: value for key, value in optimiser.state[weights].items()}
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.load_state_dict({name: tensors[name] for name in self.state_dict()})
+        self.updates = int(tensors["updates"])
+        for prefix, weights, optimiser in self._optimised():
+            optimiser.state[weights] = {
+                name.removeprefix(prefix): value.to(weights.device, copy=True)
+                for name, value in tensors.items()
+                if name.startswith(prefix)
+            }
+
+    def _optimised(self) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
+        for part, optimiser in enumerate(self.optimisers):
+            for index, weights in enumerate(optimiser.param_groups[0]["params"]):
+                yield f"optimiser.{part}.{index}.", weights, optimiser
 
     def model(self, about: dict[str, Any]) -> Model:
         arrays = [weights.detach().cpu().numpy().copy() for weights in self._actor_weights]

@@ -37,10 +37,11 @@ class Recipe(BaseModel):
     instances: int = Field(8, ge=1, le=64)
     library_hosts: int = Field(192, ge=1, le=1024)
     episode_ticks: int = Field(2000, ge=16, le=10_000)
+    trace_variety: Part = 0.45
 
     updates: int = Field(30_000, ge=1, le=10_000_000)
-    updates_per_tick: int = Field(8, ge=1, le=1000)
-    batch_size: int = Field(1024, ge=1, le=65_536)
+    updates_per_tick: int = Field(6, ge=1, le=1000)
+    batch_size: int = Field(2048, ge=1, le=65_536)
     replay_ticks: int = Field(250, ge=4, le=100_000)
     actor_layers: Layers = (128, 64, 64)
     critic_layers: Layers = (64, 64)
@@ -49,7 +50,7 @@ class Recipe(BaseModel):
     weight_decay: Part = 0.1
     discount: float = Field(0.6, ge=0, lt=1)
     target_rate: Rate = 0.02
-    exploration: Part = 0.05
+    exploration: Part = 0.04
 
     exact_first_step: bool = True
     hindsight: bool = True

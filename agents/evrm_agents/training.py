@@ -1,13 +1,17 @@
 """The training loop: step a few batches of hosts, then learn from replay."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from evrm import __version__
-from evrm.calculator.model import Model
+from evrm.calculator.model import Model, write_whole
 from evrm.calculator.state import Array
 from evrm.errors import EvrmError
 from evrm_agents.ddpg import Learner
@@ -21,6 +25,7 @@ from evrm_envs.task import Task
 # As evaluated, with the guard, and as the daemon runs by default.
 _CONTROLS = (Control(), Control(guard=True), Control(lend_spare=True, guard=True))
 _FIRST_TICKS = 16  # in replay before the first update
+_PROGRESS_VERSION = 1
 _MAX_REPLAY_ROWS = 20_000_000
 
 
@@ -36,7 +41,12 @@ class Trainer:
     """Call `advance` until `finished`. One seed gives one model, on one kind of machine."""
 
     def __init__(
-        self, recipe: Recipe, seed: int = 0, recorded: Recorded | None = None, device: str = "cpu"
+        self,
+        recipe: Recipe,
+        seed: int = 0,
+        recorded: Recorded | None = None,
+        device: str = "cpu",
+        start: Model | None = None,
     ) -> None:
         self.recipe, self.seed, self.device = recipe, seed, _usable(device)
         torch.manual_seed(seed)
@@ -50,10 +60,13 @@ class Trainer:
         if rows * recipe.replay_ticks > _MAX_REPLAY_ROWS:
             raise EvrmError(f"replay would exceed {_MAX_REPLAY_ROWS:,} rows; lower replay_ticks")
         self.learner = Learner(recipe, *widths, self.device)
+        if start is not None:
+            self.learner.start_from(start)
         self._replay = Replay(recipe.replay_ticks, rows, widths, self.device)
         # Most rows explore a little and some a lot, so that states stay near those met in use.
         self._noise = recipe.exploration * self._rng.exponential(size=rows)
-        self._ticks = 0
+        self._ticks, self._first_ticks = 0, _FIRST_TICKS
+        self._start = start
         self.mean_reward = 0.0
 
     @property
@@ -64,13 +77,41 @@ class Trainer:
         """One tick on every host, and the updates that go with it."""
         self._collect()
         self._ticks += 1
-        if self._ticks >= _FIRST_TICKS:
+        if self._ticks >= self._first_ticks:
             self.learner.learn(self._replay)
 
     def model(self) -> Model:
         traces = len(self._recorded.series) if self._recorded else 0
         about = {"evrm": __version__, "seed": self.seed, "traces": traces}
+        about |= {"fine_tuned": self._start is not None, "device": self.device.type}
         return self.learner.model(about | {"recipe": self.recipe.model_dump()})
+
+    def save_progress(self, path: Path) -> None:
+        arrays = {name: value.cpu().numpy() for name, value in self.learner.snapshot().items()}
+        write_whole(path, save(arrays, {"evrm": self._identity()}))
+
+    def resume(self, path: Path) -> None:
+        """Carry on from `save_progress`. Replay is not saved, so it is filled again first."""
+        try:
+            with safe_open(path, "pt") as file:
+                if (file.metadata() or {}).get("evrm") != self._identity():
+                    raise ValueError("it is of another recipe, seed or data")
+                self.learner.restore({name: file.get_tensor(name) for name in list(file.keys())})
+        except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise EvrmError(
+                f"cannot resume from {path} ({cause}); delete it, or choose another --out"
+            ) from error
+        torch.manual_seed(self.seed + self.learner.updates)
+        self._first_ticks = max(self.recipe.replay_ticks // 2, _FIRST_TICKS)
+
+    def _identity(self) -> str:
+        """A digest of everything that must be the same for a run to be resumed."""
+        digest = hashlib.sha256(f"{self.seed} {self.recipe.model_dump_json()}".encode())
+        weights = [weight for weight, _ in self._start.layers] if self._start else []
+        for array in (*weights, *(self._recorded.series if self._recorded else ())):
+            digest.update(array.tobytes())
+        return f"progress {_PROGRESS_VERSION} {digest.hexdigest()}"
 
     def _collect(self) -> None:
         seen = [task.features.reshape(len(task.features), -1) for task in self._tasks]
@@ -103,7 +144,9 @@ class Trainer:
         plans += [(generated, max(recipe.hosts // 2, 1), control) for control in _CONTROLS[1:]]
         if recorded is not None:
             count = recipe.library_hosts * recipe.instances
-            parts = excerpts(recorded.series, rng, count, 2 * recipe.episode_ticks)
+            parts = excerpts(
+                recorded.series, rng, count, 2 * recipe.episode_ticks, recipe.trace_variety
+            )
             replayed = replay(parts, recorded.step_s, rng, recipe.instances)
             controls = _CONTROLS[:1] if replayed.coarse else _CONTROLS[::2]
             plans += [(replayed, 2 * recipe.hosts // len(controls), each) for each in controls]

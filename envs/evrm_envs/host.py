@@ -6,10 +6,11 @@ import numpy as np
 
 from evrm.calculator.decision import Refinement
 from evrm.calculator.fitting import fit
-from evrm.calculator.guard import alarms, rescue
+from evrm.calculator.guard import NEARLY, alarms, rescue
 from evrm.calculator.refine import refine
 from evrm.calculator.state import (
     COMPRESSIBLE,
+    KERNEL_LENDS,
     MEMORY_ROW,
     Array,
     History,
@@ -28,6 +29,7 @@ WRITE_DELAY_S = 0.03  # from a decision until its limits are in force
 GUARD_LOOKS_S = (0.15, 0.25, 0.35)
 BALLOON_IN_BYTES_S, BALLOON_OUT_BYTES_S = 200 * MIB, 1024 * MIB
 SWAP_PART = 0.1  # a guest's swap space, as a part of its defined maximum
+_SQUEEZED = 0.5
 _QUEUE_S = 5.0  # at most this much mean demand waits; the rest is dropped
 
 
@@ -96,6 +98,7 @@ class Hosts:
         self.waiting = np.zeros_like(self.state.share)
         self.alive = np.zeros_like(self.state.starting)
         self._over_limit = np.zeros_like(self.alive)
+        self._rescued = np.zeros_like(self.state.managed)
         self._room = np.ones_like(self.state.pool)
         self.restart(np.arange(len(source)), source, room)
         self.history.push(self.state)
@@ -121,7 +124,9 @@ class Hosts:
         if self.control.clip_only:
             self._clip(proposed)
         else:
-            decision = refine(proposed, state, self.history.peak, self.settings)
+            # As in the daemon, a share that the guard has just raised is not shrunk at once.
+            held = replace(state, pressure=np.maximum(state.pressure, self._rescued))
+            decision = refine(proposed, held, self.history.peak, self.settings)
             state.share, state.ceiling = decision.share, decision.ceiling
         outcome = self.run(share, ceiling, guard=self.control.guard)
         self.history.push(state)
@@ -159,6 +164,7 @@ class Hosts:
                 )
                 changes += rescued.share != state.share
                 state.share, state.ceiling = rescued.share, rescued.ceiling
+            self._rescued = (state.share > decided) & COMPRESSIBLE
         offered, served, state.held_bytes = self._serve(demand, share, ceiling, last_bytes)
         over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
         killed, self._over_limit = over_limit & ~self._over_limit, over_limit
@@ -204,8 +210,16 @@ class Hosts:
         # Shares are served first, and the kernel divides what is left.
         room = np.where(COMPRESSIBLE, state.pool, np.inf)
         served = fit([np.zeros_like(share), np.minimum(allowed, share), allowed], room, state.rank)
-        idle_part = np.where(served < allowed, 0, 1 - offered / (ceiling + 1e-9))
-        state.pressure = np.clip(1 - idle_part / self._roughness, 0, 1) ** 2 * state.managed
+        idle_part = 1 - offered / (ceiling + 1e-9)
+        brushing = np.maximum(1 - idle_part / self._roughness, 0) ** 2
+        # Waiting work runs flat out, and so is throttled, until it has been cleared.
+        clearing = self.waiting / np.maximum(ceiling - demand, 1e-9)
+        state.pressure = np.minimum(np.maximum(brushing, clearing), 1) * state.managed
+        if self.control.lend_spare:
+            # The pool holds an instance back with no throttling to count; the daemon infers it.
+            full = total(served) >= NEARLY * state.pool
+            squeezed = _SQUEEZED * (full & (served >= NEARLY * share) & state.managed)
+            state.pressure = np.maximum(state.pressure * ~KERNEL_LENDS, squeezed)
         state.pressure[MEMORY_ROW] = stall
         state.usage = np.where(state.managed, served, np.nan)
         state.growth_bytes_s = np.fmax(served[MEMORY_ROW] - last_bytes, 0) / step_s

@@ -16,7 +16,6 @@ from evrm_envs.workload import Workload
 # A mean under this is next to no demand: a tenth of a millicore, 1 MiB, 100 bytes a second.
 NEXT_TO_NONE = np.array([1e-4, MIB, 100, 100])
 MIN_TICKS = 8
-VARIED = 0.35
 MAX_INSTANCE_TICKS = 20_000_000
 
 
@@ -30,9 +29,10 @@ def common_step_s(traces: Sequence[Trace]) -> float:
     return float(np.median(steps))
 
 
-def series_of(traces: Sequence[Trace]) -> tuple[list[Array], float]:
+def series_of(traces: Sequence[Trace], piece_ticks: int = 10_000) -> tuple[list[Array], float]:
     """Each trace's demand [ticks, resources], without the ticks that have no figures, and the step.
 
+    A trace longer than `piece_ticks` is cut into pieces, which are played side by side.
     A throttled reading understates demand, but nothing better is known, so it stands.
     """
     step_s = common_step_s(traces)
@@ -47,11 +47,9 @@ def series_of(traces: Sequence[Trace]) -> tuple[list[Array], float]:
                 latest = np.searchsorted(known, np.arange(len(column)), "right") - 1
                 column[:] = column[known[np.maximum(latest, 0)]]
         if len(values) >= MIN_TICKS:
-            found.append(np.maximum(values, 0))
+            found += np.array_split(np.maximum(values, 0), math.ceil(len(values) / piece_ticks))
     if not found:
         raise EvrmError(f"no trace has {MIN_TICKS} samples; give longer ones")
-    if sum(map(len, found)) > MAX_INSTANCE_TICKS:
-        raise EvrmError(f"the traces hold over {MAX_INSTANCE_TICKS:,} samples; give fewer")
     return found, step_s
 
 
@@ -63,6 +61,11 @@ def replay(
     hosts = math.ceil(len(series) / instances)
     instances = math.ceil(len(series) / hosts)
     each = (hosts, 1, instances)
+    if len(series) * max(map(len, series)) > MAX_INSTANCE_TICKS:
+        raise EvrmError(
+            f"{len(series):,} traces of up to {max(map(len, series)):,} samples are more than the "
+            f"{MAX_INSTANCE_TICKS:,} that are replayed at once; give fewer"
+        )
     demand = np.zeros((hosts, max(map(len, series)), len(RESOURCES), instances), np.float32)
     alive = np.zeros((hosts, demand.shape[1], 1, instances), bool)
     sizes = draw_sizes(rng, hosts, instances)
@@ -89,10 +92,15 @@ def replay(
     )
 
 
-def excerpts(series: Sequence[Array], rng: Generator, count: int, ticks: int) -> list[Array]:
-    """Random stretches for training, varied so that a few traces are not learnt by heart."""
+def excerpts(
+    series: Sequence[Array], rng: Generator, count: int, ticks: int, variety: float
+) -> list[Array]:
+    """Random stretches for training, varied so that a few traces are not learnt by heart.
+
+    `variety` is the chance of each larger alteration. At 0 the stretches are left as they are.
+    """
     lengths = np.array([len(values) for values in series])
-    ticks = min(ticks, int(np.median(lengths)))
+    ticks = min(ticks, int(np.quantile(lengths, 0.5, weights=lengths, method="inverted_cdf")))
     long_enough = np.flatnonzero(lengths >= ticks)
 
     def stretch() -> Array:
@@ -102,18 +110,19 @@ def excerpts(series: Sequence[Array], rng: Generator, count: int, ticks: int) ->
         mean = values.mean(0)
         return np.where(mean >= NEXT_TO_NONE, values / np.maximum(mean, 1e-12), np.nan)
 
-    chosen = []
-    for _ in range(count):
+    def varied() -> Array:
         values = stretch() ** np.float32(rng.uniform(0.75, 1.25))
-        if rng.random() < VARIED:  # a second program in the same instance
+        if rng.random() < variety:  # a second program in the same instance
             values += np.nan_to_num(stretch()) * log_uniform(rng, 0.1, 1, len(RESOURCES))
-        if rng.random() < VARIED:
+        if rng.random() < variety:
             values += _timer_job(rng, ticks)[:, None] * log_uniform(rng, 0.2, 2, 4) * (1, 0.3, 1, 1)
         values += log_uniform(rng, 1e-3, 0.3, len(RESOURCES))
         noise = rng.standard_normal(values.shape, np.float32)
         values *= np.exp(log_uniform(rng, 1e-3, 0.2, len(RESOURCES)) * noise)
-        chosen.append(values * NEXT_TO_NONE.astype(np.float32) * 1000)
-    return chosen
+        return values
+
+    size = NEXT_TO_NONE.astype(np.float32) * 1000
+    return [(varied() if variety else stretch()) * size for _ in range(count)]
 
 
 def _timer_job(rng: Generator, ticks: int) -> Array:

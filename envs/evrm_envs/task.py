@@ -62,14 +62,16 @@ class Task:
         reward: Reward | None = None,
         feature_set: str = "history",
         price: float | None = None,
+        endless: bool = True,
     ) -> None:
-        """Without a `price`, each row draws its own for each episode."""
+        """Without a `price`, each row draws its own. Unless `endless`, no host ever restarts."""
         self._rng, self._reward, self._fixed_price = rng, reward or Reward(), price
         self._workload, self._observe = workload, FEATURE_SETS[feature_set].observe
         self.hosts = Hosts(workload, *self._draw_hosts(hosts), control)
         self.price = self._draw_prices(hosts)
         # Episodes end at different times, so that every batch holds instances of all ages.
         self._ends_at = rng.integers(workload.ticks // 8, workload.ticks, hosts)
+        self._ends_at += 0 if endless else workload.ticks
         self._look()
 
     @property

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evrm.calculator.features import FEATURE_SETS, LOW_PRICE, remember, to_share
+from evrm.calculator.features import FEATURE_SETS, HIGH_PRICE, LOW_PRICE, remember, to_share
 from evrm.calculator.model import Model
 from evrm.calculator.state import Array, History, HostState
 from evrm.resources import Objective
@@ -24,8 +24,8 @@ class Agent:
     def propose(self, state: HostState, history: History) -> Array:
         observe = FEATURE_SETS[self.model.feature_set].observe
         features, reference = observe(state, history, self.price)
-        # Rarer shortfalls than the lowest trained price cannot be learnt; add plain head-room.
-        head_room = np.maximum(LOW_PRICE / np.asarray(self.price, float), 1) ** 0.25
-        proposed: Array = to_share(self.model.act(features), reference) * head_room
+        # Beyond the prices that it was trained on, the proposal is simply scaled.
+        head_room = (np.clip(self.price, LOW_PRICE, HIGH_PRICE) / self.price) ** 0.25
+        proposed: Array = to_share(self.model.act(features), reference).astype(float) * head_room
         remember(history, proposed, state)
         return proposed

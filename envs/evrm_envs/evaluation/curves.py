@@ -33,9 +33,10 @@ def envelope(slack: Array, unmet: Array) -> Ints:
 
 
 def best_at(slack: Array, unmet: Array, values: Array | None = None) -> Array:
-    """The envelope at SLACKS, or `values` along it. NaN below the least slack that is reached."""
+    """The envelope at SLACKS, or `values` along it. NaN at a slack that no point reaches."""
     hull = envelope(slack, unmet)
-    return np.interp(SLACKS, slack[hull], (unmet if values is None else values)[hull], left=np.nan)
+    along = np.interp(SLACKS, slack[hull], (unmet if values is None else values)[hull], left=np.nan)
+    return np.where(np.less_equal(SLACKS, slack.max()), along, np.nan)
 
 
 def curve_at(slack: Array, values: Array) -> Array:

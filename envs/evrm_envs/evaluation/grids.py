@@ -1,6 +1,5 @@
 """The settings that are tried for each rule: a first grid, and steps from any of its points."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -84,9 +83,7 @@ GRIDS: dict[str, dict[str, Axis]] = {
     "mom": {"free": _part(0.2, 0.5, 0.8), "step": _part(0.05, 0.3), "window": _window(2)},
     "proxmox": {"goal": _part(0.2, 0.5, 0.8), "step": _part(0.02, 0.2), "comfort": _part(0.2)},
 }
-PRICES = tuple(4 / math.sqrt(2) ** step for step in range(23)) + tuple(
-    0.002 / 1.6**step for step in range(1, 7)
-)
+PRICES = (100, 16, *(4 / 1.5**step for step in range(19)), 2e-3, 1e-3, 5e-4, 2e-4, 6e-5, 1e-5)
 
 
 def first_settings(rule: str) -> list[Setting]:

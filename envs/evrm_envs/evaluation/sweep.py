@@ -105,7 +105,7 @@ class Sweeper:
 
 
 def _envelopes(tally: Tally) -> dict[tuple[int, int], tuple[Array, set[int]]]:
-    """For each pool and resource, the best rule's unmet demand and the entries that it is read from."""
+    """By pool and resource: the best rule's unmet demand, and the entries that give it."""
     slack, unmet = points(tally)
     curves = {
         (p, r): (slack[:, p, r], unmet[:, p, r]) for p, r in np.argwhere(tally.demand[0].any(-1))
@@ -120,7 +120,7 @@ def best_settings(rules: Swept) -> list[int]:
 def _next_round(
     tried: list[tuple[str, Setting]], tallies: list[Tally]
 ) -> list[tuple[str, Setting]]:
-    """Around a best setting: all neighbours while it still gains, else those past the grid's edge."""
+    """A best setting's neighbours: all while the search gains, else those past the grid's edge."""
     before = _envelopes(Tally.joined(tallies[:-1])) if len(tallies) > 1 else {}
     seen = {(rule, *pair) for rule, setting in tried for pair in setting.items()}
     wanted = []

@@ -1,0 +1,84 @@
+"""A report as tables and as a page of curves."""
+
+from evrm.observe import plot
+from evrm_envs.evaluation.report import Report
+
+Table = tuple[str, list[str], list[list[str]]]
+_LEAST_DRAWN = 1e-4
+_DRAWN = ("ddpg", "best rule", "threshold", "vpa", "autopilot", "captain", "static", "oracle")
+
+
+def _text(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def _both(of: Report, key: str, at: int, spec: str) -> str:
+    return "/".join(_text(of[side][key][at], spec) for side in ("agent", "best_rule"))
+
+
+def tables(found: Report) -> list[Table]:
+    """Heading, column headers and rows."""
+    made: list[Table] = []
+    for pool, resources in found["pools"].items():
+        rows = [
+            [
+                resource,
+                f"{slack:.0%}",
+                _both(of, "unmet", at, ".2%"),
+                _text(of["ratios"][at], ".2f"),
+                _both(of, "changes_per_hour", at, ".0f"),
+                _both(of, "imbalance", at, ".3f"),
+                _both(of, "oom_events", at, ".0f") if "oom_events" in of["agent"] else "",
+            ]
+            for resource, of in resources.items()
+            for at, slack in enumerate(found["slacks"])
+        ]
+        headers = ["resource", "slack", "unmet", "ratio", "changes/h", "imbalance", "OOM"]
+        made.append((f"{pool.capitalize()} pool, agent/best rule", headers, rows))
+    summary = [
+        [
+            resource,
+            _text(ratio, ".2f"),
+            " to ".join(_text(end, ".2f") for end in found["interval"][resource]),
+            *(_text(of[resource]["unmet_vs_best_rule"], ".2f") for of in found["pools"].values()),
+        ]
+        for resource, ratio in found["unmet_vs_best_rule"].items()
+    ]
+    headers = ["resource", "ratio", "90% interval", *found["pools"]]
+    heading = "Unmet demand at equal slack, agent over best rule; under 1 the agent wins"
+    return [*made, (heading, headers, summary)]
+
+
+def notes(found: Report) -> list[str]:
+    guard = "on" if found["guard"] else "off"
+    lines = [
+        f"{found['instances']} instances, {found['ticks']} steps of {found['step_s']:g} s, "
+        f"{found['rule_settings']} rule settings; lending off, guard {guard}.",
+        "A dash is a slack not reached; where only the agent misses it, it has failed.",
+    ]
+    if left_out := [f"{count} for {name}" for name, count in found["left_out"].items() if count]:
+        lines.append(f"Left out, with next to no demand: {', '.join(left_out)}.")
+    if found["optima_on_an_edge"]:
+        lines.append(f"At the end of a parameter's range: {'; '.join(found['optima_on_an_edge'])}")
+    return lines
+
+
+def _drawable(curve: Report) -> tuple[list[float], list[float]]:
+    return curve["slack"], [max(unmet, _LEAST_DRAWN) for unmet in curve["unmet"]]
+
+
+def page(found: Report) -> str:
+    body = [f"<p>{plot.escape(line)}</p>" for line in notes(found)]
+    *details, summary = tables(found)
+    body += [f"<h2>{plot.escape(summary[0])}</h2>", plot.table(*summary[1:])]
+    across = plot.Axis("slack", "{:.0%}".format, low=0, high=0.6)
+    up = plot.Axis("unmet demand", "{:.2%}".format, log=True, low=_LEAST_DRAWN, high=1)
+    for (heading, headers, rows), resources in zip(details, found["pools"].values(), strict=True):
+        charts = []
+        for resource, of in resources.items():
+            series = [plot.Series(name, *_drawable(of["curves"][name])) for name in _DRAWN]
+            unlimited = _drawable(of["curves"]["no limits"])
+            series.append(plot.Series("no limits", *unlimited, "points", "#7b3294"))
+            charts.append(plot.line_chart(resource, series, across, up, (540, 300)))
+        body += [f"<h2>{plot.escape(heading)}</h2>", plot.grid(charts), plot.table(headers, rows)]
+    return plot.page("Unmet demand against slack", body)

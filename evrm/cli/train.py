@@ -1,0 +1,143 @@
+"""`evrm train`."""
+
+import importlib.util
+import os
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from evrm.cli.common import Format, FormatOption, print_json
+from evrm.cli.progress import progress
+from evrm.cli.traces import (
+    DateOrderOption,
+    DecimalOption,
+    RequestCpuOption,
+    TimeUnitOption,
+    load_traces,
+)
+from evrm.errors import EvrmError
+
+if TYPE_CHECKING:
+    from evrm_agents.training import Trainer
+
+_SAVE_EVERY_S = 60.0
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def train(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where the model goes.")] = Path(
+        "model.safetensors"
+    ),
+    traces: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Fine-tune on these, such as STATE_DIR/recording."),
+    ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The model to fine-tune and beat; else the shipped one."),
+    ] = None,
+    from_scratch: Annotated[
+        bool, typer.Option("--from-scratch", help="With --traces: train a new model on them all.")
+    ] = False,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML recipe; see configs/recipes.")
+    ] = None,
+    updates: Annotated[int | None, typer.Option(min=1, help="Overrides the recipe's.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    decimal: DecimalOption = None,
+    date_order: DateOrderOption = None,
+    time_unit: TimeUnitOption = None,
+    request_cpu_ms: RequestCpuOption = 10.0,
+    format: FormatOption = Format.table,
+) -> None:
+    """Train a model, or fine-tune one on your own traces.
+
+    A fine-tuned model is written only if it beats the current one on the later part of the traces,
+    which it is not trained on. After Ctrl-C, the same command resumes.
+    """
+    tuning = traces is not None and not from_scratch
+    if model is not None and not tuning:
+        raise EvrmError("--model is the model to fine-tune; give --traces and no --from-scratch")
+    if importlib.util.find_spec("torch") is None:
+        raise EvrmError('training needs torch; in EVRM\'s folder run: pip install ".[train]"')
+    _check_destination(out)
+
+    from evrm.calculator.model import load_model
+    from evrm_agents.recipe import load_recipe
+
+    current = load_model(model) if tuning else None
+    asked: dict[str, object] = {} if updates is None else {"updates": updates}
+    settings = load_recipe(recipe, **asked)
+    read = load_traces(traces, decimal, date_order, time_unit, request_cpu_ms) if traces else None
+
+    import torch
+
+    from evrm_agents import finetune
+    from evrm_agents.training import Recorded, Trainer
+    from evrm_envs.replay import series_of
+
+    # The networks are so small that a second thread gains nothing, and one makes runs repeatable.
+    torch.set_num_threads(1)
+    if current and read:
+        stated = settings.model_dump(exclude_unset=True)
+        settings = load_recipe(**finetune.SETTINGS | stated | finetune.settings_for(current))
+        recorded, held_out = finetune.split_in_time(read)
+        trainer = Trainer(settings, seed, recorded, device, start=current)
+    else:
+        trainer = Trainer(settings, seed, Recorded(*series_of(read)) if read else None, device)
+    checkpoint = out.with_name(out.name + ".progress")
+    seconds = _run(trainer, checkpoint)
+
+    trained = trainer.model()
+    verdict = finetune.judge(current, trained, held_out) if current else None
+    if written := verdict is None or verdict.better:
+        trained.save(out)
+    checkpoint.unlink(missing_ok=True)
+    if format is Format.json:
+        costs = {"held_out_cost": vars(verdict)} if verdict else {}
+        print_json({"model": str(out) if written else None, "seconds": seconds, **costs})
+        return
+    if verdict:
+        print(f"Cost on the held-out part: {verdict.current:.4f} now, {verdict.tuned:.4f} tuned.")
+    if written:
+        print(f"Trained in {seconds:.0f} s. Use it with: evrm run --model {out}")
+    else:
+        print(f"Not at least {finetune.MIN_GAIN:.0%} better, so nothing was written.")
+
+
+def _check_destination(out: Path) -> None:
+    """Before the minutes of training, not after."""
+    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
+        raise EvrmError(f"cannot write in {out.parent}; give --out a file in a writable folder")
+    if out.exists() and not (out.is_file() and out.suffix == ".safetensors"):
+        raise EvrmError(f"{out} exists and is not a model; give --out a .safetensors file")
+
+
+def _run(trainer: "Trainer", checkpoint: Path) -> float:
+    """Train to the end and give the seconds taken, or save the progress and exit on a signal."""
+    if checkpoint.exists():
+        trainer.resume(checkpoint)
+        typer.echo(f"Resuming at update {trainer.learner.updates}.", err=True)
+    stops: list[int] = []
+    handlers = [signal.signal(stop, lambda number, _: stops.append(number)) for stop in _STOPS]
+    began_s = saved_s = time.monotonic()
+    try:
+        with progress() as show:
+            while not (trainer.finished or stops):
+                trainer.advance()
+                show("training", trainer.learner.updates, trainer.recipe.updates)
+                if time.monotonic() - saved_s > _SAVE_EVERY_S:
+                    trainer.save_progress(checkpoint)
+                    saved_s = time.monotonic()
+    finally:
+        for stop, handler in zip(_STOPS, handlers, strict=True):
+            signal.signal(stop, handler)
+    if not trainer.finished:
+        trainer.save_progress(checkpoint)
+        typer.echo(f"Stopped, and saved in {checkpoint}. The same command resumes.", err=True)
+        raise typer.Exit(128 + stops[0])
+    return time.monotonic() - began_s
