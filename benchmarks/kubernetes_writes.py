@@ -146,7 +146,9 @@ def main() -> None:
                 for _ in range(seconds):
                     node.tick(policy)
                 counts.update(node.counts)
-            resizes_s, stored_s = (counts[k] / options.nodes / seconds for k in ("resizes", "stored"))
+            resizes_s, stored_s = (
+                counts[k] / options.nodes / seconds for k in ("resizes", "stored")
+            )
             events_s = min(resizes_s, CONFIG.events_per_minute / 60)
             writes_s = NODES * (WRITES_PER_RESIZE * resizes_s + stored_s + events_s)
             print(

@@ -55,7 +55,7 @@ spec:
               value: /var/lib/evrm/state
           resources:
             requests:
-              cpu: 50m
+              cpu: 100m # its weight too, when the node is busy
               memory: 128Mi
             limits:
               memory: 512Mi

@@ -146,8 +146,8 @@ def _values(resources: Json) -> Values:
 
 
 def _container(metadata: Json, listed_in: str, spec: Json, status: Json) -> Container:
-    running = status.get("state", {}).get("running")
-    started_at = (running or {}).get("startedAt")
+    running = "running" in status.get("state", {})
+    started_at = running and status["state"]["running"].get("startedAt")
     values = _values(spec.get("resources", {}))
     restarting = {
         policy["resourceName"]

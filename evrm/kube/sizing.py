@@ -37,6 +37,7 @@ _MEMORY_HEADROOM = 1.1  # of a lowered limit over what is resident
 _LASTING_S = 3.0  # a request rises for a share that stays up this long
 _FIRST_LOOK_S = 10.0
 _INHERITED_LOOK_S = 60.0  # a new agent knows less than the one that set the present values
+_BREAK_S = 90.0
 _CROWDED_WINDOW_S = 3.0
 _REFUSAL_LASTS_S = 300.0
 
@@ -91,7 +92,7 @@ class Sizer:
     """Follows one container's targets. Call `propose` on every tick."""
 
     def __init__(self, now_s: float, shrink_after_s: float, inherited: bool = False) -> None:
-        self._since_s = now_s
+        self._since_s = self._asked_at_s = now_s
         self._shrink_after_s = shrink_after_s
         self._look_s = min(_INHERITED_LOOK_S if inherited else _FIRST_LOOK_S, shrink_after_s)
         self._peaks = {knob: _Peak() for knob in RESOURCE_OF}
@@ -113,6 +114,9 @@ class Sizer:
     def propose(
         self, target: Target, original: Values, now: Values, situation: Situation, now_s: float
     ) -> Proposal:
+        if now_s - self._asked_at_s > _BREAK_S:  # after a pause, one look says nothing of a peak
+            self._held = dict.fromkeys(REQUEST, (None, now_s))
+        self._asked_at_s = now_s
         values, no_room = dict(now), set()
         for resource, knob in REQUEST.items():
             if resource not in target.share or not now.keys() & {knob, LIMIT[resource]}:

@@ -162,10 +162,11 @@ def test_the_daemonset_resizes_survives_an_update_and_restores_when_removed(
     until(lambda: lab.cores_used(busy, 0.5) > 0.5, "the pod to use what it got")
     until(lambda: "('busy', 'main: cpu limit 0.20 -> " in str(lab.events("Resized")), "an event")
 
+    lab.signal(busy, signal.SIGUSR2)  # the commands below run on the agent's small request
     status = agent.status()
     names = {instance["name"] for instance in status["instances"]}
     assert names == {"default/busy/main", "default/idle/main", "default/kept/main"}
-    assert status["pool"]["cpu"] == 2 - 0.01 - 0.05  # less the bystander and the agent itself
+    assert status["pool"]["cpu"] == 1.89  # less the bystander and the agent itself
     assert all(instance["net_in"]["usage"] is not None for instance in status["instances"])
 
     def generations():
@@ -176,9 +177,10 @@ def test_the_daemonset_resizes_survives_an_update_and_restores_when_removed(
     assert (before["kept"], before["bystander"]) == (1, 1)
     lab.kubectl("rollout", "restart", "daemonset/evrm", "-n", SYSTEM)
     agent = Agent(lab, other_than=agent.name)
-    until(lambda: agent.status()["ticks"] >= 4, "the new agent to make some decisions")
-    assert all(instance["cpu"]["managed"] for instance in agent.status()["instances"])
+    status = until(lambda: (s := agent.status())["ticks"] >= 4 and s, "some of its decisions")
+    assert [instance["cpu"]["managed"] for instance in status["instances"]] == [True] * 3
     assert generations() == before
+    assert lab.quota_cores(busy) >= 1
     assert "Traceback" not in agent.log
 
     done = evrm(lab, "restore", "--state-dir", tmp_path)
@@ -335,6 +337,7 @@ def test_sidecars_and_guaranteed_pods_keep_their_class_and_never_restart(lab, ba
     assert backend.instance("default/several/main").labels == {"evrm.cpu.max": "1"}
     assert backend.instance("default/several/sidecar").labels == {"evrm.cpu.max": "2"}
 
+    before = lab.writes()
     backend.ask("default/several/sidecar", memory=(64 * MIB, 96 * MIB))
     assert lab.memory_limit_bytes(several, "sidecar") == 96 * MIB
     assert lab.memory_limit_bytes(several, "second") == 64 * MIB
@@ -346,6 +349,11 @@ def test_sidecars_and_guaranteed_pods_keep_their_class_and_never_restart(lab, ba
     both = {"cpu": "500m", "memory": "128Mi"}
     assert lab.resources("guaranteed")["main"] == {"requests": both, "limits": both}
     assert (lab.quota_cores(guaranteed), lab.memory_limit_bytes(guaranteed)) == (0.5, 128 * MIB)
+
+    # One entry for each of three containers, and what benchmarks/kubernetes_writes.py assumes.
+    writes = lab.writes() - before
+    print(writes)
+    assert (writes["pods/resize"], writes["configmaps/"]) == (4, 3)
 
     for name in ("several/sidecar", "several/main", "guaranteed/main"):
         assert backend.ledger(f"default/{name}").restore() == []

@@ -17,8 +17,10 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
+from evrm.bench.images import HOST_FOLDERS, busybox_tar
 from tests.lab.base import (
     Holder,
     Namespace,
@@ -29,7 +31,7 @@ from tests.lab.base import (
     stop,
     wait_for,
 )
-from tests.lab.docker import CGROUPS, HOST_FOLDERS, _busybox_tar
+from tests.lab.docker import CGROUPS
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 TOOLS = REPOSITORY / ".lab/kubernetes"
@@ -304,6 +306,16 @@ class KubernetesLab:
             if (event["source"].get("component"), event["reason"]) == ("evrm", reason)
         ]
 
+    def writes(self):
+        """The API server's own count of accepted writes, by resource/subresource."""
+        counts = Counter()
+        for line in self.kubectl("get", "--raw=/metrics").stdout.splitlines():
+            if line.startswith('apiserver_request_total{code="20'):
+                labels = dict(re.findall(r'(\w+)="([^"]*)"', line))
+                if labels["verb"] in ("POST", "PUT", "PATCH"):
+                    counts[f"{labels['resource']}/{labels['subresource']}"] += int(line.split()[-1])
+        return counts
+
     def signal(self, pod, number):
         """Send a signal to the first process of the pod's container `main`."""
         pids = self.cgroup_file(pod, "cpu.stat").with_name("cgroup.procs").read_text().split()
@@ -425,7 +437,7 @@ def is_running(pod):
 
 def _image_archive():
     """The busybox image as `docker save` would write it. It also serves as the pause image."""
-    layer = _busybox_tar()
+    layer = busybox_tar()
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[
             run(["uname", "-m"]).stdout.strip()
