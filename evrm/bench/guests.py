@@ -28,7 +28,7 @@ while read -r mark line <&3; do
     said=$(eval "$line" 2>&1 3>&-); echo "$mark $?" $said >&3
 done
 """
-# work MIB MIB_A_SECOND PASSES: take memory at that pace, read all of it once a second, free it.
+# work MIB MIB_A_SECOND CENTISECONDS: take memory at that pace, keep reading it, then free it.
 _WORK = r"""#!/bin/sh -e
 now() { read -r up _ </proc/uptime; now=$((${up%.*} * 100 + 1${up#*.} - 100)); }
 until_due() { now; [ $now -ge $1 ] || usleep $((($1 - now) * 10000)); }
@@ -37,10 +37,11 @@ for filled in $(seq 10 10 $1); do
     dd if=/dev/zero of=/tmp/$filled bs=1M count=10 2>/dev/null
     until_due $((began + filled * 100 / $2))
 done
-now; began=$now
-for pass in $(seq $3); do
-    cat /tmp/* >/dev/null
-    until_due $((began + pass * 100))
+now; end=$((now + $3))
+while [ $now -lt $end ]; do
+    for file in /tmp/*; do
+        [ $now -ge $end ] || { dd if=$file of=/dev/null bs=64k 2>/dev/null; now; }
+    done
 done
 rm -f /tmp/*
 """
@@ -203,8 +204,8 @@ class Guests:
     def run(self, tenant: Tenant, job: Job, seed: int) -> Outcome:
         assert job.memory
         size_mib, growth_mib_s = job.memory.size // MIB, max(job.memory.growth // MIB, 1)
-        passes = round(job.memory.hold * self._options.scale)
-        work = f"work {max(size_mib, 10):.0f} {growth_mib_s:.0f} {passes}"
+        hold_cs = round(100 * job.memory.hold * self._options.scale)
+        work = f"work {max(size_mib, 10):.0f} {growth_mib_s:.0f} {hold_cs}"
         status, output = self._shell(tenant.name, work, math.inf)
         return Outcome(output, f"it exited with {status}" if status else None)
 

@@ -115,9 +115,31 @@ def _batik(size: float, _threads: int) -> Work:
 
 
 def _sunflow(size: float, threads: int) -> Work:
-    # Its own test scene, which it checks against a stored image. There are images of these sizes.
-    side = min((32, 64, 96, 128, 256, 384, 512), key=lambda side: abs(side - 96 * size**0.5))
-    return Work(f"-bench {threads} {side} >out.txt", {}, "grep -q 'check passed' out.txt")
+    side = _times(300, size**0.5)
+    balls = "".join(
+        f"object {{ shader {'mirror' if n % 2 else 'matte'} type sphere"
+        f" c {n % 4 * 2.2 - 3.3:.1f} {n // 4 * 2.2:.1f} 1 r 1 }}\n"
+        for n in range(16)
+    )
+    scene = f"""
+        image {{ resolution {side} {side} aa 1 1 }}
+        camera {{ type pinhole eye 0 -9 7 target 0 3 0 up 0 0 1 fov 55 aspect 1 }}
+        gi {{ type ambocc bright {{ "sRGB nonlinear" 1 1 1 }} dark {{ "sRGB nonlinear" 0 0 0 }}
+              samples 16 maxdist 4 }}
+        shader {{ name matte type diffuse diff {{ "sRGB nonlinear" 0.8 0.7 0.6 }} }}
+        shader {{ name mirror type mirror refl {{ "sRGB nonlinear" 0.9 0.9 0.9 }} }}
+        object {{ shader matte type plane p 0 0 0 n 0 0 1 }}
+        {balls}"""
+    # Debian's build opens no scene from its command line, so Sunflow's own compiler runs this.
+    main = f"""
+        public class Render {{ public static void main(String[] arguments) {{
+            org.sunflow.SunflowAPI api = new org.sunflow.SunflowAPI();
+            if (!new org.sunflow.core.parser.SCParser().parse("in.sc", api)) System.exit(1);
+            api.parameter("threads", {threads});
+            api.options("::options");
+            api.render("::options", new org.sunflow.core.display.FileDisplay("out.png"));
+        }} }}"""
+    return Work("in.java Render", {"in.java": main, "in.sc": scene}, "test -s out.png")
 
 
 def _lucene(size: float, _threads: int) -> Work:
@@ -126,7 +148,9 @@ def _lucene(size: float, _threads: int) -> Work:
     files = {
         f"docs/{n}.txt": " ".join(chance.choices(texts, k=40)) for n in range(_times(200, size))
     }
-    return Work("-index index -docs docs", files, "test -s index/segments_1")
+    check = f"test -s index/segments_1 && test $(grep -c ^adding out.txt) = {len(files)}"
+    # With the dot it enters `docs` even where that is a link.
+    return Work("-index index -docs docs/. >out.txt", files, check)
 
 
 _XML = "xercesImpl xml-apis-ext xmlgraphics-commons commons-io commons-logging batik-all"
@@ -143,7 +167,7 @@ PROGRAMS = {
     ),
     "fop": Program("fop", f"fop fontbox2 {_XML}", "org.apache.fop.cli.Main", _fop),
     "batik": Program("libbatik-java", _XML, "org.apache.batik.apps.rasterizer.Main", _batik),
-    "sunflow": Program("sunflow", "sunflow sunflowGUI janino", "org.sunflow.Benchmark", _sunflow),
+    "sunflow": Program("sunflow", "sunflow janino", "org.codehaus.janino.SimpleCompiler", _sunflow),
     "lucene": Program(
         "liblucene8-java",
         "lucene-core-8* lucene-demo-8* lucene-analyzers-common-8*",

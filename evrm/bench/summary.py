@@ -6,6 +6,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from evrm.bench.results import Run
 from evrm.bench.scenario import STATIC, UNLIMITED
 from evrm.units import show
@@ -40,7 +42,8 @@ def summarise(runs: Sequence[Run]) -> Summary:
         first = {STATIC: 0, UNLIMITED: 1}
         order = sorted(policies, key=lambda name: (first.get(name, 2), name[:4] == "ddpg", name))
         rows = [_policy_summary(name, policies, setting.metric) for name in order]
-        scenarios.append(setting.model_dump() | {"policies": rows})
+        rivalry = {"cpu_vs_captain_at_same_p99": at_same_p99(rows, "captain")}
+        scenarios.append(setting.model_dump() | {"policies": rows} | rivalry)
     return {"version": 1, "scenarios": scenarios}
 
 
@@ -66,6 +69,32 @@ def _policy_summary(name: str, policies: dict[str, list[Run]], metric: str) -> S
         "vs_static": ratio_to(STATIC),
         "vs_unlimited": ratio_to(UNLIMITED),
         "figures": {k: spread([r.figures[k] for r in runs if k in r.figures]) for k in keys},
+    }
+
+
+def at_same_p99(rows: Sequence[Summary], rule: str) -> dict[str, float | None]:
+    """Each ddpg row's reserved CPU over the rule's, where several settings of the rule were run.
+
+    The rule's curve joins those of its settings that no other beats in both, and is straight in
+    the log of p99. None where the curve does not reach that p99: nothing is extrapolated.
+    """
+
+    def points(policy: str) -> dict[str, tuple[float, float]]:
+        return {
+            row["policy"]: (math.log(figures["p99_s"]["median"]), figures["cpu_share"]["median"])
+            for row in rows
+            if row["policy"].startswith(policy)
+            and {"p99_s", "cpu_share"} <= (figures := row["figures"]).keys()
+        }
+
+    if len(tried := sorted(points(rule).values())) < 2:
+        return {}
+    best = [point for n, point in enumerate(tried) if all(point[1] < p[1] for p in tried[:n])]
+    return {
+        name: cores / float(np.interp(level, *np.array(best).T))
+        if tried[0][0] <= level <= tried[-1][0]
+        else None
+        for name, (level, cores) in points("ddpg").items()
     }
 
 
@@ -107,6 +136,11 @@ def notes_of(scenario: Summary) -> list[str]:
         notes += [f"{row['policy']} failed: {problem}" for problem in row["problems"]]
         others = set(row["decided_by"]) - {row["policy"].split()[0].partition(":")[0]}
         notes += [f"{row['policy']}: {other} took over at times" for other in sorted(others)]
+    for name, ratio in scenario["cpu_vs_captain_at_same_p99"].items():
+        if ratio is None:
+            notes.append(f"{name}: its p99 is outside the range that captain's settings cover")
+        else:
+            notes.append(f"{name} reserves {ratio:.2f} of captain's CPU at the same p99")
     return notes
 
 

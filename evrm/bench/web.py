@@ -126,14 +126,14 @@ def read_rates(name: str, folder: Path | None, first: int, count: int) -> list[f
     path = (folder or Path()) / name
     try:
         with path.open("rb") as file:
-            lines = decode(file.read(2**24)).split()
+            lines = [line.strip() for line in decode(file.read(2**24)).strip().splitlines()]
     except OSError as error:
         raise EvrmError(
             f"cannot read the trace {path}: {error.strerror}; pass --traces DIR with the traces"
             " folder of github.com/microsoft/autothrottle"
         ) from None
     for line in lines:
-        if not (line.isascii() and line.isdigit() and int(line[:9]) <= _MOST_RATE):
+        if not (line.isascii() and line.isdigit() and float(line) <= _MOST_RATE):
             raise EvrmError(
                 f"{path} has {line[:20]!r}; write one whole number of requests a line, at most"
                 f" {_MOST_RATE}"
