@@ -107,7 +107,8 @@ class Controller:
         self._seat(ready)
         pool = self._pool.sizes(config.pool, members)
         pin(ready, self._cores)
-        state = assemble(ready, pool, config, self.network, now_unix_s)
+        seen = assemble(ready, pool, config, self.network, now_unix_s)
+        state = self._as_if_applied(seen)
         self.history.push(state)
         proposed, takeover = self._propose(state)
 
@@ -138,7 +139,7 @@ class Controller:
             self.policy.name,
             config.dry_run,
             [_row(*each) for each in zip(ready, deciders, takeover, strict=True)],
-            state,
+            seen,
             proposed,
             decided.share,
             decided.ceiling,
@@ -185,6 +186,7 @@ class Controller:
             pressure=np.array([meter.pressure for meter in meters]).T[None],
             growth_bytes_s=np.fmax([[[m.growth_bytes_s for m in meters]]], last.growth_bytes_s),
         )
+        state = self._as_if_applied(state)
         rescued = self._rescue(state, guard.alarms(state, self._settings) & seen)
         if rescued is not state:
             self._state = replace(last, share=rescued.share, ceiling=rescued.ceiling)
@@ -205,6 +207,12 @@ class Controller:
     def _adopt(self, state: HostState, decision: Decision, deciders: Sequence[str]) -> HostState:
         self._changes += applier.record(self._ready, state, decision, deciders, self.config.dry_run)
         return replace(state, share=decision.share, ceiling=decision.ceiling)
+
+    def _as_if_applied(self, state: HostState) -> HostState:
+        """In a dry run the owner's quota goes on throttling, however high a share we advise."""
+        if not self.config.dry_run:
+            return state
+        return replace(state, pressure=state.pressure * ~(state.share > 1.5 * state.usage))
 
     def _seat(self, members: Sequence[Member]) -> None:
         keys = [member.key for member in members]

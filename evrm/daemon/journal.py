@@ -8,7 +8,6 @@ import json
 import sqlite3
 import threading
 import zlib
-from dataclasses import asdict
 from pathlib import Path
 
 from evrm.backend import Entry, Store
@@ -43,7 +42,7 @@ class Journal(Store):
         return [Entry(**json.loads(body)) for body in list(self._rows.values())]
 
     def put(self, entry: Entry) -> None:
-        key, body = (entry.backend, entry.id), json.dumps(asdict(entry))
+        key, body = (entry.backend, entry.id), json.dumps(vars(entry))
         with self._lock:
             if self._rows.get(key) != body:
                 self._write(key, body)

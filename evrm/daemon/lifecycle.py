@@ -217,7 +217,13 @@ class Daemon:
         reply: Future[control.Message] = Future()
         self._requests.put((request, reply))
         os.write(self._wake_write, b"\0")
-        return reply.result(timeout=8)
+        try:
+            return reply.result(timeout=8)
+        except TimeoutError:
+            reply.cancel()
+            raise EvrmError(
+                "the daemon's loop is stuck, so nothing was done; see its log"
+            ) from None
 
     def _serve_requests(self) -> None:
         if self._reload:
@@ -226,6 +232,8 @@ class Daemon:
                 self._reload_config()
         while not self._requests.empty():
             request, reply = self._requests.get()
+            if not reply.set_running_or_notify_cancel():
+                continue
             try:
                 reply.set_result(self._carry_out(request))
             except (EvrmError, KeyError) as error:
