@@ -28,11 +28,18 @@ class Journal(Store):
         self._rows: dict[tuple[str, str], str] = {}
         self._files: list[sqlite3.Connection] = []
         self.damaged: list[Path] = []
-        for path in reversed(self._paths):  # the first file is written first, so it wins
+        present = [path for path in self._paths if path.exists()]
+        self._newer: list[int] = []
+        for path in reversed(present):  # the first file is written first, so it wins
             try:
                 self._load(path)
             except (sqlite3.Error, ValueError):
                 self.damaged.append(path)
+        # In one file alone, a higher version number is just damage.
+        if present and len(self._newer) == len(present):
+            raise EvrmError(
+                f"{present[0]} is from a newer EVRM (format {self._newer[0]}); use that one"
+            )
 
     def get(self, backend: str, id: str) -> Entry | None:
         body = self._rows.get((backend, id))
@@ -72,12 +79,11 @@ class Journal(Store):
             self._close_files()
 
     def _load(self, path: Path) -> None:
-        if not path.exists():
-            return
         with contextlib.closing(_connect(path)) as file:
             version = file.execute("PRAGMA user_version").fetchone()[0]
-            if version > VERSION and file.execute("PRAGMA quick_check").fetchone() == ("ok",):
-                raise EvrmError(f"{path} is from a newer EVRM (format {version}); use that one")
+            if version > VERSION:
+                self._newer.append(version)
+                raise ValueError("unknown format")
             if version == 0:  # a crash came before its first commit
                 return
             intact = True
