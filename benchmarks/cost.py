@@ -1,4 +1,4 @@
-"""What the daemon costs. `python -m benchmarks.cost quiet|changing|decide`, as root but for decide."""
+"""What the daemon costs. `python -m benchmarks.cost quiet|changing|decide`, as root."""
 
 import argparse
 import os
@@ -25,7 +25,8 @@ from tests.lab.docker import DockerLab
 from tests.lab.workloads import OPT_IN
 
 QUIET = "while :; do sleep 5; done"
-CHANGING = "while :; do timeout 0.$((RANDOM % 4 + 1)) sh -c 'while :; do :; done'; sleep $((RANDOM % 30)); done"
+# A second of spinning every minute or so: together they want about as much as two cores have.
+CHANGING = "while :; do sleep $((RANDOM % 100)); timeout 1 sh -c 'while :; do :; done'; done"
 
 
 def cpu_s(*pids: int) -> float:

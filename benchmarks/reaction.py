@@ -1,4 +1,4 @@
-"""How fast and how well instances are protected. `python -m benchmarks.reaction [CASE...]`, as root.
+"""How well instances are protected. `python -m benchmarks.reaction [CASE...]`, as root.
 
 The variants of each case take turns within one run, and each figure is a median over the rounds.
 """
@@ -22,10 +22,9 @@ VARIANTS = {
     "evrm": "",
     "evrm, lending off": "lend_spare = false\n",
     "evrm, lending off, cgroup writes": 'lend_spare = false\n[docker]\ncpu_writes = "cgroup"\n',
-    "evrm, no guard": "[guard]\nenable = false\n",
     "evrm, lending off, no guard": "lend_spare = false\n[guard]\nenable = false\n",
 }
-SETTLE_S = 6
+SETTLE_S = 4
 # One process that sleeps until SIGUSR1, then spins for the time in its argument.
 BURST = """
 import signal, sys, time
@@ -48,7 +47,8 @@ CLIENT = """
 import asyncio, sys, time
 async def fetch(due, out):
     reader, writer = await asyncio.open_connection(sys.argv[1], 80)
-    writer.write(b"GET /page HTTP/1.1\\r\\nHost: x\\r\\nAccept-Encoding: gzip\\r\\nConnection: close\\r\\n\\r\\n")
+    writer.write(b"GET /page HTTP/1.1\\r\\nHost: x\\r\\nAccept-Encoding: gzip\\r\\n")
+    writer.write(b"Connection: close\\r\\n\\r\\n")
     assert (await reader.read()).startswith(b"HTTP/1.1 200")
     out.append(time.monotonic() - due)
     writer.close()
@@ -135,7 +135,8 @@ def standard_burst(lab: DockerLab, directory: Path) -> dict[str, Callable[[], Fi
 
 
 def nginx(lab: DockerLab, directory: Path) -> dict[str, Callable[[], Figures]]:
-    script = f"echo '{NGINX}' >/tmp/n.conf; seq 15000 >/tmp/page; exec /usr/sbin/nginx -e stderr -c /tmp/n.conf"
+    script = f"echo '{NGINX}' >/tmp/n.conf; seq 15000 >/tmp/page;"
+    script += " exec /usr/sbin/nginx -e stderr -c /tmp/n.conf"
     web = lab.run("web", script, labels=of_class("latency"), host_programs=True)
     hogs = [lab.run(f"hog{i}", switchable_hog(1), labels=of_class("best-effort")) for i in range(3)]
     client = ["/usr/bin/python3", "-SI", "-c", CLIENT, lab.address(web)]
@@ -179,17 +180,20 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Namespace() as namespace:
-        with DockerLab(namespace, Path(folder, "docker")) as lab:
-            for case in options.cases or CASES:
-                variants = CASES[case](lab, Path(folder))
-                rounds = [{n: run() for n, run in variants.items()} for _ in range(options.rounds)]
-                for name in variants:
-                    for key in rounds[0][name]:
-                        values = [figures[name][key] for figures in rounds]
-                        each = " ".join(f"{value:.3g}" for value in values)
-                        print(f"{case}, {name}: {key} {statistics.median(values):.3g} ({each})")
-                lab.clear()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Namespace() as namespace,
+        DockerLab(namespace, Path(folder, "docker")) as lab,
+    ):
+        for case in options.cases or CASES:
+            variants = CASES[case](lab, Path(folder))
+            rounds = [{n: run() for n, run in variants.items()} for _ in range(options.rounds)]
+            for name in variants:
+                for key in rounds[0][name]:
+                    values = [figures[name][key] for figures in rounds]
+                    each = " ".join(f"{value:.3g}" for value in values)
+                    print(f"{case}, {name}: {key} {statistics.median(values):.3g} ({each})")
+            lab.clear()
 
 
 if __name__ == "__main__":

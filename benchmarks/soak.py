@@ -30,8 +30,8 @@ REPORTS = 10
 CONTAINERS = 12
 # Each SIGUSR1 brings a second of spinning and 40 MiB, after which it idles again.
 BURSTY = (
-    "trap 'timeout 1 sh -c \"head -c 40m /dev/zero | tail; while :; do :; done\" >/dev/null &' USR1;"
-    " sleep 86400 & while :; do wait; done"
+    "trap 'timeout 1 sh -c \"head -c 40m /dev/zero | tail; while :; do :; done\" >/dev/null &'"
+    " USR1; sleep 86400 & while :; do wait; done"
 )
 
 
