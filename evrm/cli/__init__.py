@@ -9,12 +9,27 @@ from typing import Annotated
 import typer
 
 from evrm import __version__
-from evrm.cli import bench, config, control, doctor, explain, report, run, status, top, traces
+from evrm.cli import (
+    bench,
+    config,
+    control,
+    demo,
+    doctor,
+    evaluate,
+    explain,
+    report,
+    run,
+    status,
+    top,
+    traces,
+    train,
+)
 from evrm.errors import EvrmError
 from evrm.units import printable
 
 # In the order of the help.
 COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [
+    ("demo", demo.demo),
     ("doctor", doctor.doctor),
     ("run", run.run),
     ("status", status.status),
@@ -27,6 +42,8 @@ COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [
     ("restart", control.restart),
     ("restore", run.restore),
     ("traces", traces.traces),
+    ("train", train.train),
+    ("eval", evaluate.evaluate),
     ("bench", bench.app),
     ("config", config.app),
 ]

@@ -114,6 +114,9 @@ def cgroups(root: Path = Path("/sys/fs/cgroup"), proc: Path = Path("/proc")) -> 
     if missing := [name for name in ("cpu", "memory") if name not in found]:
         cure = f"boot with cgroup_enable={missing[-1]}, or in a container mount the host's {root}"
         yield Check("cgroups", "warn", f"no {' or '.join(missing)} controller is in view; {cure}")
+    elif os.geteuid() == 0 and not os.access(root / "memory" if version == "v1" else root, os.W_OK):
+        cure = "mount it writable for reservations and pinning"
+        yield Check("cgroups", "warn", f"{version}, but {root} is read-only; {cure}")
     elif version == "v1":
         cure = "boot with systemd.unified_cgroup_hierarchy=1 for v2"
         yield Check("cgroups", "note", f"v1 with {', '.join(found)}: no memory reclaim; {cure}")

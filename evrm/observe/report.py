@@ -155,8 +155,12 @@ def _outcome(summary: Summary, mode: str) -> Iterator[str]:
 
 
 def _host(summary: Summary) -> Iterator[str]:
+    # One that ran for a part of a bucket counts for that part.
+    ticks = np.array([instance.curves["ticks"] for instance in summary.instances])
+    presence = ticks / np.maximum(ticks.max(0), 1)
+
     def added(key: str) -> Array:
-        stacked = np.array([instance.curves[key] for instance in summary.instances])
+        stacked = presence * [instance.curves[key] for instance in summary.instances]
         return np.where(np.isnan(stacked).all(0), np.nan, np.nansum(stacked, 0))
 
     curves = {key: added(key) for key in ("usage", "share", "owner_limit")}

@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Literal
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from evrm.observe.moments import show_moment
-from evrm.resources import CLASSES, RESOURCES
+from evrm.resources import CLASSES, NET_IN, RESOURCES
 from evrm.units import printable, show
 
 Json = dict[str, Any]
@@ -29,6 +30,7 @@ SORTS: dict[str, Callable[[Json], Any]] = {
 _HELP = {"↑↓": "select", "s": "sort", "r": "reverse", "/": "filter", "q": "quit"}
 _COLOURS = dict(zip(RESOURCES, ("cyan", "magenta", "green", "green"), strict=True))
 _BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
+_LIMITS = ("ceiling", "share")
 _MOST_CHANGES = 40
 
 
@@ -38,7 +40,6 @@ class _Column:
     title: str
     width: int
     cell: Callable[[Json], Text]
-    from_width: int = 0  # of the screen
     align: Literal["left", "right"] = "right"
 
 
@@ -66,7 +67,8 @@ class Screen:
                 now, then = instance[name], before.get(_key(instance), instance)[name]
                 usage = math.nan if now["usage"] is None else now["usage"]
                 self.remember(_key(instance), name, [usage])
-                moved = next((k for k in ("ceiling", "share") if now[k] != then[k]), None)
+                visible = (k for k in _LIMITS if _cap(name, now[k]) != _cap(name, then[k]))
+                moved = next(visible, None)
                 if moved and now["managed"]:
                     text = f"{moved} {_cap(name, then[moved])} → {_cap(name, now[moved])}"
                     self._changes.appendleft((status["time"], instance, name, text))
@@ -168,16 +170,12 @@ class Screen:
     def _table(
         self, instances: Sequence[Json], width: int, whole_names: bool = False
     ) -> tuple[list[Text], list[Text]]:
-        columns = [column for column in self._columns(width) if width >= column.from_width]
-        room = width - 1 - sum(column.width + 1 for column in columns)
-        names = (cell_len(printable(i["name"])) for i in self.status["instances"])
-        longest = max(8, *names, 0)
-        name_width = longest if whole_names else max(min(longest + 1, room), 8)
-        if not whole_names and room - name_width < 36:
-            name_width = max(room - 1, name_width)
-        if not whole_names and (spare := room - name_width) >= 36:
-            columns.append(_Column("", " reason", spare - 1, _reason, align="left"))
-        columns.insert(0, _Column("", "instance", name_width, _name, align="left"))
+        longest = max([8, *(cell_len(printable(i["name"])) for i in self.status["instances"])])
+        name_width = longest if whole_names else min(longest, max(width // 4, 8))
+        columns = [
+            _Column("", "instance", name_width, _name, "left"),
+            *self._columns(width - 2 - min(name_width, width // 4)),
+        ]
         groups, titles = Text(), Text(style="dim")
         for group in dict.fromkeys(column.group for column in columns if column.group):
             start = next(i for i, column in enumerate(columns) if column.group == group)
@@ -194,24 +192,36 @@ class Screen:
         ]
         return [groups, titles], rows
 
-    def _columns(self, width: int) -> list[_Column]:
-        def amount(name: str, key: str, group: str, title: str, size: int, at: int = 0) -> _Column:
-            return _Column(group, title, size, lambda i: _amount(i, name, key), at)
+    def _columns(self, room: int) -> list[_Column]:
+        """The amounts always, and the rest as far as they fit, in order of worth."""
 
-        def history(name: str, size: int, at: int = 0) -> _Column:
-            return _Column(name, "history", size + 1, lambda i: self._spark(i, name, size), at)
+        def amounts(name: str, size: int) -> list[_Column]:
+            titles = {"usage": "use", "share": "share", "ceiling": "ceil"}
+            return [_Column(name, t, size, partial(_amount, name, k)) for k, t in titles.items()]
 
-        figures = (("usage", "use"), ("share", "share"), ("ceiling", "ceil"))
-        return [
-            _Column("", "class", 11, lambda i: Text(i["class"], "dim"), 96, "left"),
-            *(amount("cpu", key, "cpu", title, 5) for key, title in figures),
-            _Column("cpu", "thr", 4, _throttled),
-            history("cpu", 10 if width < 96 else 14 if width < 146 else 24, 72),
-            *(amount("memory", key, "memory", title, 7 + (width >= 96)) for key, title in figures),
-            history("memory", 10, 132),
-            amount("net_in", "usage", "net", "in", 9, 118),
-            amount("net_out", "usage", "net", "out", 9, 118),
+        def history(name: str, size: int) -> list[_Column]:
+            return [_Column(name, "history", size + 1, lambda i: self._spark(i, name, size))]
+
+        def if_it_fits(columns: list[_Column]) -> list[_Column]:
+            nonlocal room
+            room -= sum(column.width + 1 for column in columns)
+            return columns if room >= 0 else []
+
+        cpu = [*amounts("cpu", 5), _Column("cpu", "press", 5, _cpu_pressure)]
+        memory = amounts("memory", 8)
+        if_it_fits(cpu + memory)
+        spare, cpu_history = room, if_it_fits(history("cpu", 7))
+        optional = [
+            [_Column("", "class", 11, lambda i: Text(i["class"], "dim"), "left")],
+            [_Column("net", r[4:], 9, partial(_amount, r, "usage")) for r in RESOURCES[NET_IN:]],
+            history("memory", 12),
+            [_Column("", " reason", max(room - 70, 40), _reason, "left")],
         ]
+        room -= 8  # the history is worth this much more before anything else
+        service_class, net, memory_history, reason = chosen = list(map(if_it_fits, optional))
+        spare -= sum(column.width + 1 for columns in chosen for column in columns)
+        cpu += cpu_history and history("cpu", min(spare - 2, HISTORY_TICKS))
+        return [*service_class, *cpu, *memory, *memory_history, *net, *reason]
 
     def _spark(self, instance: Json, name: str, width: int) -> Text:
         """The height is the recent peak, or a twentieth of the pool, so that idle looks idle."""
@@ -227,13 +237,11 @@ class Screen:
             figures = instance[name]
             amounts = show(name, figures["usage"])
             amounts += f" of {show(name, figures['share'])}" if figures["managed"] else ""
-            size = 20 * (width >= 114)
-            yield Text.assemble(
-                (f" {name:<8}", _COLOURS[name]),
-                f"{amounts:<21}",
-                *((self._spark(instance, name, size), " ") if size else ()),
-                (printable(figures["reason"]), "" if figures["managed"] else "dim"),
-            )
+            lead: list[str | Text] = [f"{amounts:<21}", self._spark(instance, name, 20), " "]
+            if width < 114:  # the reason matters most, and the table has the amounts
+                lead = [] if figures["managed"] else [f"{amounts}; "]
+            reason = (printable(figures["reason"]), "" if figures["managed"] else "dim")
+            yield Text.assemble((f" {name:<8}", _COLOURS[name]), *lead, reason)
         for text in filter(None, (instance["fault"], *instance["notes"])):
             yield Text(printable(f" ! {text}"), "yellow")
 
@@ -279,7 +287,7 @@ def _reason(instance: Json) -> Text:
     return Text(" " + printable(instance["fault"] or instance["cpu"]["reason"]), "dim")
 
 
-def _amount(instance: Json, name: str, key: str) -> Text:
+def _amount(name: str, key: str, instance: Json) -> Text:
     figures = instance[name]
     if key != "usage":
         text = _cap(name, figures[key]) if figures[key] or key == "ceiling" else "-"
@@ -288,7 +296,7 @@ def _amount(instance: Json, name: str, key: str) -> Text:
     return Text(show(name, figures["usage"]), "red" if tight else _COLOURS[name])
 
 
-def _throttled(instance: Json) -> Text:
+def _cpu_pressure(instance: Json) -> Text:
     part = instance["cpu"]["pressure"] or 0
     style = "red" if part >= 0.2 else "yellow"
     return Text(f"{part:.0%}", style) if part >= 0.005 else Text("·", "dim")

@@ -1,7 +1,8 @@
-"""A recording boiled down to totals and curves, in memory that does not grow with its length."""
+"""A recording boiled down to totals and curves, one piece at a time."""
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -57,7 +58,7 @@ class InstanceSummary:
 
     @cached_property
     def curves(self) -> dict[str, Array]:
-        """[buckets, resources] of each mean, and of the peak use; NaN where there is none."""
+        """[buckets, resources] of each mean, the peak use and the count of ticks; NaN for none."""
         sums, counts = np.zeros((2, _BUCKETS + 1, len(CURVES), len(RESOURCES)))
         peaks = np.full((_BUCKETS + 1, len(RESOURCES)), np.nan)
         for buckets, piece_sums, piece_counts, piece_peaks in self.pieces:
@@ -66,7 +67,8 @@ class InstanceSummary:
             np.add.at(counts, at, piece_counts)
             np.fmax.at(peaks, at, piece_peaks)
         means = sums / np.where(counts > 0, counts, np.nan)
-        return {key: means[:, index] for index, key in enumerate(CURVES)} | {"peak": peaks}
+        extras = {"peak": peaks, "ticks": counts[:, CURVES.index("pool")]}
+        return {key: means[:, index] for index, key in enumerate(CURVES)} | extras
 
 
 @dataclass
@@ -100,11 +102,17 @@ def ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else math.nan
 
 
-def summarise(recording: Recording, since_s: float, until_s: float, match: str = "*") -> Summary:
+def summarise(
+    recording: Recording,
+    since_s: float,
+    until_s: float,
+    match: str = "*",
+    progress: Callable[[list[str]], Iterable[str]] = iter,
+) -> Summary:
     stamps = recording.covering(since_s, until_s)
     span = _span(recording, stamps, since_s, until_s)
     summary, found = Summary(*span), dict[tuple[str, str], InstanceSummary]()
-    for stamp in stamps:
+    for stamp in progress(stamps):
         for rows in recording.rows(stamp, since_s, until_s):
             if fnmatchcase(rows.name, match):
                 key = (rows.name, rows.backend)

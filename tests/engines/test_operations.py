@@ -1,19 +1,23 @@
 """An operator's path on real containers: check, watch, read the advice, switch on, keep control."""
 
+import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 
 import pytest
 
 from evrm.monitor.netdev import host_veths
+from evrm.observe.recorder import Recorder
 from tests.engines.harness import start, traffic_control, until
-from tests.lab.base import require_programs, run
+from tests.lab.base import Holder, require_programs, run
 from tests.lab.daemon import EVRM
 from tests.lab.terminal import Terminal
 from tests.lab.workloads import OPT_IN, go, switchable_hog
+from tests.observe.snapshots import NOON, snapshot
 
 pytestmark = pytest.mark.engine
 
@@ -211,3 +215,19 @@ def test_a_restart_keeps_limits_and_history_and_tells_systemd(docker_lab, tmp_pa
     assert heard.count("WATCHDOG=1") > 5
     assert (lab.limits(hog), traffic_control(lab)) == (owners, network)
     assert len(list(daemon.state_dir.glob("recording/*.csv"))) == 1
+
+
+def test_recording_stops_before_the_disk_is_full_and_starts_again(tmp_path):
+    with contextlib.closing(Holder("mnt")) as mounts:
+        run(
+            ["nsenter", f"--mount={mounts.path}", "mount", "-ttmpfs", "-osize=1m", "none", tmp_path]
+        )
+        disk = mounts.path.parents[1] / "root" / tmp_path.relative_to("/")
+        (disk / "ballast").write_bytes(bytes(800_000))
+        with contextlib.closing(Recorder(disk / "recording", 2**30)) as recorder:
+            for tick in range(2000):
+                recorder.on_tick(snapshot(NOON + tick))
+            assert "nearly full" in recorder.fault
+            assert shutil.disk_usage(disk).free > 30_000
+            (disk / "ballast").unlink()
+            until(lambda: recorder.on_tick(snapshot(NOON + 3000)) or not recorder.fault, "a retry")

@@ -52,7 +52,7 @@ def test_history_and_changes_build_up():
         status["instances"][0]["cpu"] |= {"ceiling": 1.0 + (tick == 2), "reason": "because"}
         screen.update(status)
         screen.update(status)
-    assert " 1.20  0.75  2.00  40% " in text(screen) and " ▁▄▇ " in text(screen)
+    assert " 1.20  0.75  2.00   40% " in text(screen) and " ▁▄▇ " in text(screen)
     assert text(screen).count("ceiling 1.00 → 2.00") == 1
 
 
