@@ -61,7 +61,7 @@ def times(text):
         (HTTP_LOAD.rstrip(), [8.25]),
         (HTTP_LOAD + HTTP_LOAD.replace("code 200", "code 404"), [8.25, None]),
         (HTTP_LOAD.replace("  code 200 -- 1000\n", ""), [None]),
-        (HTTP_LOAD.replace("-- 1000", "-- 990"), [8.25]),
+        (HTTP_LOAD.replace("-- 1000", "-- 990").rstrip(), [8.25]),
         (HTTP_LOAD.replace("-- 1000", "-- 400"), [None]),
         (HTTP_LOAD.replace("8.25", "8,25"), [None]),
         ("http_load: ran out of connection slots\n" + HTTP_LOAD + HTTP_LOAD, [None, 8.25]),

@@ -170,9 +170,8 @@ def _http_load_report(totals: re.Match[str], before: str, report: str) -> Logged
         # `fetches` counts failures too, and a dropped connection has no code at all.
         good = sum(count for code, count in codes.items() if 200 <= int(code) < 400)
         failed = max(fetches - good, timeouts)
-        last_line = report.rpartition("\n")[2]
-        if sum(codes.values()) < fetches and (not codes or "code" in last_line):
-            problem = _CUT if good else f"{_CUT}, or no fetch was answered"
+        if fetches and not codes:
+            problem = f"no fetch was answered, or {_CUT}"
     elif "first_response_seconds" not in details or "HTTP" in report or 2 * timeouts > fetches:
         problem = _CUT  # versions before 2003 print no codes, and end with the response times
     if "ran out of connection slots" in before:

@@ -25,7 +25,8 @@ def config_text(scenario: Scenario, contender: Contender, prefix: str) -> str:
     # The first table shuts out every other instance, even one labelled evrm.enable=true.
     tables: list[dict[str, Any]] = [{"match": "*", "enable": False}]
     for tenant in scenario.tenants:
-        table = {"match": f"{prefix}-{tenant.name}", "enable": True, "class": tenant.service_class}
+        table = {"match": f"{prefix}-{tenant.name}", "enable": True}
+        table["class"] = contender.service_class or tenant.service_class
         tables.append(table | ({"cpu.enable": False} if scenario.guests else {}))
     return "\n[[instances]]\n".join(
         "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())

@@ -67,7 +67,7 @@ def median_run(runs: Sequence[Run]) -> Run:
     return sorted(runs, key=lambda run: run.figures[run.setting.metric])[len(runs) // 2]
 
 
-def allocation_chart(run: Run, resource: str, title: str) -> str:
+def allocation_chart(run: Run, resource: str, title: str, until_s: float | None = None) -> str:
     series = []
     for index, (tenant, tracks) in enumerate(run.tracks.items()):
         colour, track = plot.COLOURS[index % len(plot.COLOURS)], tracks[resource]
@@ -77,4 +77,4 @@ def allocation_chart(run: Run, resource: str, title: str) -> str:
             plot.Series(tenant, run.time_s, np.array(track.ceiling, float), "dashed", colour),
         ]
     amounts = plot.Axis(show=partial(show, resource), unit=_UNITS[resource])
-    return plot.line_chart(title, series, plot.Axis("seconds", low=0), amounts)
+    return plot.line_chart(title, series, plot.Axis("seconds", low=0, high=until_s), amounts)

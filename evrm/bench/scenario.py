@@ -12,7 +12,7 @@ from evrm.config.base import Seconds, Section
 from evrm.config.load import describe, read_toml
 from evrm.config.schema import Config, SomeBytes, SomeCores, SomeRate
 from evrm.errors import EvrmError
-from evrm.resources import GIB, MIB, ServiceClass
+from evrm.resources import CLASSES, GIB, MIB, ServiceClass
 from evrm.units import parse_bytes
 
 STATIC, UNLIMITED = "static", "unlimited"  # these two run without EVRM
@@ -152,6 +152,7 @@ class Contender:
     label: str
     policy: str
     settings: dict[str, Any]  # by dotted key
+    service_class: str | None = None  # for all tenants, in place of their own
 
     @property
     def managed(self) -> bool:
@@ -165,12 +166,15 @@ def parse_contender(text: str, scenario: Scenario, model: Path | None = None) ->
             raise EvrmError(f"{policy} runs without EVRM; remove {words[0]}")
         return Contender(policy, policy, {})
     make_policy(policy, model)
-    settings, nested = {}, dict[str, Any]()
+    settings, nested, service_class = {}, dict[str, Any](), None
     for word in (*scenario.settings, *words):
         key, equals, value = word.partition("=")
+        if key == "class" and value in CLASSES:
+            service_class = value
+            continue
         if not (equals and key.startswith(_SETTINGS) and key.count(".") <= 1):
             raise EvrmError(
-                f"{word!r} is not a setting for a benchmark; write KEY=VALUE with objective,"
+                f"{word!r} is not a setting for a benchmark; write KEY=VALUE with class, objective,"
                 " interval, refinement.*, guard.* or docker.cpu_writes"
             )
         section, _, name = key.rpartition(".")
@@ -182,7 +186,7 @@ def parse_contender(text: str, scenario: Scenario, model: Path | None = None) ->
         Config.model_validate(nested)
     except ValidationError as error:
         raise EvrmError(f"policy {policy}: {describe(error, Config)}") from None
-    return Contender(" ".join([policy, *words]), policy, settings)
+    return Contender(" ".join([policy, *words]), policy, settings, service_class)
 
 
 def _value(text: str) -> bool | float | str:

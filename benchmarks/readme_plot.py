@@ -1,0 +1,47 @@
+"""Draw the README's plot from a results folder that holds the taking-turns scenario.
+
+python -m benchmarks.readme_plot bench-results > docs/images/bench.svg
+"""
+
+import re
+import sys
+from pathlib import Path
+
+from evrm.bench.report import allocation_chart, median_run
+from evrm.bench.results import load_runs
+from evrm.bench.summary import by_scenario
+from evrm.observe.plot import COLOURS, escape
+
+PANELS = {"static": "Static equal split", "ddpg": "EVRM"}
+WIDTH, CHART_HEIGHT, TITLE_HEIGHT = 540, 200, 22
+STYLE = "text{font:11px sans-serif;fill:#5d6673}line{stroke:#dfe3e8}.t{font-size:13px;fill:#1c2128}"
+
+
+def main(folder):
+    policies = by_scenario(load_runs(folder))["taking-turns"]
+    runs = [median_run([run for run in policies[name] if not run.problem]) for name in PANELS]
+    until_s = max(run.time_s[-1] for run in runs)
+    marks, top = [], 0
+    for title, run in zip(PANELS.values(), runs, strict=True):
+        chart = re.search(r"<svg .*?>(.*)</svg>", allocation_chart(run, "cpu", title, until_s))[1]
+        top += TITLE_HEIGHT
+        heading = f"{title}: done in {run.figures['seconds']:.1f} s"
+        marks.append(f'<text class="t" x="62" y="{top - 2}">{heading}</text>')
+        marks.append(f'<g transform="translate(0 {top})">{chart}</g>')
+        top += CHART_HEIGHT
+    for index, tenant in enumerate(runs[0].tracks):
+        left = 62 + 130 * index
+        marks.append(
+            f'<rect x="{left}" y="{top + 5}" width="10" height="10" fill="{COLOURS[index]}"/>'
+        )
+        marks.append(f'<text x="{left + 14}" y="{top + 14}">{escape(tenant)}</text>')
+    key = "Cores. Areas are use, lines are shares, and dashes are ceilings."
+    marks.append(f'<text x="62" y="{top + 32}">{key}</text>')
+    print(
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top + 42}" width="720">'
+        f'<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>{"".join(marks)}</svg>'
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,74 @@
+"""`evrm bench` on a real engine, beside a container that is not its own."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.engines.harness import traffic_control
+from tests.lab.base import require_programs, wait_for
+from tests.lab.daemon import EVRM
+from tests.lab.workloads import OPT_IN
+
+pytestmark = pytest.mark.engine
+
+
+def start(lab, *arguments):
+    require_programs("nginx", "ab")
+    return lab.namespace.popen(
+        [*EVRM, "bench", *arguments, "--format", "json"],
+        env=os.environ | lab.env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    output, progress = process.communicate(timeout=240)
+    assert process.returncode == 0, progress
+    return {row["policy"]: row for row in json.loads(output)["scenarios"][0]["policies"]}
+
+
+def inventory(lab):
+    api = lab.client.api
+    listings = api.containers(all=True), api.networks(), api.images()
+    return [sorted(each["Id"] for each in listing) for listing in listings], traffic_control(lab)
+
+
+def test_the_short_scenario_survives_an_interruption(docker_lab, tmp_path):
+    lab = docker_lab
+    bystander = lab.run("bystander", labels=OPT_IN, nano_cpus=300_000_000, mem_limit="64m")
+    before, limits = inventory(lab), lab.limits(bystander)
+    arguments = ("short", "--repeat", "1", "--out", tmp_path)
+
+    process = start(lab, *arguments)
+
+    def shaping():
+        assert process.poll() is None, process.communicate()
+        log = next(tmp_path.glob("logs/*ddpg*/evrm.log"), None)
+        return log and "net_out" in log.read_text()
+
+    wait_for(shaping, 120, "the daemon to share out bandwidth")
+    assert lab.limits(bystander) == limits
+    process.send_signal(signal.SIGINT)
+    assert "interrupted" in process.communicate(timeout=120)[1]
+    assert process.returncode == 130
+    assert inventory(lab) == before
+    (finished,) = tmp_path.glob("runs/*")
+    stored = finished.read_bytes()
+
+    rows = finish(start(lab, *arguments))
+    assert finished.read_bytes() == stored
+    assert inventory(lab) == before
+    assert "bystander" not in next(tmp_path.glob("logs/*/evrm.log")).read_text()
+    assert rows["ddpg"]["decided_by"] == ["ddpg"]
+    for row in rows.values():
+        assert (row["good_runs"], row["failed_requests"], row["oom_kills"]) == (1, 0, 0)
+    assert rows["static"]["figures"]["cpu_ceiling"]["median"] == pytest.approx(0.5)
+    assert rows["ddpg"]["figures"]["cpu_ceiling"]["median"] > 0.5
+    # 200 files of 64 KiB cannot cross the whole link of 100 Mbit/s in less.
+    assert json.loads(stored)["jobs"][0]["seconds"] > 1.05
+    assert (tmp_path / "report.html").read_text().count("<figure>") == 6
