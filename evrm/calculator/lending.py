@@ -32,27 +32,23 @@ def compressible_ceilings(
 
 def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
     """The share plus all that no instance of the same or a higher class has a claim on."""
-    claimed = np.zeros_like(share)
-    untouchable = np.minimum(share, np.maximum(base, state.minimum))
-    for rank in np.flatnonzero(np.bincount(state.rank.ravel())):
-        claims = total(np.where(state.rank <= rank, share, untouchable))
-        claimed += claims * (state.rank == rank)
-    target = np.minimum(share + np.maximum(state.pool - claimed, 0), maximum)
-
-    # Head-room that goes unused is no claim either, or a higher class's margin would starve the
-    # rest. Its owner's weight and ceiling still let it take that back at once.
     now = np.minimum(state.ceiling, maximum)
     borrowing = state.usage > share
-    hungry = (
-        state.managed & ~KERNEL_LENDS & COMPRESSIBLE & (borrowing | (state.usage >= _BOUND * now))
-    )
+    held_back = borrowing | (state.usage >= _BOUND * now)
+    hungry = state.managed & ~KERNEL_LENDS & COMPRESSIBLE & held_back
+
+    # Head-room that goes unused is no claim, or a higher class's margin would starve the rest.
+    # Its owner's weight and ceiling still let it take that back at once.
+    untouchable = np.minimum(share, np.maximum(base, state.minimum))
+    used = np.fmin(np.maximum(state.usage * _CLAIM_MARGIN, untouchable), share)
+    claim = np.where(hungry, share, used)
+    target = _with_spare(claim, untouchable, state)
     if hungry.any():
-        used = np.fmin(np.maximum(state.usage * _CLAIM_MARGIN, untouchable), share)
-        claim = np.where(hungry, share, used)
-        fed = fit(
-            [claim, np.where(hungry, np.maximum(maximum, claim), claim)], state.pool, state.rank
-        )
-        target = np.maximum(target, np.minimum(fed, maximum))
+        # Those who would really use that head-room have to divide it.
+        appetite = np.where(hungry, np.maximum(maximum, claim), claim)
+        fed = fit([claim, appetite], state.pool, state.rank)
+        target = np.where(hungry, np.maximum(_with_spare(share, untouchable, state), fed), target)
+    target = np.minimum(np.maximum(target, share), maximum)
 
     # A loan that goes unused is not called in: that would rewrite every idle instance whenever
     # one neighbour gets busy, and throttle it when it wakes.
@@ -60,3 +56,11 @@ def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
     too_high = borrowing & (now > target * _FINE_STEP)
     too_low = (now < share) | (now * np.where(wanting, _FINE_STEP, _COARSE_STEP) < target)
     return np.where(KERNEL_LENDS, maximum, np.where(too_high | too_low, target, now))
+
+
+def _with_spare(claim: Array, untouchable: Array, state: HostState) -> Array:
+    """Each claim, plus what the claims of its own and higher classes leave of the pool."""
+    claimed = np.zeros_like(claim)
+    for rank in np.flatnonzero(np.bincount(state.rank.ravel())):
+        claimed += total(np.where(state.rank <= rank, claim, untouchable)) * (state.rank == rank)
+    return claim + np.maximum(state.pool - claimed, 0)

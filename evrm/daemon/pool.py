@@ -13,8 +13,10 @@ from evrm.resources import CPU, MEMORY
 # Unmanaged work fills whatever CPU we give up, so following it all the way would end at nothing.
 _LEAST_CPU_PART = 0.5
 _LEAST_MEMORY_PART = 0.1
-_SMOOTHING = 0.2
-_DEAD_BAND = {CPU: 0.05, MEMORY: 0.01}
+# A smaller CPU pool rewrites every lent ceiling, so it follows only lasting, sizeable changes.
+_SMOOTHING = 0.05
+_CPU_STEP_PART = 0.1
+_MEMORY_DEAD_BAND = 0.01
 
 
 class Pool:
@@ -23,7 +25,8 @@ class Pool:
         self._cpu_count = host.cpu_count()
         self._busy = (time.monotonic(), host.busy_cpu_s())
         self._unmanaged_cores = 0.0
-        self._default = {CPU: 0.0, MEMORY: 0.0}
+        self._cpu_steps = 0
+        self._memory_bytes = 0.0
 
     def sizes(self, config: PoolConfig, members: Sequence[Member]) -> list[float]:
         """Per resource; 0 for bandwidth that is only observed."""
@@ -44,20 +47,22 @@ class Pool:
             busy_cores = (self._busy[1] - busy_before_s) / elapsed_s
             others = busy_cores - sum(u[CPU] for u in usages if u[CPU] > 0)
             self._unmanaged_cores += _SMOOTHING * (max(others, 0) - self._unmanaged_cores)
-        cores = self._cpu_count - config.cpu_reserve - self._unmanaged_cores
+        step_cores = _CPU_STEP_PART * self._cpu_count
+        if abs(self._unmanaged_cores / step_cores - self._cpu_steps) > 0.8:
+            self._cpu_steps = round(self._unmanaged_cores / step_cores)
+        cores = self._cpu_count - config.cpu_reserve - self._cpu_steps * step_cores
 
         total_bytes, available_bytes = host.memory_bytes()
         managed_bytes = sum(_occupied_bytes(member) for member in members)
         others_bytes = max(total_bytes - available_bytes - managed_bytes, 0)
         memory_bytes = total_bytes - config.memory_reserve - others_bytes
 
-        for resource, size in (
-            (CPU, max(cores, _LEAST_CPU_PART * self._cpu_count)),
-            (MEMORY, max(memory_bytes, _LEAST_MEMORY_PART * total_bytes)),
-        ):
-            if abs(size - self._default[resource]) > _DEAD_BAND[resource] * size:
-                self._default[resource] = size
-        return dict(self._default)
+        if abs(memory_bytes - self._memory_bytes) > _MEMORY_DEAD_BAND * total_bytes:
+            self._memory_bytes = memory_bytes
+        return {
+            CPU: max(cores, _LEAST_CPU_PART * self._cpu_count),
+            MEMORY: max(self._memory_bytes, _LEAST_MEMORY_PART * total_bytes),
+        }
 
 
 def _occupied_bytes(member: Member) -> float:
