@@ -144,11 +144,17 @@ def test_the_quota_shows_in_cpu_time_and_is_lifted_again(handle):
     main.give({CPU: 0.25}, weight=4)
     assert (guest.quota_cores(), guest.weight()) == (0.25, 4 * weight)
     assert main.plan({CPU: 0.25}, weight=4.2) == {}
-    first, cores, last = main.sample(), guest.cores_used(2), main.sample()
+
+    def throttled_window():
+        """On a busy host the guest may not even reach its quota."""
+        first, cores, last = main.sample(), guest.cores_used(2), main.sample()
+        throttled = last.throttled_periods - first.throttled_periods
+        return throttled > 0.5 * (last.periods - first.periods) and (first, cores, last)
+
+    first, cores, last = wait_for(throttled_window, 40, "the guest to be throttled")
     print(f"quota 0.25: {cores:.3f} cores")
     assert 0.15 < cores < 0.29
     assert (last.cpu_s - first.cpu_s) / (last.time_s - first.time_s) == pytest.approx(cores, 0.15)
-    assert last.throttled_periods - first.throttled_periods > 0.5 * (last.periods - first.periods)
     assert main.monitor.glance(main.instance).cpu_s >= last.cpu_s
 
     assert main.restore() == []

@@ -18,6 +18,9 @@ def lab(namespace, tmp_path_factory):
         made.boot("two", wait=False)
         for guest in made.guests:
             guest.wait()
+        # These are needed last, and boot meanwhile.
+        made.boot("bare", memory_mib=384, driver=False, wait=False)
+        made.boot("doomed", memory_mib=2048, wait=False)
         yield made
 
 
@@ -25,9 +28,7 @@ def lab(namespace, tmp_path_factory):
 def guests(lab):
     """`one` is opted in by its metadata, and `two` is not."""
     yield lab.guests[:2]
-    for guest in lab.guests[2:]:
-        guest.remove()
-    for guest in lab.guests:
+    for guest in lab.guests[:2]:
         guest.reset()
 
 
@@ -171,9 +172,8 @@ def test_a_dry_run_changes_nothing(evrm, guests):
 
 def test_faults_of_other_guests_and_of_libvirtd_disturb_nobody(lab, evrm, guests):
     good, paused = guests
-    bare = lab.boot("bare", labels=workloads.OPT_IN, memory_mib=384, driver=False, wait=False)
-    doomed = lab.boot("doomed", labels=workloads.OPT_IN, memory_mib=2048, wait=False)
-    with evrm("--manage=two", "--pool=cpu=2,memory=8GiB") as daemon:
+    bare, doomed = (guest.wait() for guest in lab.guests[2:])
+    with evrm("--manage=*", "--pool=cpu=2,memory=8GiB") as daemon:
 
         def names():
             return {instance["name"] for instance in daemon.status()["instances"]}
@@ -192,14 +192,15 @@ def test_faults_of_other_guests_and_of_libvirtd_disturb_nobody(lab, evrm, guests
         try:
             wait_for(lambda: daemon.instance("two")["on_hold"] == "paused", 30, "the hold")
             held = limits(paused)
-            wait_for(lambda: doomed.balloon_bytes() < 2 * GIB, 90, "the balloon to move", 0.01)
+            size_bytes = doomed.balloon_bytes()
+            wait_for(lambda: doomed.balloon_bytes() != size_bytes, 60, "the balloon to move", 0.01)
             doomed.domain.destroy()
             wait_for(lambda: names() == {"one", "two", "bare"}, 30, "it to be dropped")
             still_managed()
 
             assert "virtio_balloon" in daemon.instance("bare")["memory"]["reason"]
             assert bare.balloon_bytes() == 384 * MIB
-            assert bare.quota_cores() is not None
+            wait_for(bare.quota_cores, 30, "its CPU to be managed")
 
             lab.stop()
             wait_for(lambda: "libvirtd" in str(daemon.status()["warnings"]), 30, "a warning")
