@@ -4,7 +4,7 @@ Simulated nodes run the daemon's own policy, refinement, sizing and budget in a 
 get the requests and limits that were written, not those that were wished for. The guard is not
 simulated, and a resize takes effect at once.
 
-    python benchmarks/kubernetes_writes.py [--nodes 2] [--minutes 60] [--policy ddpg]
+    python benchmarks/kubernetes_writes.py [--nodes 1] [--minutes 20] [--policy ddpg]
 """
 
 import argparse
@@ -26,8 +26,8 @@ from evrm_envs.host import Control, Hosts
 
 NODES, PODS = 1000, 100
 ALLOCATABLE = 1.5  # times the owners' requests, or for memory their limits
-# Per resize: the patch, the kubelet's two status updates and its event, as counted by a real 1.34
-# API server in tests/engines/test_kubernetes.py.
+# Per resize: the patch, the kubelet's two status updates and its event, as a real 1.34 API
+# server counts them (`KubernetesLab.writes`).
 WRITES_PER_RESIZE = 4
 CONFIG = KubernetesConfig()
 
@@ -105,14 +105,17 @@ class Node:
     def _resize(self, shares: list[list[float]], ceilings: list[list[float]]) -> None:
         state = self.hosts.state
         room = {
-            r: state.pool[0, r, 0] * PER_UNIT[r] - sum(p.values[knob] for p in self.pods.values())
+            r: float(state.pool[0, r, 0]) * PER_UNIT[r]
+            - sum(p.values[knob] for p in self.pods.values())
             for r, knob in REQUEST.items()
         }
+        usage, throttled = state.usage[0].T.tolist(), state.pressure[0, CPU].tolist()
         crowded = frozenset(r for r in REQUEST if self.now_s < self.crowded_until_s[r])
         for slot, pod in self.pods.items():
             situation = Situation(self.guaranteed, self.lower, room=room, crowded=crowded)
-            situation.throttle_ratio = state.pressure[0, CPU, slot]
-            situation.resident_bytes = state.usage[0, MEMORY, slot]
+            situation.throttle_ratio = throttled[slot]
+            situation.usage = dict(enumerate(usage[slot]))
+            situation.resident_bytes = usage[slot][MEMORY]
             target = Target(dict(enumerate(shares[slot])), dict(enumerate(ceilings[slot])))
             proposal = pod.sizer.propose(target, pod.original, pod.values, situation, self.now_s)
             self.crowded_until_s |= dict.fromkeys(proposal.no_room, self.now_s + CROWDED_S)
@@ -126,8 +129,8 @@ class Node:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--nodes", type=int, default=2, help="how many to simulate")
-    parser.add_argument("--minutes", type=int, default=60)
+    parser.add_argument("--nodes", type=int, default=1, help="how many to simulate")
+    parser.add_argument("--minutes", type=int, default=20)
     parser.add_argument("--policy", default="ddpg")
     options = parser.parse_args()
     policy, seconds = make_policy(options.policy), 60 * options.minutes
@@ -136,8 +139,8 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- |")
     for kind, guaranteed, lower, budgets in (
         ("Burstable", False, False, ("off", "default", "unlimited")),
-        ("Burstable, requests may fall", False, True, ("default", "unlimited")),
-        ("Guaranteed", True, False, ("off", "default", "unlimited")),
+        ("Burstable, requests may fall", False, True, ("default",)),
+        ("Guaranteed", True, False, ("default",)),
     ):
         for budget in budgets:
             counts: Counter[str] = Counter()

@@ -109,8 +109,15 @@ def test_a_request_falls_within_seconds_when_a_neighbour_waits_for_room():
 
 
 def test_a_request_grows_only_into_the_nodes_room():
-    proposal = Pod(BURSTABLE, room={CPU: 200}).hold(10, cpu=(0.9, 4))
+    proposal = Pod(BURSTABLE, room={CPU: 200}, usage={CPU: 0.8}).hold(10, cpu=(0.9, 4))
     assert (proposal.changes, proposal.no_room) == ({CPU_REQUEST: 700}, {CPU})
+
+
+def test_a_newcomers_unused_share_takes_no_room_but_a_lasting_minimum_does():
+    pod = Pod(BURSTABLE, usage={CPU: 0.0})
+    pod.hold(59, cpu=(0.9, 4))
+    assert pod.writes == []
+    assert pod.hold(1, cpu=(0.9, 4)).changes == {CPU_REQUEST: 900}
 
 
 def test_a_new_agent_watches_for_a_minute_before_it_moves_inherited_values():
@@ -150,7 +157,7 @@ def test_refusals_end_after_a_few_tries():
 
 def test_urgency_goes_from_memory_over_throttling_and_class_to_tidying():
     def urgency(seconds, throttled=0, **target):
-        pod = Pod(BURSTABLE, lower_requests=True, throttle_ratio=throttled)
+        pod = Pod(BURSTABLE, lower_requests=True, throttle_ratio=throttled, usage={CPU: 0.5})
         return pod.hold(seconds, written=False, **target).urgency
 
     assert urgency(1, memory=(500 * MIB, 700 * MIB)) == ALWAYS
@@ -214,6 +221,7 @@ def test_any_targets_give_values_that_the_api_accepts_and_that_can_be_undone(
     original, lower, bounds, steps
 ):
     pod = Pod(original, lower_requests=lower, ranges={CPU: bounds}, throttle_ratio=0.5)
+    pod.hold(60, cpu=(original[CPU_REQUEST] / 1000, math.inf))
     cores, size = original[CPU_REQUEST] / 1000, original[MEMORY_REQUEST]
     for a, b, c, d, room in steps:
         pod.situation.room = {CPU: room, MEMORY: room * MIB}

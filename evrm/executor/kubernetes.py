@@ -151,6 +151,7 @@ class KubernetesExecutor(Executor):
         if gauge := node.gauges.get(container.id):
             situation.throttle_ratio = gauge.throttle_ratio
             situation.resident_bytes = gauge.resident_bytes
+            situation.usage = gauge.usage
         return situation
 
     def write(self, id: str, changes: Settings) -> None:

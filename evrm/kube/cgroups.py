@@ -10,6 +10,7 @@ from pathlib import Path
 from evrm.backend import UNKNOWN, Sample
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader
 from evrm.monitor.netdev import read_devices
+from evrm.resources import CPU, MEMORY
 
 # <id> with the cgroupfs driver; cri-containerd-<id>.scope, crio-<id>.scope and such with systemd.
 _CONTAINER = re.compile(r"(?!crio-conmon-)(?:.*[-:])?([0-9a-f]{64})(?:\.scope)?")
@@ -56,13 +57,14 @@ def resident_bytes(paths: CgroupPaths | None) -> float:
 
 
 class Gauge:
-    """Reads one container, and keeps the two figures that sizing needs."""
+    """Reads one container, and keeps the figures that sizing needs."""
 
     def __init__(self, runtime_id: str, paths: CgroupPaths, counts_traffic: bool) -> None:
         self.runtime_id = runtime_id
         self.reader = CgroupReader(paths)
         self.throttle_ratio = 0.0
         self.resident_bytes = UNKNOWN
+        self.usage: dict[int, float] = {}
         self._counts_traffic = counts_traffic
         self._pid = 0
         self._last: Sample | None = None
@@ -76,6 +78,9 @@ class Gauge:
             self.throttle_ratio = (sample.throttled_periods - last.throttled_periods) / periods
         else:
             self.throttle_ratio = 0.0
+        self.usage = {MEMORY: sample.memory_bytes}
+        if last and sample.time_s > last.time_s:
+            self.usage[CPU] = (sample.cpu_s - last.cpu_s) / (sample.time_s - last.time_s)
         self._last = sample
         if self._counts_traffic and (devices := self._devices()):
             sample.net_in_bytes = sum(received for received, _ in devices.values())

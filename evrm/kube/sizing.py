@@ -36,7 +36,8 @@ _HEADROOM = 1.25  # of a CPU limit over the share, where the limit cannot be len
 _MEMORY_HEADROOM = 1.1  # of a lowered limit over what is resident
 _LASTING_S = 3.0  # a request rises for a share that stays up this long
 _FIRST_LOOK_S = 10.0
-_INHERITED_LOOK_S = 60.0  # a new agent knows less than the one that set the present values
+_LONG_LOOK_S = 60.0
+_IN_USE = 0.8  # the part of a request from which it counts as being in the way
 _BREAK_S = 90.0
 _CROWDED_WINDOW_S = 3.0
 _REFUSAL_LASTS_S = 300.0
@@ -64,6 +65,7 @@ class Situation:
     memory_limit_fixed: bool = False
     throttle_ratio: float = 0.0
     resident_bytes: float = UNKNOWN
+    usage: Mapping[int, float] = field(default_factory=dict)  # in cores and bytes
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ class Sizer:
     def __init__(self, now_s: float, shrink_after_s: float, inherited: bool = False) -> None:
         self._since_s = self._asked_at_s = now_s
         self._shrink_after_s = shrink_after_s
-        self._look_s = min(_INHERITED_LOOK_S if inherited else _FIRST_LOOK_S, shrink_after_s)
+        self._long_look_s = min(_LONG_LOOK_S, shrink_after_s)
+        # A new agent knows less than the one that set the present values.
+        self._look_s = self._long_look_s if inherited else min(_FIRST_LOOK_S, shrink_after_s)
         self._peaks = {knob: _Peak() for knob in RESOURCE_OF}
         self._troughs = {resource: _Peak() for resource in REQUEST}
         # Each resource's values, and since when they have stood.
@@ -151,6 +155,10 @@ class Sizer:
         share = whole(r, target.share[r])
         peak = self._peaks[REQUEST[r]].push(now_s, share, window_s)
         lasting = -self._troughs[r].push(now_s, -share, _LASTING_S)
+        # A policy is generous to a newcomer. That is no reason to take room from the scheduler.
+        in_use = at.usage.get(r, 0) * PER_UNIT[r] > _IN_USE * now.get(REQUEST[r], 0)
+        if not (settled and (in_use or watched_s >= self._long_look_s)):
+            lasting = 0
 
         wanted = {}
         if limit := now.get(LIMIT[r]):
@@ -166,7 +174,7 @@ class Sizer:
             # Quota or room that is given up may be gone when it is wanted back.
             if not at.lower_requests:
                 highest = max(highest, owners if costly else original.get(REQUEST[r], 0))
-            if _limit_in_the_way(r, limit, ceiling, lasting if settled else 0, at):
+            if _limit_in_the_way(r, limit, ceiling, lasting, at):
                 limit = ceiling
             elif may_lower and _limit_can_fall(r, highest, limit, owners, at):
                 limit = highest
@@ -176,7 +184,7 @@ class Sizer:
         if request := now.get(REQUEST[r]):
             owners = original.get(REQUEST[r], request)
             least = 0 if at.lower_requests else owners
-            if settled and lasting > request and _apart(r, lasting, request, _REQUEST_STEP):
+            if lasting > request and _apart(r, lasting, request, _REQUEST_STEP):
                 request = share
             elif may_lower and _worth_lowering(r, max(peak, least), request, owners, _REQUEST_STEP):
                 request = peak

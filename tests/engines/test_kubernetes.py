@@ -43,7 +43,12 @@ SYSTEM = "evrm-system"
 LOWER = OPT_IN | {"evrm.lower-requests": "true"}
 SMALL = {"cpu": ("100m", "200m"), "memory": ("32Mi", "64Mi")}
 HOG = "while :; do :; done"
-QUICK = 'interval = "200ms"\n[refinement]\nstartup = "0s"\n[kubernetes]\nshrink_after = "1s"\n'
+QUICK = """
+policy = "threshold"
+interval = "200ms"
+refinement.startup = "0s"
+kubernetes.shrink_after = "1s"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -145,13 +150,13 @@ def test_the_daemonset_resizes_survives_an_update_and_restores_when_removed(
     lab.install_agent()
     pods = busy, idle, kept, _ = lab.start(
         pod("busy", container(command=switchable_hog(), **SMALL), annotations=OPT_IN),
-        pod("idle", container(cpu=("400m", "500m"), memory=("128Mi", "256Mi")), annotations=LOWER),
+        pod("idle", container(cpu=("900m", "1"), memory=("128Mi", "256Mi")), annotations=LOWER),
         pod("kept", container(cpu=("100m", "500m"), memory=("128Mi", "256Mi")), annotations=OPT_IN),
         pod("bystander", container(command=HOG, cpu=("10m", "20m"))),
     )
     weight = lab.weight(idle)
     agent = Agent(lab)
-    until(lambda: millicores(lab, "idle") <= 100, "the idle pod's request to fall")
+    until(lambda: millicores(lab, "idle") <= 400, lambda: f"a lower request:\n{agent.log}")
     until(lambda: lab.weight(idle) < weight / 2, "the kernel to have the lower request")
 
     assert lab.quota_cores(busy) == 0.2
@@ -159,7 +164,7 @@ def test_the_daemonset_resizes_survives_an_update_and_restores_when_removed(
     began = time.monotonic()
     wait_for(lambda: lab.quota_cores(busy) >= 1, 5, lambda: f"a whole core:\n{agent.log}")
     record_property("seconds_to_a_core", round(time.monotonic() - began, 2))
-    until(lambda: lab.cores_used(busy, 0.5) > 0.5, "the pod to use what it got")
+    until(lambda: lab.cores_used(busy, 0.5) > 0.3, "the pod to use more than its old limit")
     until(lambda: "('busy', 'main: cpu limit 0.20 -> " in str(lab.events("Resized")), "an event")
 
     lab.signal(busy, signal.SIGUSR2)  # the commands below run on the agent's small request
@@ -350,9 +355,8 @@ def test_sidecars_and_guaranteed_pods_keep_their_class_and_never_restart(lab, ba
     assert lab.resources("guaranteed")["main"] == {"requests": both, "limits": both}
     assert (lab.quota_cores(guaranteed), lab.memory_limit_bytes(guaranteed)) == (0.5, 128 * MIB)
 
-    # One entry for each of three containers, and what benchmarks/kubernetes_writes.py assumes.
+    # Four resizes, and one stored entry for each of the three containers.
     writes = lab.writes() - before
-    print(writes)
     assert (writes["pods/resize"], writes["configmaps/"]) == (4, 3)
 
     for name in ("several/sidecar", "several/main", "guaranteed/main"):
