@@ -8,7 +8,7 @@ from evrm.calculator.decision import Decision, Refinement
 from evrm.calculator.memory import limit_needed, memory_floor
 from evrm.calculator.refine import refine
 from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask, total
-from evrm.resources import STANDARD
+from evrm.resources import CPU, STANDARD
 
 NEARLY = 0.9
 _THROTTLED = 0.25
@@ -25,7 +25,11 @@ def alarms(state: HostState, settings: Refinement) -> Mask:
     usage = state.usage
     full = total(np.fmax(usage, 0)) >= NEARLY * state.pool
     outgrown = full & (usage > _GROWTH * state.share) & (usage > state.pool / state.headcount / 2)
-    alarm = COMPRESSIBLE & ((usage >= NEARLY * state.ceiling) | outgrown)
+    nearing = usage >= NEARLY * state.ceiling
+    if not settings.lend_spare:
+        # Under a tight quota one busy period is ordinary noise, so CPU waits for real throttling.
+        nearing[:, CPU] &= state.ceiling[:, CPU] <= _DENSE_FLOORS * settings.floors[CPU]
+    alarm = COMPRESSIBLE & (nearing | outgrown)
     # A guest sits right at its floor when the pool is tight, so half the reserve may go first.
     hard_need = memory_floor(state, settings) - settings.reserve_bytes / 2
     need = np.where(state.hard_memory, hard_need, limit_needed(usage[MEMORY_ROW], state, settings))
@@ -44,15 +48,16 @@ def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
         rivals += total((state.managed & (state.rank <= rank)) * 1.0) * (state.rank == rank)
     fair: Array = state.pool / np.maximum(rivals, 1)
     grown = np.maximum(_GROWTH * np.fmax(state.share, state.usage), fair)
+    # One that has just woken would otherwise lose its loan in the same re-division.
+    waking = COMPRESSIBLE & (state.usage > _GROWTH * state.share)
     if not settings.lend_spare:
         # Without lending one throttled period is common, and a leap for each would waste the
         # density that was asked for. An instance that stays throttled grows at every look.
         woken = np.minimum(_DENSE_FLOORS * np.array(settings.floors)[:, None], fair)
         gently = np.maximum(_DENSE_GROWTH * np.fmax(state.share, state.usage), woken)
-        grown = np.where(state.rank >= STANDARD, gently, grown)
+        leaps = (state.rank < STANDARD) & (waking | (state.share <= woken))
+        grown = np.where(leaps, grown, gently)
     grown = np.where(COMPRESSIBLE, grown, state.share * (1 + state.pressure / 4))
-    # One that has just woken would otherwise lose its loan in the same re-division.
-    waking = COMPRESSIBLE & (state.usage > _GROWTH * state.share)
     # A pool without an alarm is left exactly as it is.
     in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
     # With the ceiling as the peak, no raised memory limit is taken back.

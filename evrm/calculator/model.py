@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,9 +54,14 @@ class Model:
         header = {
             "format": FORMAT_VERSION,
             "features": FEATURE_SETS[self.feature_set].names,
+            "checksum": _checksum(self.layers),
             "about": self.about,
         }
         write_whole(path, save(tensors, {"evrm": json.dumps(header)}))
+
+
+def _checksum(layers: tuple[tuple[Array, Array], ...]) -> int:
+    return zlib.crc32(b"".join(part.astype("<f4").tobytes() for layer in layers for part in layer))
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -112,4 +118,6 @@ def _read(path: Path) -> Model:
         width = len(bias)
     if width != 1:
         raise ModelError("has layers that do not fit together")
+    if header["checksum"] != _checksum(layers):
+        raise ModelError("is damaged: its weights do not match their checksum")
     return Model(known[names], layers, dict(header["about"]))

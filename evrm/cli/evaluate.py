@@ -47,6 +47,10 @@ def evaluate(
     """Compare the agent with the best tuned rule, in the simulator.
 
     Every rule is swept over its parameters and the agent over its price, with lending off.
+
+    \b
+    evrm eval
+    evrm eval --traces /var/lib/evrm/recording --plot curves.html
     """
     if plot and (plot.suffix != ".html" or plot.is_dir() or not os.access(plot.parent, os.W_OK)):
         raise EvrmError(f"cannot write {plot}; give --plot an .html file in a writable folder")

@@ -58,6 +58,10 @@ def train(
 
     A fine-tuned model is written only if it beats the current one on the later part of the traces,
     which it is not trained on. After Ctrl-C, the same command resumes.
+
+    \b
+    evrm train
+    evrm train --traces /var/lib/evrm/recording --out tuned.safetensors
     """
     tuning = traces is not None and not from_scratch
     if model is not None and not tuning:
@@ -84,7 +88,7 @@ def train(
     torch.set_num_threads(1)
     if current and read:
         stated = settings.model_dump(exclude_unset=True)
-        settings = load_recipe(**finetune.SETTINGS | stated | finetune.settings_for(current))
+        settings = load_recipe(None, **finetune.SETTINGS | stated | finetune.settings_for(current))
         recorded, held_out = finetune.split_in_time(read)
         trainer = Trainer(settings, seed, recorded, device, start=current)
     else:
