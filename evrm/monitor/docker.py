@@ -58,7 +58,7 @@ class DockerMonitor(Monitor):
             sample.net_in_bytes = sample.net_out_bytes = UNKNOWN
         elif sample and isinstance(reader, CgroupReader):
             with contextlib.suppress(OSError, GoneError):
-                devices = read_devices(Path(f"{self._proc}/{instance.details.pid}/net/dev"))
+                devices = read_devices(f"{self._proc}/{instance.details.pid}/net/dev")
                 sample.net_in_bytes = sum(received for received, _ in devices.values())
                 sample.net_out_bytes = sum(sent for _, sent in devices.values())
         return sample
