@@ -194,6 +194,18 @@ def test_a_host_that_stays_short_names_whose_move_helps(loop):
     assert fake.run(20)["short"] == {}
 
 
+def test_a_resource_that_is_switched_off_goes_back_to_its_owner(loop):
+    fake = loop({"a": 1.0})
+    fake.run(10)
+    config = fake.controller.config
+    off = Config.model_validate({"instances": [{"match": "a", "cpu": {"enable": False}}]})
+    changed = config.model_copy(update={"instances": off.instances})
+    fake.controller.configure(changed, fake.controller.policy)
+    (instance,) = fake.run(5)["instances"]
+    assert (fake.quota["a"], instance["cpu"]["managed"]) == (0.5, False)
+    assert instance["memory"]["managed"]
+
+
 def test_instances_beyond_the_limit_are_refused(loop, monkeypatch):
     monkeypatch.setattr(roster, "MAX_INSTANCES", 2)
     status = loop({"a": 0, "b": 0, "c": 0}).run(3)

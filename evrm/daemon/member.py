@@ -38,6 +38,7 @@ class Member:
     restarted: bool = False  # since its settings were last read
     target: Target | None = None
     audit_due_s: float = 0.0
+    returns_after_restore: bool = False
     left_different: list[str] | None = None  # by the last restore; None before any
 
     @property

@@ -82,8 +82,12 @@ class Roster:
                 continue
             if member.left_different == []:
                 del self.leaving[key]
+                self._seen.pop(key, None)
                 if self._claims:
                     self._claims.release(key)
+            elif member.returns_after_restore and member.backoff.fault:
+                member.returns_after_restore = False
+                self._seen.pop(key, None)
             elif member.backoff.ready(time.monotonic()):
                 jobs.append(Job(key, Kind.SHRINK, partial(member.attempt, member.restore)))
         self._writer.submit(jobs)
@@ -102,7 +106,12 @@ class Roster:
         if terms is None:
             if member:
                 self._dismiss(key)
+        elif member and _switches_off(member.terms, terms):
+            self._dismiss(key)  # the way to give one resource back: all of them, then start again
+            member.returns_after_restore = True
         elif member is None:
+            if key in self.leaving and self.leaving[key].returns_after_restore:
+                return
             member = self.members[key] = self._new_member(backend, instance, terms)
             if returning := self.leaving.pop(key, None):
                 self._writer.cancel(key)
@@ -132,3 +141,8 @@ class Roster:
         self._writer.cancel(key)
         member.backend.monitor.release(member.instance)
         log.info("no longer managing", extra={"instance": member.instance.name})
+
+
+def _switches_off(before: Terms, after: Terms) -> bool:
+    pairs = zip(before.resources, after.resources, strict=True)
+    return any(old.enable and not new.enable for old, new in pairs)

@@ -13,7 +13,7 @@ from typing import Any
 from evrm.backend import DRIFT, Executor, Instance, Limits, Settings, Target
 from evrm.config.docker import DockerConfig
 from evrm.docker_client import DEFAULT_URL, connect, engine_errors
-from evrm.errors import EngineError
+from evrm.errors import DeferredError, EngineError
 from evrm.executor import cgroup as files
 from evrm.executor.cgroup import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
@@ -27,6 +27,7 @@ _MOST_BURST_US = 50_000
 _LEAST_MEMORY_BYTES = 6 * MIB
 # Weights and reservations are soft, so only a change by this factor is worth a write.
 _COARSE = 1.3
+_FILE_KNOBS = (QUOTA, WEIGHT, BURST, RESERVATION, CPUSET)  # in the order of writing
 
 
 class DockerExecutor(Executor):
@@ -39,7 +40,7 @@ class DockerExecutor(Executor):
         self._cpu_count: int = info["NCPU"]
         self._v2 = info.get("CgroupVersion") == "2"
         self._default_shares = 2597 if self._v2 and _converts_linearly(version) else 1024
-        self._file_knobs: tuple[str, ...] = (QUOTA, WEIGHT, BURST, RESERVATION, CPUSET)
+        self._file_knobs: tuple[str, ...] = _FILE_KNOBS
         self._cgroups: dict[str, CgroupPaths] = {}
 
     def read(self, id: str, expected: Settings) -> Settings:
@@ -101,6 +102,8 @@ class DockerExecutor(Executor):
             planned[weight_knob] = weight
         if BURST in now:
             burst_us = _MOST_BURST_US if target.rank <= LATENCY else 0
+            if direct:  # any `docker update` rewrites the stored quota, which a burst may not pass
+                burst_us = round(min(burst_us, _cores(now["cpu"]) * period_us))
             planned[BURST] = min(max(burst_us, original[BURST]), quota_us)
         if CPUSET in now:
             # The owner's own pinning is only ever narrowed.
@@ -110,23 +113,28 @@ class DockerExecutor(Executor):
         return planned
 
     def write(self, id: str, changes: Settings) -> None:
-        in_files = {knob: value for knob, value in changes.items() if knob.startswith("file:")}
-        cgroup = self._cgroup(id) if in_files else None
-        if cgroup and BURST in in_files:
+        cgroup = self._cgroup(id)
+        # Use may have grown since the decision, and on cgroup v2 a limit under it kills.
+        if cgroup and "memory" in changes and _working_set_bytes(cgroup) > changes["memory"][0]:
+            raise DeferredError("its memory use has passed the new limit")
+        if cgroup and BURST in changes:
             # The kernel refuses a quota under the burst, whichever of the two is written.
             files.write_knob(cgroup, BURST, 0)
-        if len(in_files) < len(changes):
+        if changes.keys() & {"cpu", "weight", "memory"}:
             self._update(id, changes)
-        for knob in sorted(in_files, key=lambda knob: knob == BURST) if cgroup else ():
-            assert cgroup
-            files.write_knob(cgroup, knob, in_files[knob])
+        if cgroup:
+            self._write_files(cgroup, changes)
+
+    def _write_files(self, cgroup: CgroupPaths, changes: Settings) -> None:
+        for knob in _FILE_KNOBS:
+            if knob in changes:
+                files.write_knob(cgroup, knob, changes[knob])
         if (
-            cgroup
-            and in_files.get(RESERVATION)
-            and not any(files.read_knobs(cgroup, (RESERVATION,)).values())
+            changes.get(RESERVATION)
+            and files.read_knobs(cgroup, (RESERVATION,)).get(RESERVATION) == 0
         ):
             # Some v1 kernels accept a soft limit and ignore it.
-            self._file_knobs = tuple(knob for knob in self._file_knobs if knob != RESERVATION)
+            self._file_knobs = tuple(knob for knob in _FILE_KNOBS if knob != RESERVATION)
 
     def _update(self, id: str, changes: Settings) -> None:
         body: dict[str, int] = {}
@@ -174,17 +182,19 @@ class DockerExecutor(Executor):
     def _used_bytes(self, id: str) -> float:
         """The working set now; 0 for a container that is not running."""
         if cgroup := self._cgroup(id):
-            with contextlib.closing(CgroupReader(cgroup)) as reader:
-                sample = reader.sample()
+            used_bytes = _working_set_bytes(cgroup)
         else:
             with engine_errors(self.endpoint):
-                stats = sample_from_stats(self._client.stats(id, stream=False), 0)
-            if stats is None:
-                return 0
-            sample = stats
-        if math.isnan(sample.memory_bytes):
+                sample = sample_from_stats(self._client.stats(id, stream=False), 0)
+            used_bytes = sample.memory_bytes if sample else 0
+        if math.isnan(used_bytes):
             raise EngineError("cannot read its memory use, so its limit is not lowered")
-        return sample.memory_bytes
+        return used_bytes
+
+
+def _working_set_bytes(cgroup: CgroupPaths) -> float:
+    with contextlib.closing(CgroupReader(cgroup)) as reader:
+        return reader.sample().memory_bytes
 
 
 def _plan_memory(target: Target, original: Settings, now: Settings) -> Settings:

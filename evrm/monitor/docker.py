@@ -181,6 +181,9 @@ class DockerMonitor(Monitor):
             revision=time.monotonic_ns(),
             on_hold="the container is paused" if state["Paused"] else None,
             refusals=refusals,
+            minimums={MEMORY: reserved}
+            if (reserved := host_config.get("MemoryReservation"))
+            else {},
             maximums={CPU: float(self._info["NCPU"])},
             ports=ports,
             notes=() if cgroup else (_STATS_NOTE,),

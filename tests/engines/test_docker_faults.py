@@ -1,5 +1,6 @@
 """The promises under faults, on a real engine."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -7,6 +8,9 @@ import time
 
 import pytest
 
+from evrm.config.docker import DockerConfig
+from evrm.errors import DeferredError
+from evrm.executor.docker import DockerExecutor
 from evrm.resources import MIB
 from tests.engines.harness import NO_STARTUP, start, traffic_control, until, until_cores
 from tests.lab.base import run
@@ -42,6 +46,16 @@ def test_the_owner_has_the_last_word(docker_lab, tmp_path, cpu_writes):
     limits = lab.limits(live)
     assert (limits.cores, limits.memory_bytes, limits.swap_bytes) == (0.33, 100 * MIB, 50 * MIB)
     assert lab.limits(after_crash).cores == 0.77
+
+
+def test_a_late_shrink_is_not_written_under_what_is_now_in_use(docker_lab):
+    lab = docker_lab
+    tenant = lab.run("tenant", "head -c 30m /dev/zero >/dev/shm/x; sleep 3600", **SMALL)
+    until(lambda: lab.memory_used_bytes(tenant) > 30 * MIB, "the memory to be taken")
+    executor = DockerExecutor(DockerConfig(url=lab.env["DOCKER_HOST"]))
+    with contextlib.closing(executor), pytest.raises(DeferredError):
+        executor.write(tenant.id, {"memory": [20 * MIB, 20 * MIB]})
+    assert lab.limits(tenant).memory_bytes == 64 * MIB
 
 
 def test_a_second_daemon_is_refused(docker_lab, tmp_path):
