@@ -24,6 +24,7 @@ from evrm_envs.task import Task
 
 # As evaluated, with the guard, and as the daemon runs by default.
 _CONTROLS = (Control(), Control(guard=True), Control(lend_spare=True, guard=True))
+_SLEEPY = 0.15  # real hosts have many idle instances, which the benchmarks leave out
 _FIRST_TICKS = 16  # in replay before the first update
 _PROGRESS_VERSION = 1
 _MAX_REPLAY_ROWS = 20_000_000
@@ -139,7 +140,9 @@ class Trainer:
 
     def _make_tasks(self) -> list[Task]:
         recipe, rng, recorded = self.recipe, self._rng, self._recorded
-        generated = generate(rng, recipe.library_hosts, recipe.instances, recipe.episode_ticks)
+        generated = generate(
+            rng, recipe.library_hosts, recipe.instances, recipe.episode_ticks, sleepy=_SLEEPY
+        )
         plans = [(generated, recipe.hosts, _CONTROLS[0])]
         plans += [(generated, max(recipe.hosts // 2, 1), control) for control in _CONTROLS[1:]]
         if recorded is not None:

@@ -145,6 +145,15 @@ def _lifetimes(rng: Generator, ticks: int, count: int, churn: float) -> Mask:
     return alive
 
 
+def _spells(rng: Generator, ticks: int, count: int, sleepy: float) -> Array:
+    """Factors [ticks, resources, instances] that put a part `sleepy` to sleep now and then."""
+    on, off = log_uniform(rng, 10, 300, count), log_uniform(rng, 50, 1000, count)
+    awake = _phases(rng, ticks, on, off, np.full(count, 0.8))[0]
+    awake[:, rng.random(count) >= sleepy] = 1
+    residue = log_uniform(rng, 1e-5, 1e-2, (len(TABLE), count))
+    return np.maximum(awake[:, None], residue).astype(np.float32)
+
+
 def draw_sizes(rng: Generator, hosts: int, instances: int) -> Array:
     return np.stack([log_uniform(rng, *size, (hosts, instances)) for size in SIZES], 1)
 
@@ -158,10 +167,12 @@ def generate(
     kinds: Sequence[str] = tuple(KINDS),
     guests: Array | float = 0.3,
     churn: float = 0.2,
+    sleepy: float = 0.0,
 ) -> Workload:
     """Hosts of containers and guests, with `kinds` dealt to the slots in turn.
 
-    `guests` and `churn` are each slot's chance of being a guest, and of changing its instance.
+    `guests`, `churn` and `sleepy` are each slot's chance of being a guest, of changing its
+    instance, and of having long spells with next to no use.
     """
     rng = np.random.default_rng(seed)
     count, each = hosts * instances, (hosts, 1, instances)
@@ -175,6 +186,12 @@ def generate(
     memory_margin = np.where(guest, rng.uniform(1.5, 2.5, each), rng.uniform(0.9, 2.5, each))
     owner_limit[:, MEMORY] = demand[:, :, MEMORY].max(1) * memory_margin[:, 0]
     steps = np.array([[resource.step] for resource in TABLE])
+    if sleepy:
+        demand *= (
+            _spells(rng, ticks, count, sleepy)
+            .reshape(ticks, -1, hosts, instances)
+            .transpose(2, 0, 1, 3)
+        )
     return Workload(
         demand=demand * alive,
         alive=alive,

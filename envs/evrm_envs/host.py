@@ -246,7 +246,11 @@ class Hosts:
         limit = np.where(state.managed, limit, 0)
         usage = np.minimum(first, limit)
         state.usage = np.where(state.managed, np.where(turned, usage, state.usage), np.nan)
-        state.share = np.where(turned, usage, state.share) * state.managed
+        # The daemon starts from an equal part. Without lending that would be slack which no policy
+        # chose, and on a short trace it would hide the differences between them.
+        first_share = np.where(COMPRESSIBLE, np.minimum(limit, state.pool / state.headcount), usage)
+        first_share = first_share if self.control.lend_spare else usage
+        state.share = np.where(turned, first_share, state.share) * state.managed
         state.ceiling = np.where(turned | ~state.managed, limit, state.ceiling)
         state.held_bytes = np.where(turned, limit[MEMORY_ROW], state.held_bytes)
         state.held_bytes[state.held_bytes == np.inf] = 0

@@ -1,5 +1,6 @@
 """The learning task: endless episodes on a batch of hosts, a row per instance and resource."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -144,3 +145,8 @@ class Task:
         if self._fixed_price is not None:
             return np.full(shape, self._fixed_price)
         return log_uniform(self._rng, LOW_PRICE, HIGH_PRICE, shape)
+
+
+def mean_reward(task: Task, act: Callable[[Task], Array], ticks: int) -> float:
+    """The return of `act`, as a mean over rows and ticks."""
+    return float(np.mean([task.step(act(task)).reward.mean() for _ in range(ticks)]))

@@ -7,10 +7,12 @@ import numpy as np
 from evrm.calculator.features import FEATURE_SETS, HIGH_PRICE, LOW_PRICE, remember, to_share
 from evrm.calculator.model import Model
 from evrm.calculator.state import Array, History, HostState
-from evrm.resources import Objective
+from evrm.resources import TABLE, Objective
 
 # A price p asks for the share that demand exceeds in about p / (1 + p) of all ticks.
 PRICES: dict[Objective, float] = {"performance": 0.01, "balanced": 0.05, "density": 0.25}
+_FLOORS = np.array([[resource.floor] for resource in TABLE])
+_SMALLEST_HEDGE = 8  # in floors
 
 
 @dataclass(frozen=True)
@@ -27,5 +29,8 @@ class Agent:
         # Beyond the prices that it was trained on, the proposal is simply scaled.
         head_room = (np.clip(self.price, LOW_PRICE, HIGH_PRICE) / self.price) ** 0.25
         proposed: Array = to_share(self.model.act(features), reference).astype(float) * head_room
+        # An idle instance stays at its floor: to follow its noise would cost a write a tick.
+        idle = (history.usage(1)[0] < _FLOORS) & (state.pressure == 0)
+        proposed *= ~(idle & (proposed < _SMALLEST_HEDGE * _FLOORS))
         remember(history, proposed, state)
         return proposed
