@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +17,7 @@ from evrm.cli.common import (
     print_json,
     print_table,
 )
+from evrm.cli.progress import progress
 from evrm.errors import EvrmError
 from evrm.observe.moments import parse_moment, show_span
 from evrm.units import printable, show
@@ -66,7 +66,8 @@ def report(
     folder = recording or find_state_dir(state_dir, config) / FOLDER
     if recording and os.path.isdir(recording / FOLDER):  # noqa: PTH112 (this one never raises)
         folder = recording / FOLDER
-    summary = summarise(Recording(folder), since_s, until_s, match, _progress)
+    with progress() as tell:
+        summary = summarise(Recording(folder), since_s, until_s, match, tell)
     output = output or (_PAGE if format is Format.table else None)
     if output:
         page = to_html(summary)
@@ -91,15 +92,6 @@ def report(
         print(f"note: damaged lines in {name} are left out")
     span = show_span(summary.end_s - summary.start_s)
     print(printable(f"wrote {output}, from {span} of records"))
-
-
-def _progress(stamps: list[str]) -> Iterable[str]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    hidden = len(stamps) < 3 or not console.is_terminal
-    return track(stamps, "reading", console=console, transient=True, disable=hidden)
 
 
 def _amounts(name: str, figures: dict[str, float | None]) -> list[str]:

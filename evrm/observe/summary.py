@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -106,13 +106,15 @@ def summarise(
     recording: Recording,
     since_s: float,
     until_s: float,
-    match: str = "*",
-    progress: Callable[[list[str]], Iterable[str]] = iter,
+    match: str,
+    progress: Callable[[str, int, int], None],
 ) -> Summary:
     stamps = recording.covering(since_s, until_s)
     span = _span(recording, stamps, since_s, until_s)
     summary, found = Summary(*span), dict[tuple[str, str], InstanceSummary]()
-    for stamp in progress(stamps):
+    for done, stamp in enumerate(stamps):
+        if done:
+            progress("reading", done, len(stamps))
         for rows in recording.rows(stamp, since_s, until_s):
             if fnmatchcase(rows.name, match):
                 key = (rows.name, rows.backend)

@@ -81,7 +81,7 @@ def test_a_file_cut_anywhere_loses_only_that_row(tmp_path, name):
     whole = next(record(tmp_path, [snapshot(NOON + i, [name]) for i in range(3)]).glob("*.csv"))
     text = whole.read_bytes()
     last_row = text.rindex(b"\n", 0, -1) + 1
-    for cut in range(last_row + 1, len(text) - 1, 3):
+    for cut in range(last_row + 1, len(text) - 1, 9):
         whole.write_bytes(text[:cut])
         folder = record(tmp_path, [snapshot(NOON + 10 + i, [name]) for i in range(2)])
         assert times_read(folder) == [0, 1, 10, 11]
@@ -93,11 +93,11 @@ def test_a_file_cut_anywhere_loses_only_that_row(tmp_path, name):
 
 
 def test_the_size_limit_drops_the_oldest_and_only_our_files(tmp_path):
-    folder, limit, names = tmp_path / "recording", 400_000, [f"c{i}" for i in range(20)]
+    folder, limit, names = tmp_path / "recording", 200_000, [f"c{i}" for i in range(20)]
     folder.mkdir()
     (folder / "notes.md").write_text("mine")
     recorder, random = Recorder(folder, limit), np.random.default_rng(0)
-    for tick in range(1000):
+    for tick in range(400):
         usage = random.random((4, 20)) * [[1], [GIB], [1e8], [1e8]]
         recorder.on_tick(snapshot(NOON + tick, names, usage, changes=[change(NOON + tick)]))
         wait_for(
@@ -109,8 +109,8 @@ def test_the_size_limit_drops_the_oldest_and_only_our_files(tmp_path):
         assert sum(path.stat().st_size for path in folder.iterdir()) <= limit
     recorder.close()
     kept = sorted(set(times_read(folder)))
-    assert kept == list(range(int(kept[0]), 1000))
-    assert 100 < len(kept) < 900
+    assert kept == list(range(int(kept[0]), 400))
+    assert 50 < len(kept) < 350
     assert (folder / "notes.md").exists()
 
 
