@@ -151,7 +151,13 @@ def test_a_vcpu_quota_counts_once_for_each_vcpu():
 
 @pytest.mark.parametrize(
     ("v2", "weight", "shares"),
-    [(False, 2, 2048), (False, 1e-9, 2), (False, 1e9, 262_144), (True, 2, 200), (True, 1e9, 10_000)],
+    [
+        (False, 2, 2048),
+        (False, 1e-9, 2),
+        (False, 1e9, 262_144),
+        (True, 2, 200),
+        (True, 1e9, 10_000),
+    ],
 )
 def test_weight_and_quota_stay_in_the_kernels_ranges(v2, weight, shares):
     target = Target({CPU: 0.001}, {CPU: 0.001}, weight=weight)
