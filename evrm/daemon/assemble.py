@@ -15,6 +15,7 @@ from evrm.resources import CPU, EXCLUSIVE, LATENCY, MEMORY, NET_IN, NET_OUT, RES
 
 _ALL = range(len(RESOURCES))
 _DEFAULT_MEMORY_MAX = 2  # times the owner's limit, so that a leak stays contained
+_NO_STALL = 0.05
 _SQUEEZED = 0.5  # the pressure of an instance that uses all that it can get
 
 
@@ -90,16 +91,17 @@ def assemble(
         held_bytes=held,
         growth_bytes_s=growth,
     )
-    _add_unthrottled_pressure(state)
+    _add_unthrottled_pressure(state, [member.meter.cpu_stall < _NO_STALL for member in members])
     return state
 
 
-def _add_unthrottled_pressure(state: HostState) -> None:
+def _add_unthrottled_pressure(state: HostState, never_waited: Sequence[bool]) -> None:
     """Weights and HTB hold an instance back without any throttling to count."""
     full = total(np.fmax(state.usage, 0) * state.managed) >= NEARLY * state.pool
     # A waking instance has the CPU weight of an equal part, but only its share of bandwidth.
     sizeable = KERNEL_LENDS | (state.usage >= 0.1 * state.pool / state.headcount)
     at_share = full & sizeable & (state.usage >= NEARLY * state.share)
+    at_share[0, CPU] &= ~np.array(never_waited, bool)
     at_ceiling = KERNEL_LENDS & (state.usage >= NEARLY * state.ceiling)
     squeezed = COMPRESSIBLE & state.managed & (at_share | at_ceiling)
     state.pressure = np.maximum(state.pressure, _SQUEEZED * squeezed)

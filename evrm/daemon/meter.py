@@ -18,7 +18,7 @@ class Meter:
         self.last: Sample | None = None
         self.usage: tuple[float, ...] = _UNKNOWN
         self.pressure: tuple[float, ...] = _NONE
-        self.cpu_stall = 0.0
+        self.cpu_stall = UNKNOWN  # the part of the time spent waiting for a CPU
         self.growth_bytes_s = 0.0
         self.has_rates = False
         self._fresh_at_s = -math.inf
@@ -45,14 +45,15 @@ class Meter:
         stalled = (sample.memory_stall_s - last.memory_stall_s) / elapsed_s / _FULL_STALL
         killed = sample.oom_kills > last.oom_kills
         self.pressure = (_ratio(throttled), 1.0 if killed else _ratio(stalled), 0.0, 0.0)
-        self.cpu_stall = _ratio((sample.cpu_stall_s - last.cpu_stall_s) / elapsed_s)
+        self.cpu_stall = _rise(last.cpu_stall_s, sample.cpu_stall_s) / elapsed_s
         growth = sample.growth_bytes_s
         if math.isnan(growth):
             growth = (sample.memory_bytes - last.memory_bytes) / elapsed_s
         self.growth_bytes_s = growth if growth > 0 else 0.0
 
     def _forget(self) -> None:
-        self.usage, self.pressure, self.cpu_stall, self.growth_bytes_s = _UNKNOWN, _NONE, 0.0, 0.0
+        self.usage, self.pressure = _UNKNOWN, _NONE
+        self.cpu_stall, self.growth_bytes_s = UNKNOWN, 0.0
 
 
 def _rise(before: float, after: float) -> float:
