@@ -84,7 +84,8 @@ def real(directory: Path, seconds: float) -> None:
                     report(f"{elapsed_s / 60:.0f} min", pid, daemon.state_dir, ticks, made)
             print("exit status", daemon.stop())
             print(*(line for line in daemon.log.splitlines() if " warning " in line), sep="\n")
-        restored = sum(lab.limits(c).cores == 0.1 for c in containers)
+        stored = (lab.client.api.inspect_container(c.id)["HostConfig"] for c in containers)
+        restored = sum((s["NanoCpus"], s["Memory"]) == (10**8, 48 * MIB) for s in stored)
         shaped = "clsact" in str(traffic_control(lab))
         print(f"{restored} of {CONTAINERS} restored; shaping {'left behind' if shaped else 'gone'}")
 

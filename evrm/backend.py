@@ -56,6 +56,7 @@ class Sample:
     net_in_bytes: float = UNKNOWN
     net_out_bytes: float = UNKNOWN
     growth_bytes_s: float = UNKNOWN  # only where memory figures come in steps, as a guest's do
+    stolen_s: float = UNKNOWN  # how long a guest has waited for a host CPU
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,10 @@ class Executor(ABC):
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
         """The knobs that safely restore the owner's settings, and what is left different."""
         return {knob: value for knob, value in original.items() if now.get(knob) != value}, []
+
+    def owners_value(self, knob: str, original: Any, ours: Any, now: Any) -> Any:
+        """The new original after a change by hand, which may have touched only part of a knob."""
+        return now
 
     def reclaim(self, id: str, amount_bytes: int) -> None:  # noqa: B027
         """Ask the kernel to take back idle memory, where it can do so without any risk."""

@@ -35,6 +35,8 @@ def engine_errors(url: str) -> Iterator[None]:
     except docker.errors.NotFound:
         raise GoneError("the container is gone") from None
     except docker.errors.APIError as error:
+        if "marked for removal" in str(error.explanation):
+            raise GoneError("the container is being removed") from None
         raise EngineError(f"Docker refused: {' '.join(str(error.explanation).split())}") from None
     except (
         docker.errors.DockerException,

@@ -178,6 +178,15 @@ def test_a_label_never_passes_the_config(wanted_class, least, extra, by_table):
     assert cpu.minimum <= cpu.maximum <= 2
 
 
+def test_no_other_label_gets_round_a_bound():
+    labels = {"enable": "1", "cpu.enable": "false", "memory.grow_only": "true", "startup": "1h"}
+    caps = {"largest_max": {"cpu": 1}, "largest_min": {"memory": "1G"}}
+    found = terms(labels, labels=caps)
+    cpu, memory = found.resources[:2]
+    assert (cpu.enable, cpu.maximum, memory.grow_only, found.startup_s) == (True, 1, False, 120)
+    assert len(found.notes) == 3
+
+
 KEYS = ["class", "cpu", "cpu.min", "cpu.max", "memory.max", "net.enable", "startup", "a.b.c", ""]
 
 

@@ -146,6 +146,47 @@ def test_a_write_without_effect_is_a_fault_logged_once(loop, caplog):
     assert caplog.text.count("without effect") == 1
 
 
+def test_a_write_that_times_out_and_lands_late_is_still_ours(loop):
+    fake, late = loop({"a": 1.0}), []
+
+    def time_out(id, changes):
+        late.append(changes["cpu"])
+        raise EngineError("no answer")
+
+    fake.write = time_out
+    fake.run(2)
+    (member,) = fake.controller.roster.members.values()
+    member.ledger.audit()
+    del fake.write
+    fake.quota["a"] = late[0]
+    member.ledger.audit()
+    fake.restore()
+    assert late[0] != fake.quota["a"] == 0.5
+
+
+def test_a_successful_read_does_not_hurry_a_failing_write(loop):
+    fake, writes = loop({"a": 1.0}), []
+
+    def announce_only(id, changes):
+        writes.append(changes)
+        fake.running["a"] = replace(fake.running["a"], revision=len(writes))
+
+    fake.write = announce_only
+    fake.run(40)
+    assert 1 <= len(writes) <= 4
+
+
+def test_a_dry_run_does_not_restore_what_an_earlier_run_left(loop):
+    fake = loop({"a": 1.0})
+    fake.run(10)
+    left = fake.quota["a"]
+    dry = fake.controller.config.model_copy(update={"dry_run": True})
+    fake.controller.configure(dry, fake.controller.policy)
+    fake.running.clear()
+    fake.run(3)
+    assert (fake.quota["a"], fake.controller.roster.leaving) == (left, {})
+
+
 @pytest.mark.parametrize(
     ("propose", "cause"),
     [

@@ -54,7 +54,7 @@ def test_a_container_without_a_memory_limit_is_not_given_one(engine):
     assert plan(MEMORY, math.inf) == plan(MEMORY, 100 * MIB) == {}
 
 
-@pytest.mark.parametrize(("runc", "shares"), [("1.1.5+ds1", 2597), ("1.3.3", 1024)])
+@pytest.mark.parametrize(("runc", "shares"), [("1.1.5+ds1", 2598), ("1.3.3", 1024)])
 def test_the_default_weight_is_100_on_v2_with_any_runc(engine, runc, shares):
     engine.version.return_value["Components"][0]["Version"] = runc
     assert plan(CPU, 1, weight=2)["weight"] == shares

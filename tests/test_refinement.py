@@ -225,10 +225,11 @@ def test_start_up_raises_the_ceiling_and_not_the_share():
     assert decision.ceiling[0, CPU] == pytest.approx([2, 0.2])
 
 
-def test_grow_only_never_shrinks():
+def test_grow_only_cpu_is_kept_until_a_neighbour_needs_its_even_part():
     state = host(ranks=[STANDARD] * 2, cpu_usage=[0, 0.5], cpu_share=[1.5, 0.5])
     state.ceiling[0, CPU], state.grow_only[0, CPU, 0] = [1.5, 0.5], True
-    assert cpu_decision(state, [0, 2]).share[0, CPU] == pytest.approx([1.5, 0.5])
+    assert cpu_decision(state, [0, 0.5]).share[0, CPU] == pytest.approx([1.5, 0.5])
+    assert cpu_decision(state, [0, 2]).share[0, CPU] == pytest.approx([1, 1])
 
 
 def memory_ceilings_mib(state, proposed_mib, **rules):
@@ -254,6 +255,13 @@ def test_an_idle_containers_limit_is_handed_out_only_under_overcommit():
     state = host(memory_pool=1210 * MIB, ranks=[STANDARD] * 2, memory_usage=[10, 192], **limits)
     assert memory_ceilings_mib(state, [10, 192]) == [1000, 210]
     assert memory_ceilings_mib(state, [10, 192], overcommit=True) == [1000, 288]
+
+
+def test_unknown_memory_use_is_not_handed_out():
+    limits = {"memory_ceiling": [np.inf, 256], "memory_owner_limit": [np.inf, 256]}
+    state = host(memory_pool=GIB, ranks=[STANDARD] * 2, memory_usage=[np.nan, 250], **limits)
+    state.share[0, MEMORY, 0] = 760 * MIB
+    assert memory_ceilings_mib(state, [0, 250])[1] == 264
 
 
 def test_a_raise_is_returned_all_the_way():

@@ -43,6 +43,14 @@ def test_bad_input_gives_one_line_and_changes_nothing(tmp_path, arguments, messa
     assert not (tmp_path / "state").exists()
 
 
+def test_a_broken_config_does_not_stop_a_restore(tmp_path):
+    (tmp_path / "evrm.toml").write_text('state_dir = "kept"\npolcy = "x"')
+    command = [*EVRM, "restore", "--config", tmp_path / "evrm.toml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "nothing to restore\n")
+    assert (tmp_path / "kept").is_dir()
+
+
 def test_the_fallback_is_announced(tmp_path):
     config = 'backends = "sim"\nmodel = "evrm.toml"\nmodel_fallback = true\n'
     with Daemon(tmp_path, config=config) as daemon:

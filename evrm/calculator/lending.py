@@ -22,7 +22,6 @@ def compressible_ceilings(
         reason, ceiling = Reason.LENT, _lent(share, base, maximum, state)
     else:
         reason, ceiling = Reason.FOLLOWS_SHARE, share
-    ceiling = np.where(state.grow_only, np.clip(state.ceiling, ceiling, maximum), ceiling)
     ceiling = np.where(changeable, ceiling, state.ceiling)
     trail = [(reason, ceiling)]
     if state.starting.any():
@@ -41,7 +40,8 @@ def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
     # Its owner's weight and ceiling still let it take that back at once.
     untouchable = np.minimum(share, np.maximum(base, state.minimum))
     used = np.fmin(np.maximum(state.usage * _CLAIM_MARGIN, untouchable), share)
-    claim = np.where(hungry, share, used)
+    # No weight helps against another backend, so one under pressure claims its whole share.
+    claim = np.where(hungry | (state.pressure > 0), share, used)
     target = _with_spare(claim, untouchable, state)
     if hungry.any():
         # Those who would really use that head-room have to divide it.

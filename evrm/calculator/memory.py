@@ -33,7 +33,8 @@ def memory_ceilings(
 ) -> Trail:
     """The memory ceilings after each step."""
     share, free, pool = share[MEMORY_ROW], free[MEMORY_ROW], state.pool[MEMORY_ROW]
-    usage, now = np.fmax(state.usage[MEMORY_ROW], 0), state.ceiling[MEMORY_ROW]
+    usage, now = state.usage[MEMORY_ROW], state.ceiling[MEMORY_ROW]
+    usage = np.where(np.isnan(usage), state.share[MEMORY_ROW], usage)  # unknown is not free
     maximum, step = state.maximum[MEMORY_ROW], settings.steps[MEMORY]
     limited = now < np.inf
     if not (free & limited).any():

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from evrm.backend import Backend
     from evrm.config.schema import Config
 
+_SUCCESSOR = "EVRM_RESTARTED"
+
 
 class BackendName(StrEnum):
     docker = "docker"
@@ -102,10 +104,17 @@ def run(
     }
     os.umask(0o077)
     folder = find_state_dir(state_dir, config)
-    ending = Daemon(lambda: load_config(config, flags), _open_backends, folder).run(duration_s)
+    try:
+        ending = Daemon(lambda: load_config(config, flags), _open_backends, folder).run(duration_s)
+    except EvrmError as error:
+        if os.environ.get(_SUCCESSOR):
+            raise EvrmError(
+                f"{error}. EVRM's limits are still in force: see `evrm restore`"
+            ) from None
+        raise
     if ending is Ending.RESTART:
         # The same process id, so a service manager sees no stop and runs no restore.
-        os.execv(sys.executable, sys.orig_argv)
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_SUCCESSOR: "1"})
     raise typer.Exit(ending is Ending.LEFT_DIFFERENT)
 
 
@@ -145,32 +154,36 @@ def restore(
     evrm restore
     evrm restore --backend kubernetes     its originals are kept in the cluster
     """
-    from evrm.backends import ENGINES, open_executor
-    from evrm.config.load import load_config
-    from evrm.config.schema import Config
+    from evrm.backends import open_executor
+    from evrm.config.load import load_config, read_toml
     from evrm.daemon.journal import FILES, Journal
     from evrm.daemon.locks import Claims, own_state_dir
-    from evrm.daemon.restore import restore_all
+    from evrm.daemon.restore import Outcome, restore_all
     from evrm.logs import set_up_logging
 
-    folder = find_state_dir(state_dir, config)
+    flags = {"backends": [name.value for name in backend or ()]}
     try:
-        settings = load_config(config, {"backends": [name.value for name in backend or ()]})
-    except EvrmError:  # a broken config is a likely reason to be here
-        settings = Config()
+        settings = load_config(config, flags)
+    except EvrmError as error:  # a broken config is a likely reason to be here
+        print(printable(f"evrm: going on without the config: {error}"), file=sys.stderr)
+        settings = load_config(None, flags)
+        with contextlib.suppress(EvrmError, TypeError):
+            state_dir = state_dir or (config and read_toml(config).get("state_dir"))
+    folder = find_state_dir(state_dir or settings.state_dir)
     set_up_logging(settings.log)
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
         stack.enter_context(own_state_dir(folder))
         journal = stack.enter_context(contextlib.closing(Journal(folder)))
-        executors = {
-            name: stack.enter_context(contextlib.closing(open_executor(name, settings)))
-            for name in settings.backends
-            if name in ENGINES
-        }
-        outcomes = restore_all(
-            journal, executors, settings, stack.enter_context(contextlib.closing(Claims()))
-        )
+        executors, outcomes = {}, []
+        if "kubernetes" in settings.backends:  # the journal names every other engine itself
+            try:
+                executors["kubernetes"] = open_executor("kubernetes", settings)
+                stack.callback(executors["kubernetes"].close)
+            except EvrmError as error:
+                outcomes.append(Outcome("pods", "kubernetes", [str(error)]))
+        claims = stack.enter_context(contextlib.closing(Claims()))
+        outcomes += restore_all(journal, executors, settings, claims)
         damaged = list(journal.damaged)
         if damaged:
             journal.repair()

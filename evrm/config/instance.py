@@ -59,7 +59,11 @@ def terms_for(instance: Instance, config: Config) -> Terms | None:
         _resource_terms(name, _bounds(name, rules), _bounds(name, [labels]), config.labels, notes)
         for name in RESOURCES
     )
-    startup_s = _last([config.refinement.startup, labels.startup, *(r.startup for r in rules)])
+    asked_s = _last([config.refinement.startup, labels.startup])
+    if labels.startup and asked_s > config.labels.longest_startup:
+        notes.append("asks for a longer start-up than the config allows")
+        asked_s = config.labels.longest_startup
+    startup_s = _last([asked_s, *(rule.startup for rule in rules)])
     return Terms(rank, startup_s, resources, tuple(notes))
 
 
@@ -113,14 +117,20 @@ def _resource_terms(
 
     kind = resource.partition("_")[0]
     cap = _last([getattr(caps.largest_max, kind), rule.max])
-    maximum = _last([rule.max, within("max", cap)])
+    maximum = _last([cap, within("max", cap)])
     if maximum is not None and rule.min is not None:
         maximum = max(maximum, min(rule.min, _last([math.inf, rule.max])))
-    asked_minimum = within("min", rule.min, getattr(caps.largest_min, kind), maximum, cap)
+    minimum_cap = _last([getattr(caps.largest_min, kind), rule.min])
+    asked_minimum = within("min", minimum_cap, maximum, cap)
+    # Leaving a resource alone would escape a max, and growing only would escape a min.
+    enable = None if cap is not None else label.enable
+    grow_only = None if minimum_cap is not None else label.grow_only
+    if (label.enable is False and enable is None) or (label.grow_only and not grow_only):
+        notes.append(f"a {resource} label is ignored, since the config bounds {resource}")
     minimum = min(_last([0.0, asked_minimum, rule.min]), _last([math.inf, maximum]))
     return ResourceTerms(
-        enable=_last([True, label.enable, rule.enable]),
+        enable=_last([True, enable, rule.enable]),
         minimum=minimum,
         maximum=maximum,
-        grow_only=_last([False, label.grow_only, rule.grow_only]),
+        grow_only=_last([False, grow_only, rule.grow_only]),
     )

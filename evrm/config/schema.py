@@ -109,6 +109,7 @@ class GuardConfig(Section):
 
 class LabelsConfig(Section):
     highest_class: ServiceClass = "latency"
+    longest_startup: Seconds = 120.0
     largest_min: Amounts = Amounts()
     largest_max: Amounts = Amounts()
 

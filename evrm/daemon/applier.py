@@ -1,6 +1,7 @@
 """From a decision to engine calls."""
 
 import logging
+import os
 import time
 import zlib
 from collections.abc import Sequence
@@ -77,6 +78,7 @@ def write(
     """Queue a write for every member whose settings differ from what it should have."""
     jobs, now_s = [], time.monotonic()
     equal_part = float(state.pool[0, CPU, 0] / state.headcount[0, CPU, 0])
+    confined = _confined(members, float(state.pool[0, CPU, 0]))
     known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
     for member, resources in zip(members, known, strict=True):
         view = member.ledger.view
@@ -94,12 +96,34 @@ def write(
             {r: member.ceiling[r] for r in chosen},
             member.rank,
             _weight(member.rank, member.share[CPU], equal_part),
-            member.cpus,
+            confined.get(member, member.cpus),
         )
-        if member.backoff.ready(now_s) and _differs(member, target):
+        if not _differs(member, target):
+            writer.cancel(member.key)  # a write that still waits is out of date
+            member.backoff.succeeded()
+        elif member.backoff.ready(now_s):
             apply = partial(member.ledger.apply, member.instance, target, member.decided_on)
             jobs.append(Job(member.key, _kind(member, rescue), partial(member.attempt, apply)))
     writer.submit(jobs)
+
+
+def _confined(members: Sequence[Member], pool_cores: float) -> dict[Member, tuple[int, ...]]:
+    """CPUs for best-effort work that no weight holds back, since another backend runs its betters.
+
+    Under a quota alone it would run on every CPU at once, at the start of each period.
+    """
+    urgent = {m.backend.name for m in members if m.rank <= LATENCY}
+    if not urgent:
+        return {}
+    taken_cores = sum(
+        min(m.share[CPU], m.meter.usage[CPU]) for m in members if m.rank < BEST_EFFORT
+    )
+    count = max(round(pool_cores - taken_cores), 1)
+    return {
+        m: (m.cpus or tuple(sorted(os.sched_getaffinity(0))))[:count]
+        for m in members
+        if m.rank == BEST_EFFORT and urgent - {m.backend.name} and m.backend.monitor.pinning
+    }
 
 
 def _differs(member: Member, target: Target) -> bool:
@@ -138,11 +162,15 @@ def audit(members: Sequence[Member], writer: Writer, config: Config) -> None:
     jobs, now_s = [], time.monotonic()
     for member in members:
         due = now_s >= member.audit_due_s or member.ledger.view is None
-        if due and member.backoff.ready(now_s) and not writer.busy(member.key):
+        if (
+            (due or member.read_backoff.fault)
+            and member.read_backoff.ready(now_s)
+            and not writer.busy(member.key)
+        ):
             spread = 0.5 + zlib.crc32(member.key.encode()) / 2**32
             member.audit_due_s = now_s + config.audit_interval * spread
             read = member.ledger.refresh if config.dry_run else member.ledger.audit
-            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, read)))
+            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, read, reading=True)))
     writer.submit(jobs)
 
 
@@ -160,7 +188,7 @@ def reclaim(members: Sequence[Member], pool_bytes: float, writer: Writer) -> Non
         if amount >= MIB and calm and not held:
             excess_bytes -= amount
             call = partial(member.backend.executor.reclaim, member.instance.id, int(amount))
-            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, call)))
+            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, call, reading=True)))
     writer.submit(jobs)
 
 

@@ -129,7 +129,7 @@ class Controller:
         short = shortage.advice(decision, state, self.history, [m.instance.name for m in ready])
         if not config.dry_run:
             self._apply(ready, state, short)
-        self.roster.see_off()
+        self.roster.see_off(config.dry_run)
 
         self._ticks += 1
         changes, self._changes = self._changes, []
@@ -256,7 +256,7 @@ class Controller:
         for refused in roster.refused.values():
             faults[refused.name] = f"{refused.name} is not managed: {refused.reason}"
         for member in (*roster.members.values(), *roster.leaving.values()):
-            if fault := member.backoff.fault or member.pin_refusal:
+            if fault := member.fault or member.pin_refusal:
                 faults[member.instance.name] = f"{member.instance.name}: {fault}"
         for member, cause in zip(self._ready, takeover, strict=True):
             if cause:
@@ -293,7 +293,7 @@ def _row(member: Member, policy: str, takeover: int) -> Row:
         ),
         tuple(note for note in notes if note),
         member.on_hold,
-        member.backoff.fault,
+        member.fault,
         view.limits,
         view.owner_limits,
     )

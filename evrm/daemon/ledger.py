@@ -2,9 +2,10 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from evrm.backend import DRIFT, Entry, Executor, Instance, Limits, Settings, Store, Target
-from evrm.errors import EngineError, GoneError
+from evrm.errors import DeferredError, EngineError, GoneError
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Ledger:
         self._blank = Entry(backend, executor.endpoint, id, name, {})
         self._entry: Entry | None = None
         self._journalled = False
+        self._in_doubt: dict[str, list[Any]] = {}  # writes that timed out, and may still land
         self.view: View | None = None
 
     def refresh(self) -> View:
@@ -39,18 +41,7 @@ class Ledger:
             self._entry, self._journalled = stored or self._blank, stored is not None
         entry = self._entry
         now = self._executor.read(entry.id, {k: ours[-1] for k, ours in entry.ours.items() if ours})
-        by_hand = False
-        for knob, value in now.items():
-            if knob == DRIFT or value in entry.ours.get(knob, ()):
-                continue
-            if knob in entry.original and value != entry.original[knob]:
-                log.info(
-                    "changed by its owner",
-                    extra={"instance": entry.name, "knob": knob, "new": value},
-                )
-                by_hand = True
-            entry.original[knob] = value
-            entry.ours.pop(knob, None)
+        adopted = [self._adopt(entry, knob, value) for knob, value in now.items() if knob != DRIFT]
         if DRIFT in now and not (self.view and DRIFT in self.view.now):
             log.warning(
                 "the kernel's limit differs from the engine's",
@@ -61,9 +52,30 @@ class Ledger:
             now,
             self._executor.limits(entry.original),
             self._executor.limits(now),
-            (self.view.owner_changes if self.view else 0) + by_hand,
+            (self.view.owner_changes if self.view else 0) + any(adopted),
         )
         return self.view
+
+    def _adopt(self, entry: Entry, knob: str, value: Any) -> bool:
+        """Whether `value` is a change by hand."""
+        ours = entry.ours.get(knob, [])
+        if value in ours:
+            return False
+        before = entry.original.setdefault(knob, value)
+        if value != before:
+            owners = self._executor.owners_value(knob, before, ours[-1], value) if ours else value
+            entry.original[knob] = owners
+            log.info(
+                "changed by its owner", extra={"instance": entry.name, "knob": knob, "new": owners}
+            )
+        if knob in self._in_doubt or value != entry.original[knob]:
+            self._settle(entry, knob, value)
+        else:
+            entry.ours.pop(knob, None)
+        return bool(value != before)
+
+    def _settle(self, entry: Entry, knob: str, value: Any) -> None:
+        entry.ours[knob] = [*self._in_doubt.get(knob, ()), value]
 
     def audit(self) -> None:
         """Refresh, and keep the journal up with the owner."""
@@ -84,11 +96,16 @@ class Ledger:
         self._intend(entry, changes, view.now)
         self._store.put(entry)
         self._journalled = True
-        self._executor.write(entry.id, changes)
+        try:
+            self._executor.write(entry.id, changes)
+        except EngineError as error:
+            for knob, value in () if isinstance(error, DeferredError) else changes.items():
+                self._in_doubt[knob] = [*self._in_doubt.get(knob, ()), value][-_MOST_UNCONFIRMED:]
+            raise
         seen = self._executor.read(entry.id, {k: ours[-1] for k, ours in entry.ours.items()})
         missed = [knob for knob in changes if seen.get(knob, changes[knob]) != changes[knob]]
         for knob in changes.keys() - set(missed):
-            entry.ours[knob] = [changes[knob]]
+            self._settle(entry, knob, changes[knob])
         self.view = View(
             view.original, seen, view.owner_limits, self._executor.limits(seen), view.owner_changes
         )

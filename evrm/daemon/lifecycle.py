@@ -39,10 +39,9 @@ log = logging.getLogger(__name__)
 _FIRST_TICK_S = 0.3
 _LEAST_GUARD_GAP_S = 0.02
 _DRAIN_S = 20.0
-_NEEDS_RESTART = (
-    *("backends", "dry_run", "state_dir", "listen", "recording"),
-    *("docker", "libvirt", "kubernetes"),
-)
+# A successor that differs in one of these would not find, or not keep, our journal's entries.
+_NEEDS_RESTORE = ("backends", "dry_run", "state_dir", "docker", "libvirt", "kubernetes")
+_NEEDS_RESTART = (*_NEEDS_RESTORE, "listen", "recording")
 
 
 class Ending(Enum):
@@ -74,7 +73,8 @@ class Daemon:
         self._observers: list[Observer] = []
         self._snapshot: Snapshot | None = None
         self._requests: SimpleQueue[tuple[control.Message, Future[control.Message]]] = SimpleQueue()
-        self._stop = self._restart = self._reload = False
+        self._stop = self._reload = self._restart_asked = False
+        self._successor: Config | None = None
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self, duration_s: float = math.inf) -> Ending:
@@ -156,7 +156,7 @@ class Daemon:
         end_s, tick_s = now_s + duration_s, now_s + _FIRST_TICK_S
         poller = self._poller({})
         systemd.notify("READY=1")
-        while not (self._stop or self._restart) and now_s < end_s:
+        while not (self._stop or self._successor) and now_s < end_s:
             guard, interval_s = controller.config.guard, controller.config.interval
             look_s = looked_s + (guard.interval if guard.enable else 0.25)
             events = poller.poll(max(min(tick_s, look_s, end_s) - time.monotonic(), 0) * 1000)
@@ -198,7 +198,7 @@ class Daemon:
     def _catch_signals(self) -> None:
         def caught(number: int, _frame: object) -> None:
             self._reload |= number == signal.SIGHUP
-            self._restart |= number == signal.SIGUSR2
+            self._restart_asked |= number == signal.SIGUSR2
             self._stop |= number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 
         for name in ("SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR2"):
@@ -230,6 +230,12 @@ class Daemon:
             self._reload = False
             with contextlib.suppress(EvrmError):
                 self._reload_config()
+        if self._restart_asked:
+            self._restart_asked = False
+            try:
+                self._prepare_restart()
+            except EvrmError as error:
+                log.error(f"not restarting: {error}")
         while not self._requests.empty():
             request, reply = self._requests.get()
             if not reply.set_running_or_notify_cancel():
@@ -246,11 +252,16 @@ class Daemon:
         elif command == "reload":
             self._reload_config()
         elif command == "restart":
-            load_policy(self._load_config())  # a successor that cannot start would strand everybody
-            self._restart = True
+            self._prepare_restart()
         else:
             raise KeyError(command)
         return {"paused": sorted(self._controller.paused)}
+
+    def _prepare_restart(self) -> None:
+        """A successor that cannot start would strand everybody."""
+        config = self._load_config()
+        load_policy(config)
+        self._successor = config
 
     def _pause(self, name: str | None, pause: bool) -> None:
         controller = self._controller
@@ -277,10 +288,7 @@ class Daemon:
             policy, policy_fault = load_policy(new)
             shaping = [(bool(c.pool.net), c.pool.exempt_networks) for c in (old, new)]
             if shaping[0] != shaping[1]:
-                network = self._open_network(new)
-                if controller.network:
-                    controller.network.close()
-                controller.network = network
+                self._replace_network(old, new)
         except EvrmError as error:
             log.error(f"keeping the old settings: {error}")
             raise EvrmError(f"keeping the old settings: {error}") from None
@@ -289,16 +297,31 @@ class Daemon:
         set_up_logging(new.log)
         log.info("reloaded", extra={"policy": policy.name})
 
+    def _replace_network(self, old: Config, new: Config) -> None:
+        controller = self._controller
+        if controller.network:  # it holds the lock that the new one needs
+            controller.network.close()
+            controller.network = None
+        try:
+            controller.network = self._open_network(new)
+        except EvrmError:
+            controller.network = self._open_network(old)
+            raise
+
     def _finish(self, claims: Claims | None) -> Ending:
         controller = self._controller
-        restart = self._restart and not self._stop
-        systemd.notify("RELOADING=1" if restart else "STOPPING=1")
+        config, successor = controller.config, None if self._stop else self._successor
+        systemd.notify("RELOADING=1" if successor else "STOPPING=1")
         controller.writer.close(_DRAIN_S)
         executors = {backend.name: backend.executor for backend in controller.backends}
-        dry_run = controller.config.dry_run
-        keep = restart or (
-            self._stop and not dry_run and any(e.restarting() for e in executors.values())
-        )
+        if successor:
+            keep = all(getattr(successor, key) == getattr(config, key) for key in _NEEDS_RESTORE)
+        else:
+            keep = (
+                self._stop
+                and not config.dry_run
+                and any(e.restarting() for e in executors.values())
+            )
         try:
             if controller.network:
                 controller.network.close(keep)
@@ -308,15 +331,15 @@ class Daemon:
             log.warning(str(error))
         if keep:
             log.info("leaving the allocations to a successor")
-            return Ending.RESTART if restart else Ending.HANDED_OVER
-        if dry_run:
-            return Ending.RESTORED
-        outcomes = restore_all(self._journal, executors, controller.config, claims)
+            return Ending.RESTART if successor else Ending.HANDED_OVER
+        outcomes = [] if config.dry_run else restore_all(self._journal, executors, config, claims)
         for outcome in outcomes:
             for line in outcome.left_different:
                 log.warning(f"{outcome.name}: {line}; run `evrm restore` later")
         unfinished = sum(bool(outcome.left_different) for outcome in outcomes)
         log.info("stopped", extra={"restored": len(outcomes) - unfinished})
+        if successor:
+            return Ending.RESTART
         return Ending.LEFT_DIFFERENT if unfinished else Ending.RESTORED
 
 

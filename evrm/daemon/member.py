@@ -25,7 +25,8 @@ class Member:
     ledger: Ledger
     meter: Meter = field(default_factory=Meter)  # from tick to tick
     fast_meter: Meter = field(default_factory=Meter)  # from one look of the guard to the next
-    backoff: Backoff = field(default_factory=Backoff)
+    backoff: Backoff = field(default_factory=Backoff)  # of writes
+    read_backoff: Backoff = field(default_factory=Backoff)
     share: list[float] = field(default_factory=lambda: [math.nan] * len(RESOURCES))
     ceiling: list[float] = field(default_factory=lambda: [math.inf] * len(RESOURCES))
     reasons: list[str] = field(default_factory=lambda: ["unchanged"] * len(RESOURCES))
@@ -49,20 +50,25 @@ class Member:
     def ready(self) -> bool:
         return self.meter.has_rates and self.ledger.view is not None
 
-    def attempt(self, call: Callable[[], object]) -> None:
+    @property
+    def fault(self) -> str | None:
+        return self.backoff.fault or self.read_backoff.fault
+
+    def attempt(self, call: Callable[[], object], reading: bool = False) -> None:
         """Run an engine call, keeping whatever goes wrong to this instance."""
+        backoff = self.read_backoff if reading else self.backoff
         try:
             call()
         except (GoneError, DeferredError):
             return  # the monitor will notice the one, and a later tick retry the other
         except EvrmError as error:
-            self.backoff.failed(str(error), time.monotonic())
+            backoff.failed(str(error), time.monotonic())
         except Exception as error:
-            if not self.backoff.fault:
+            if not backoff.fault:
                 log.exception("unexpected failure", extra={"instance": self.instance.name})
-            self.backoff.failed(f"unexpected failure: {error!r}", time.monotonic())
+            backoff.failed(f"unexpected failure: {error!r}", time.monotonic())
         else:
-            self.backoff.succeeded()
+            backoff.succeeded()
 
     def restore(self) -> None:
         self.left_different = self.ledger.restore()

@@ -9,6 +9,8 @@ _NONE = (0.0,) * len(RESOURCES)
 _UNKNOWN = (UNKNOWN,) * len(RESOURCES)
 # Memory stalls for this part of the time count as full pressure.
 _FULL_STALL = 0.2
+# A guest's own threads wait for each other a little; beyond this, a neighbour has its CPU.
+_MUCH_STOLEN = 0.3
 
 
 class Meter:
@@ -42,6 +44,8 @@ class Meter:
         )
         periods = sample.periods - last.periods
         throttled = (sample.throttled_periods - last.throttled_periods) / periods if periods else 0
+        if (stolen := (sample.stolen_s - last.stolen_s) / elapsed_s) > _MUCH_STOLEN:
+            throttled = max(stolen, _ratio(throttled))
         stalled = (sample.memory_stall_s - last.memory_stall_s) / elapsed_s / _FULL_STALL
         killed = sample.oom_kills > last.oom_kills
         self.pressure = (_ratio(throttled), 1.0 if killed else _ratio(stalled), 0.0, 0.0)

@@ -74,13 +74,13 @@ class Roster:
             self._dismiss(key)
         self.refused = {key: why for key, why in self.refused.items() if key in present}
 
-    def see_off(self) -> None:
+    def see_off(self, dry_run: bool) -> None:
         """Restore those that are leaving. A stopped container would keep our limits otherwise."""
         jobs = []
         for key, member in list(self.leaving.items()):
             if self._writer.busy(key):
                 continue
-            if member.left_different == []:
+            if dry_run or member.left_different == []:
                 del self.leaving[key]
                 self._seen.pop(key, None)
                 if self._claims:

@@ -61,8 +61,11 @@ class Writer:
         return key in self._running or key in self._waiting
 
     def cancel(self, key: Hashable) -> None:
-        with self._changed:
-            self._waiting.pop(key, None)
+        """Drop a write that has not begun."""
+        if key in self._waiting:
+            with self._changed:
+                if (job := self._waiting.get(key)) and job.kind is not Kind.READ:
+                    del self._waiting[key]
 
     def close(self, timeout_s: float) -> None:
         """Drop what waits, and let what runs finish."""

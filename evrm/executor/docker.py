@@ -39,7 +39,7 @@ class DockerExecutor(Executor):
             info, version = self._client.info(), self._client.version()
         self._cpu_count: int = info["NCPU"]
         self._v2 = info.get("CgroupVersion") == "2"
-        self._default_shares = 2597 if self._v2 and _converts_linearly(version) else 1024
+        self._default_shares = 2598 if self._v2 and _converts_linearly(version) else 1024
         self._file_knobs: tuple[str, ...] = _FILE_KNOBS
         self._cgroups: dict[str, CgroupPaths] = {}
 
@@ -58,8 +58,9 @@ class DockerExecutor(Executor):
             if len(self._cgroups) > 64:  # only needed until the write that follows this read
                 self._cgroups.clear()
             self._cgroups[id] = cgroup
-            # A restore after a change of mode must see whatever the other mode wrote.
-            direct = self._direct or QUOTA in expected or WEIGHT in expected
+            # Until it is restored, a container stays with the way that it was first written.
+            direct = self._direct and expected.keys().isdisjoint(("cpu", "weight"))
+            direct |= QUOTA in expected or WEIGHT in expected
             knobs = tuple(k for k in self._file_knobs if direct or k not in (QUOTA, WEIGHT))
             settings |= files.read_knobs(cgroup, knobs)
             if drift := _drift(cgroup, settings):
@@ -86,7 +87,7 @@ class DockerExecutor(Executor):
 
     def _plan_cpu(self, target: Target, original: Settings, now: Settings) -> Settings:
         cores = min(target.ceiling[CPU], self._cpu_count)
-        direct = self._direct and QUOTA in now and WEIGHT in now
+        direct = QUOTA in now and WEIGHT in now
         nano_cpus, _, period_us = [0, *now[QUOTA]] if direct else now["cpu"]
         quota_us = max(round(cores * (period_us or _DEFAULT_PERIOD_US)), _LEAST_QUOTA_US)
         if direct:
@@ -164,6 +165,12 @@ class DockerExecutor(Executor):
                 f" {show('memory', limit_bytes)}, and {show('memory', used)} is in use"
             ]
         return changes, []
+
+    def owners_value(self, knob: str, original: Any, ours: Any, now: Any) -> Any:
+        # A change of the swap allowance or the period alone leaves our limit beside it.
+        if knob in ("cpu", "memory") and now[:-1] == ours[:-1]:
+            return [*original[:-1], now[-1]]
+        return now
 
     def reclaim(self, id: str, amount_bytes: int) -> None:
         if self._v2 and (cgroup := self._cgroup(id)):

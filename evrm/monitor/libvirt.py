@@ -91,7 +91,7 @@ class LibvirtMonitor(Monitor):
         if (guest := self._guests.get(instance.id)) is None:
             return None
         reading = guest.reading
-        sample = self._from_cgroup(guest, quick=False)
+        sample = self._from_cgroup(guest)
         guest.has_cgroup = sample is not None
         if sample is None:
             sample = Sample(reading.time_s, reading.cpu_s)
@@ -104,7 +104,7 @@ class LibvirtMonitor(Monitor):
 
     def glance(self, instance: Instance) -> Sample | None:
         guest = self._guests.get(instance.id)
-        if guest is None or (sample := self._from_cgroup(guest, quick=True)) is None:
+        if guest is None or (sample := self._from_cgroup(guest)) is None:
             return None
         return _with_memory(sample, guest)
 
@@ -119,13 +119,13 @@ class LibvirtMonitor(Monitor):
         while self._cpu_readers:
             self._cpu_readers.popitem()[1].close()
 
-    def _from_cgroup(self, guest: _Guest, quick: bool) -> Sample | None:
+    def _from_cgroup(self, guest: _Guest) -> Sample | None:
         if guest.process is None:
             return None
         id = guest.reading.id
         if id not in self._cpu_readers:
             self._cpu_readers[id] = CpuReader(guest.process.cgroup)
-        sample = self._cpu_readers[id].read(quick)
+        sample = self._cpu_readers[id].read()
         return None if math.isnan(sample.cpu_s) else sample
 
     def _tap_counters(self, taps: tuple[Port, ...]) -> list[tuple[int, int]]:

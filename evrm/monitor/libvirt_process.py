@@ -66,12 +66,12 @@ class CpuReader:
         if "cpu" in trees and "cpuacct" not in trees and "" in trees:
             self._readers.append(CgroupReader(CgroupPaths({"": trees[""]})))
 
-    def read(self, quick: bool) -> Sample:
-        samples = [reader.glance() if quick else reader.sample() for reader in self._readers]
+    def read(self) -> Sample:
+        samples = [reader.sample() for reader in self._readers]
         quota, clock = samples[0], samples[-1]
-        return Sample(
-            clock.time_s, clock.cpu_s, quota.periods, quota.throttled_periods, clock.cpu_stall_s
-        )
+        sample = Sample(clock.time_s, clock.cpu_s, quota.periods, quota.throttled_periods)
+        sample.cpu_stall_s = sample.stolen_s = clock.cpu_stall_s
+        return sample
 
     def close(self) -> None:
         for reader in self._readers:

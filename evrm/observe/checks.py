@@ -210,7 +210,7 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
         verdict.notes.append("opted out by its label or by the config")
         return verdict
     if member.decided_on is None:
-        verdict.notes.append(member.backoff.fault or "no figures yet; run `evrm doctor` again")
+        verdict.notes.append(member.fault or "no figures yet; run `evrm doctor` again")
         return verdict
     left_alone = dict(member.left_alone)
     if instance.ports and NET_IN not in left_alone and (why := _foreign_shaping(instance)):
@@ -221,7 +221,7 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
     notes = [*instance.notes, *member.terms.notes, member.pin_refusal, member.on_hold]
     if MEMORY not in left_alone and member.decided_on.owner_limits.memory_bytes == float("inf"):
         notes.append("has no memory limit and is not given one; set one to contain a leak")
-    verdict.notes = [note for note in (*notes, member.backoff.fault) if note]
+    verdict.notes = [note for note in (*notes, member.fault) if note]
     return verdict
 
 

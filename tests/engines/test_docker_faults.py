@@ -48,6 +48,36 @@ def test_the_owner_has_the_last_word(docker_lab, tmp_path, cpu_writes):
     assert lab.limits(after_crash).cores == 0.77
 
 
+def test_a_change_of_swap_alone_does_not_make_our_raise_the_owners(docker_lab, tmp_path):
+    lab = docker_lab
+    tenant = lab.run("tenant", "head -c 56m /dev/zero >/dev/shm/x; sleep 3600", **SMALL)
+    with start(lab, tmp_path) as daemon:
+        until(lambda: lab.limits(tenant).memory_bytes > 80 * MIB, "a raise")
+        daemon.kill()
+        update(lab, tenant, "--memory-swap=1g")
+        assert daemon.cli("restore").returncode == 0
+    assert (lab.limits(tenant).memory_bytes, lab.limits(tenant).swap_bytes) == (64 * MIB, 960 * MIB)
+
+
+def test_settings_that_change_between_daemons_lose_no_original(docker_lab, tmp_path):
+    lab, config = docker_lab, 'pool.net = "50Mbit"\n'
+    tenant = lab.run("tenant", **SMALL)
+    before = lab.limits(tenant), traffic_control(lab)
+    with start(lab, tmp_path, config=config) as daemon:
+        until_changed(lab, tenant)
+        daemon.kill()
+        config += 'docker.cpu_writes = "cgroup"\n'
+        daemon.config_path.write_text(config)
+        daemon.start()
+        until(lambda: daemon.status()["ticks"] > 1, "shaping to begin")
+        daemon.config_path.write_text(config + 'pool.exempt_networks = ["192.0.2.0/24"]\n')
+        assert daemon.cli("reload").returncode == 0
+        daemon.config_path.write_text(config + "dry_run = true\n")
+        daemon.process.send_signal(signal.SIGUSR2)
+        until(lambda: "dry_run=True" in daemon.log, "the successor")
+        assert (lab.limits(tenant), traffic_control(lab)) == before
+
+
 def test_a_late_shrink_is_not_written_under_what_is_now_in_use(docker_lab):
     lab = docker_lab
     tenant = lab.run("tenant", "head -c 30m /dev/zero >/dev/shm/x; sleep 3600", **SMALL)
