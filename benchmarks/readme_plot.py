@@ -39,7 +39,8 @@ def main(folder):
     marks.append(f'<text x="62" y="{top + 32}">{key}</text>')
     print(
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top + 42}" width="720">'
-        f'<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>{"".join(marks)}</svg>'
+        f'<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>'
+        f"{''.join(marks)}</svg>"
     )
 
 

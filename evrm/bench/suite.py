@@ -153,7 +153,7 @@ def _lucene(size: float, _threads: int) -> Work:
     return Work("-index index -docs docs/. >out.txt", files, check)
 
 
-_XML = "xercesImpl xml-apis-ext xmlgraphics-commons commons-io commons-logging batik-all"
+_XML = "batik-all xercesImpl xml-apis-ext xmlgraphics-commons commons-io commons-logging"
 PROGRAMS = {
     "h2": Program("libh2-java", "h2", "org.h2.tools.RunScript", _h2),
     "jython": Program(
