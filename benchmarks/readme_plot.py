@@ -7,13 +7,13 @@ import re
 import sys
 from pathlib import Path
 
-from evrm.bench.report import allocation_chart, median_run
+from evrm.bench.report import median_run
 from evrm.bench.results import load_runs
 from evrm.bench.summary import by_scenario
-from evrm.observe.plot import COLOURS, escape
+from evrm.observe.plot import COLOURS, Axis, Series, escape, line_chart
 
 PANELS = {"static": "Static equal split", "ddpg": "EVRM"}
-WIDTH, CHART_HEIGHT, TITLE_HEIGHT = 540, 200, 22
+WIDTH, CHART_HEIGHT, TITLE_HEIGHT = 540, 150, 22
 STYLE = "text{font:11px sans-serif;fill:#5d6673}line{stroke:#dfe3e8}.t{font-size:13px;fill:#1c2128}"
 
 
@@ -23,22 +23,23 @@ def main(folder):
     until_s = max(run.time_s[-1] for run in runs)
     marks, top = [], 0
     for title, run in zip(PANELS.values(), runs, strict=True):
-        chart = re.search(r"<svg .*?>(.*)</svg>", allocation_chart(run, "cpu", title, until_s))[1]
+        series = [Series(n, run.time_s, t["cpu"].use, "area") for n, t in run.tracks.items()]
+        axes = Axis("seconds", low=0, high=until_s), Axis("cores used", high=2.1)
+        figure = line_chart(title, series, *axes, size=(WIDTH, CHART_HEIGHT))
+        chart = re.search(r"<svg .*?>(.*)</svg>", figure)[1]
         top += TITLE_HEIGHT
         heading = f"{title}: done in {run.figures['seconds']:.1f} s"
-        marks.append(f'<text class="t" x="62" y="{top - 2}">{heading}</text>')
+        marks.append(f'<text class="t" x="74" y="{top - 2}">{heading}</text>')
         marks.append(f'<g transform="translate(0 {top})">{chart}</g>')
         top += CHART_HEIGHT
     for index, tenant in enumerate(runs[0].tracks):
-        left = 62 + 130 * index
+        left = 74 + 130 * index
         marks.append(
             f'<rect x="{left}" y="{top + 5}" width="10" height="10" fill="{COLOURS[index]}"/>'
         )
         marks.append(f'<text x="{left + 14}" y="{top + 14}">{escape(tenant)}</text>')
-    key = "Cores. Areas are use, lines are shares, and dashes are ceilings."
-    marks.append(f'<text x="62" y="{top + 32}">{key}</text>')
     print(
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top + 42}" width="720">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top + 24}" width="720">'
         f'<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>'
         f"{''.join(marks)}</svg>"
     )

@@ -60,14 +60,14 @@ def _section(scenario: Summary, policies: dict[str, list[Run]]) -> Iterator[str]
         run = median_run(runs)
         yield f"<h3>{plot.escape(name)} <small>the median run, round {run.round}</small></h3>"
         resources = dict.fromkeys(key for tracks in run.tracks.values() for key in tracks)
-        yield plot.grid(allocation_chart(run, key, key) for key in _UNITS if key in resources)
+        yield plot.grid(_chart(run, key) for key in _UNITS if key in resources)
 
 
 def median_run(runs: Sequence[Run]) -> Run:
     return sorted(runs, key=lambda run: run.figures[run.setting.metric])[len(runs) // 2]
 
 
-def allocation_chart(run: Run, resource: str, title: str, until_s: float | None = None) -> str:
+def _chart(run: Run, resource: str) -> str:
     series = []
     for index, (tenant, tracks) in enumerate(run.tracks.items()):
         colour, track = plot.COLOURS[index % len(plot.COLOURS)], tracks[resource]
@@ -77,4 +77,4 @@ def allocation_chart(run: Run, resource: str, title: str, until_s: float | None 
             plot.Series(tenant, run.time_s, np.array(track.ceiling, float), "dashed", colour),
         ]
     amounts = plot.Axis(show=partial(show, resource), unit=_UNITS[resource])
-    return plot.line_chart(title, series, plot.Axis("seconds", low=0, high=until_s), amounts)
+    return plot.line_chart(resource, series, plot.Axis("seconds", low=0), amounts)

@@ -18,9 +18,9 @@ from evrm.bench.scenario import STATIC, Contender, Scenario, Tenant
 from evrm.bench.stage import Interruption, Options, Outcome, Reading, Stage
 from evrm.errors import EvrmError
 
-# Not a divisor of the daemon's tick or of a CPU period, so that it sees every phase of both.
-_SAMPLE_S = 0.23
-_STATUS_S = 0.9
+# Whole CPU periods, so that throttled use reads evenly, but no divisor of the daemon's tick.
+_SAMPLE_S = 0.3
+_STATUS_S = 0.5
 
 
 class Watch:
