@@ -79,7 +79,7 @@ def managed(lab: DockerLab, directory: Path, variant: str, pool: str) -> Iterato
     with start(lab, Path(tempfile.mkdtemp(dir=directory)), "--pool", pool, config=config) as daemon:
         time.sleep(SETTLE_S)
         yield
-        assert {i["policy"] for i in daemon.status()["instances"]} == {"ddpg"}, daemon.log
+        assert daemon.status()["policy"] == "ddpg" and "the rule decides" not in daemon.log
 
 
 def burst_trace(lab: DockerLab, waker: object, seconds: float) -> Callable[[float], float]:
@@ -139,7 +139,8 @@ def nginx(lab: DockerLab, directory: Path) -> dict[str, Callable[[], Figures]]:
     script += " exec /usr/sbin/nginx -e stderr -c /tmp/n.conf"
     web = lab.run("web", script, labels=of_class("latency"), host_programs=True)
     hogs = [lab.run(f"hog{i}", switchable_hog(1), labels=of_class("best-effort")) for i in range(3)]
-    client = ["/usr/bin/python3", "-SI", "-c", CLIENT, lab.address(web)]
+    # A real client has a machine of its own, so this one must not queue behind the hogs.
+    client = ["chrt", "--fifo", "1", "/usr/bin/python3", "-SI", "-c", CLIENT, lab.address(web)]
 
     def run(variant: str) -> Figures:
         for hog in hogs:
@@ -166,7 +167,6 @@ def memory(lab: DockerLab, directory: Path) -> dict[str, Callable[[], Figures]]:
         with managed(lab, directory, variant, "memory=4GiB"):
             seconds = fill(lab, grower)
             grower.remove(force=True)
-            time.sleep(1.5)
         return {"survived": seconds is not None, "seconds": seconds or 0}
 
     return {name: lambda name=name: run(name) for name in ("evrm", "the owner's limit")}

@@ -210,6 +210,14 @@ def test_unused_head_room_is_lent_to_those_at_their_ceiling_and_split_among_them
     assert cpu_decision(state, [1.38, 1, 1]).ceiling[0, CPU] == pytest.approx([1.4, 0.15, 0.15])
 
 
+def test_an_instance_whose_weight_makes_it_yield_is_not_held_by_a_quota():
+    shares = [1.0, 1.0]
+    state = host(ranks=[LATENCY, BEST_EFFORT], cpu_usage=[1, 1.1], cpu_share=shares)
+    assert cpu_decision(state, shares).ceiling[0, CPU, 1] == 1
+    state.yields_cpu = state.rank == BEST_EFFORT
+    assert cpu_decision(state, shares).ceiling[0, CPU, 1] == 2
+
+
 def test_one_busy_instance_does_not_rewrite_the_idle_ones():
     idle = [0.01] * 9
     state = host(ranks=[STANDARD] * 10, cpu_usage=[1.5] + [0] * 9, cpu_share=[0.01, *idle])

@@ -8,7 +8,8 @@ from evrm.calculator.state import COMPRESSIBLE, KERNEL_LENDS, Array, HostState, 
 
 # An instance that does not need a higher ceiling gets one only when it is this much higher.
 _COARSE_STEP = 1.25
-_FINE_STEP = 1.02
+_FINE_STEP = 1.08
+_LOWERING_STEP = 1.03
 _BOUND = 0.9  # use at this part of the ceiling means that the ceiling is what holds it
 _CLAIM_MARGIN = 1.1
 
@@ -20,6 +21,8 @@ def compressible_ceilings(
     changeable = free & COMPRESSIBLE
     if settings.lend_spare:
         reason, ceiling = Reason.LENT, _lent(share, base, maximum, state)
+        if state.yields_cpu is not None:
+            ceiling = np.where(state.yields_cpu, maximum, ceiling)
     else:
         reason, ceiling = Reason.FOLLOWS_SHARE, share
     ceiling = np.where(changeable, ceiling, state.ceiling)
@@ -53,7 +56,7 @@ def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
     # A loan that goes unused is not called in: that would rewrite every idle instance whenever
     # one neighbour gets busy, and throttle it when it wakes.
     wanting = (state.pressure > 0) | (state.usage * _COARSE_STEP > now)
-    too_high = borrowing & (now > target * _FINE_STEP)
+    too_high = borrowing & (now > target * _LOWERING_STEP)
     too_low = (now < share) | (now * np.where(wanting, _FINE_STEP, _COARSE_STEP) < target)
     return np.where(KERNEL_LENDS, maximum, np.where(too_high | too_low, target, now))
 

@@ -47,6 +47,7 @@ class HostState:
     hard_memory: Mask  # the memory ceiling follows the share: a balloon, or hard shrinking
     held_bytes: Array  # the memory ceiling as last seen in force, such as a balloon's real size
     growth_bytes_s: Array  # how fast memory use is rising
+    yields_cpu: Mask | None = None  # its weight alone makes it give way, so it needs no quota
 
     @classmethod
     def empty(cls, hosts: int, instances: int) -> "HostState":

@@ -11,7 +11,18 @@ from evrm.calculator.state import COMPRESSIBLE, KERNEL_LENDS, HostState, total
 from evrm.config.schema import Config
 from evrm.daemon.member import Member
 from evrm.daemon.network import Network
-from evrm.resources import CPU, EXCLUSIVE, LATENCY, MEMORY, NET_IN, NET_OUT, RESERVED, RESOURCES
+from evrm.monitor import host
+from evrm.resources import (
+    BEST_EFFORT,
+    CPU,
+    EXCLUSIVE,
+    LATENCY,
+    MEMORY,
+    NET_IN,
+    NET_OUT,
+    RESERVED,
+    RESOURCES,
+)
 
 _ALL = range(len(RESOURCES))
 _DEFAULT_MEMORY_MAX = 2  # times the owner's limit, so that a leak stays contained
@@ -91,8 +102,25 @@ def assemble(
         held_bytes=held,
         growth_bytes_s=growth,
     )
+    if _weights_suffice(members, pool[CPU], config):
+        state.yields_cpu = state.rank == BEST_EFFORT
     _add_unthrottled_pressure(state, [member.meter.cpu_stall < _NO_STALL for member in members])
     return state
+
+
+def _weights_suffice(members: Sequence[Member], pool_cores: float, config: Config) -> bool:
+    """Whether best-effort work can go without a quota, whose every rewrite costs its betters CPU.
+
+    It can when the pool is the whole host, and every weight is compared with every other.
+    """
+    reserve_cores = 0.0 if config.pool.cpu else config.pool.cpu_reserve
+    low = [member for member in members if member.rank == BEST_EFFORT]
+    return (
+        bool(low)
+        and pool_cores >= host.cpu_count() - reserve_cores
+        and {member.backend.name for member in members} == {"docker"}
+        and not any(member.terms.resources[CPU].minimum for member in low)
+    )
 
 
 def _add_unthrottled_pressure(state: HostState, never_waited: Sequence[bool]) -> None:

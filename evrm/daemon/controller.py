@@ -59,6 +59,7 @@ class Controller:
         self._ready: list[Member] = []
         self._state: HostState | None = None
         self._rescued: set[tuple[Member, int]] = set()
+        self._beyond_help: set[Member] = set()  # short of CPU, with none to give until a tick
         self._changes: list[Change] = []
         self._short: dict[str, str] = {}
         self._ticks = 0
@@ -118,6 +119,7 @@ class Controller:
             if resource != MEMORY and (slot := self.slots.get(member.key)) is not None:
                 pressure[0, resource, slot] = 1.0
         self._rescued.clear()
+        self._beyond_help.clear()
         decision = refine(
             proposed, replace(state, pressure=pressure), self.history.peak, self._settings
         )
@@ -158,14 +160,15 @@ class Controller:
         now_s, stirring = self._clock(), False
         for member in self._ready:
             meter = member.fast_meter
-            meter.update(_safely(member.backend.monitor.glance, member), now_s, 1.0)
-            cores = meter.usage[CPU]
-            stirring |= (
-                cores >= guard.NEARLY * min(member.ceiling[CPU], max(2 * member.share[CPU], 0.02))
-                or meter.growth_bytes_s > 0
-                or any(meter.pressure)
-            )
-        # On a quiet host this is all, and it costs two small reads per instance.
+            sample = _safely(member.backend.monitor.glance, member)
+            if meter.skip_if_still(sample, now_s):
+                continue
+            meter.update(sample, now_s, 1.0)
+            near_cores = guard.NEARLY * min(member.ceiling[CPU], max(2 * member.share[CPU], 0.02))
+            short = meter.usage[CPU] >= near_cores or meter.pressure[CPU] > 0
+            stirring |= short and member not in self._beyond_help
+            stirring |= meter.growth_bytes_s > 0 or meter.pressure[MEMORY] > 0
+        # On a quiet host this is all, and it costs one small read per instance.
         if stirring and self._state is not None:
             self._look_closely(self._state)
 
@@ -187,8 +190,11 @@ class Controller:
             growth_bytes_s=np.fmax([[[m.growth_bytes_s for m in meters]]], last.growth_bytes_s),
         )
         state = self._as_if_applied(state)
-        rescued = self._rescue(state, guard.alarms(state, self._settings) & seen)
-        if rescued is not state:
+        alarm = guard.alarms(state, self._settings) & seen
+        rescued = self._rescue(state, alarm)
+        if rescued is state:
+            self._beyond_help.update(self._ready[i] for i in np.flatnonzero(alarm[0, CPU]))
+        else:
             self._state = replace(last, share=rescued.share, ceiling=rescued.ceiling)
             if not self.config.dry_run:
                 applier.write(self._ready, state, self.writer, rescue=True)

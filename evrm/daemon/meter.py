@@ -3,7 +3,7 @@
 import math
 
 from evrm.backend import UNKNOWN, Sample
-from evrm.resources import RESOURCES
+from evrm.resources import CPU, RESOURCES
 
 _NONE = (0.0,) * len(RESOURCES)
 _UNKNOWN = (UNKNOWN,) * len(RESOURCES)
@@ -54,6 +54,14 @@ class Meter:
         if math.isnan(growth):
             growth = (sample.memory_bytes - last.memory_bytes) / elapsed_s
         self.growth_bytes_s = growth if growth > 0 else 0.0
+
+    def skip_if_still(self, sample: Sample | None, now_s: float) -> bool:
+        """Take a sample without any sums, if the instance was at rest and still is."""
+        last = self.last
+        if sample is None or last is None or self.usage[CPU] != 0 or sample.cpu_s != last.cpu_s:
+            return False
+        self.last, self._fresh_at_s = sample, now_s
+        return True
 
     def _forget(self) -> None:
         self.usage, self.pressure = _UNKNOWN, _NONE

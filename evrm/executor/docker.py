@@ -130,11 +130,9 @@ class DockerExecutor(Executor):
         for knob in _FILE_KNOBS:
             if knob in changes:
                 files.write_knob(cgroup, knob, changes[knob])
-        if (
-            changes.get(RESERVATION)
-            and files.read_knobs(cgroup, (RESERVATION,)).get(RESERVATION) == 0
-        ):
-            # Some v1 kernels accept a soft limit and ignore it.
+        # Some v1 kernels accept a soft limit and ignore it.
+        doubtful = changes.get(RESERVATION) and not cgroup.v2
+        if doubtful and files.read_knobs(cgroup, (RESERVATION,)) == {RESERVATION: 0}:
             self._file_knobs = tuple(knob for knob in _FILE_KNOBS if knob != RESERVATION)
 
     def _update(self, id: str, changes: Settings) -> None:

@@ -14,6 +14,7 @@ from evrm.backend import UNKNOWN, Sample
 from evrm.resources import MIB
 
 _UNIFIED = ""  # the v2 tree's name in /proc/<pid>/cgroup
+_MOST_UNREAD = 5
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,10 @@ def _number(text: bytes) -> float:
     return float(text) if text else UNKNOWN
 
 
-def _stall_s(text: bytes, line: int) -> float:
-    """The total of a pressure file's `some` (0) or `full` (1) line."""
-    totals = text.split(b"total=")[1:]
-    return float(totals[line].split(None, 1)[0]) / 1e6 if len(totals) > line else UNKNOWN
+def _stall_s(text: bytes) -> float:
+    """The total of a pressure file's `some` line."""
+    _, found, rest = text.partition(b"total=")
+    return float(rest.split(None, 1)[0]) / 1e6 if found else UNKNOWN
 
 
 class CgroupReader:
@@ -103,52 +104,51 @@ class CgroupReader:
         self._fds: dict[str, int | None] = {}
         self._alarms: dict[int, int] = {}
         self._alarm_limit_bytes: float | None = None
-        self._last = Sample(0.0)
+        self._clock_file = "cpu.stat" if self._v2 else "cpuacct.usage"
+        self._usage_file = "memory.current" if self._v2 else "memory.usage_in_bytes"
+        self._clock: bytes | None = None
+        self._figures = {"resident_bytes": UNKNOWN}  # as last read
+        self._unread = 0  # ticks since memory.stat was read
 
     def sample(self) -> Sample:
-        sample = self._read(everything=True)
-        sample.cpu_stall_s = _stall_s(self._text("cpu.pressure"), 0)
-        return sample
+        return self._read(thorough=True)
 
     def glance(self) -> Sample:
-        """Two small reads for an instance that is quiet, and the rest only when those moved."""
-        return self._read(everything=False)
+        """One small read for an instance that has not run, since it cannot have taken memory."""
+        return self._read(thorough=False)
 
-    def _read(self, everything: bool) -> Sample:
-        last, now_s = self._last, time.monotonic()
-        if self._v2:
-            stat = self._text("cpu.stat")
-            cpu_s = _field(stat, b"usage_usec") / 1e6
-            resident_bytes = _number(self._text("memory.current"))
-        else:
-            cpu_s = _number(self._text("cpuacct.usage")) / 1e9
-            resident_bytes = _number(self._text("memory.usage_in_bytes"))
-        moved = abs(resident_bytes - last.resident_bytes) >= MIB
-        if cpu_s == last.cpu_s and not (everything or moved):
-            last.time_s = now_s
-            return Sample(now_s, cpu_s, last.periods, last.throttled_periods, UNKNOWN,
-                          last.memory_bytes, last.resident_bytes, last.memory_stall_s,
-                          last.oom_kills)  # fmt: skip
-        if not self._v2:
-            stat = self._text("cpu.stat")
-        if everything or moved or last.time_s == 0:
-            key = b"inactive_file" if self._v2 else b"total_inactive_file"
-            memory_bytes = resident_bytes - _field(self._text("memory.stat"), key)
-            memory_bytes = 0.0 if memory_bytes < 0 else memory_bytes
-        else:
-            memory_bytes, resident_bytes = last.memory_bytes, last.resident_bytes
+    def _read(self, thorough: bool) -> Sample:
+        now_s, clock = time.monotonic(), self._text(self._clock_file)
+        ran, self._clock = clock != self._clock or not clock, clock
+        figures = self._figures
+        if ran or thorough:
+            resident_bytes = _number(self._text(self._usage_file))
+            change_bytes = abs(resident_bytes - figures["resident_bytes"])
+            # memory.stat is the dearest file, and its figures move little unless the total does.
+            self._unread += thorough
+            if not change_bytes < (1 if thorough else MIB) or self._unread > _MOST_UNREAD:
+                figures["memory_bytes"] = self._working_set(resident_bytes)
+                figures["resident_bytes"], self._unread = resident_bytes, 0
+            if ran or self._unread == 0:
+                self._read_counters(clock)
+        return Sample(now_s, **figures)
+
+    def _working_set(self, resident_bytes: float) -> float:
+        key = b"inactive_file" if self._v2 else b"total_inactive_file"
+        memory_bytes = resident_bytes - _field(self._text("memory.stat"), key)
+        return 0.0 if memory_bytes < 0 else memory_bytes
+
+    def _read_counters(self, clock: bytes) -> None:
+        stat = clock if self._v2 else self._text("cpu.stat")
         events = self._text("memory.events" if self._v2 else "memory.oom_control")
-        self._last = Sample(
-            now_s,
-            cpu_s=cpu_s,
+        self._figures.update(
+            cpu_s=_field(clock, b"usage_usec") / 1e6 if self._v2 else _number(clock) / 1e9,
             periods=_field(stat, b"nr_periods"),
             throttled_periods=_field(stat, b"nr_throttled"),
-            memory_bytes=memory_bytes,
-            resident_bytes=resident_bytes,
-            memory_stall_s=_stall_s(self._text("memory.pressure"), 0),
+            cpu_stall_s=_stall_s(self._text("cpu.pressure")),
+            memory_stall_s=_stall_s(self._text("memory.pressure")),
             oom_kills=_field(events, b"oom_kill"),
         )
-        return Sample(*(getattr(self._last, name) for name in Sample.__slots__))
 
     def alarm_fds(self, limit_bytes: float) -> Mapping[int, int]:
         """Descriptors that the kernel marks when memory nears `limit_bytes`, stalls or runs out."""

@@ -34,8 +34,10 @@ def read_devices(path: Path | str) -> dict[str, tuple[int, int]]:
     Raises OSError if the file cannot be read. A line that makes no sense is left out.
     """
     devices = {}
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
+        lines = file.readall().split(b"\n")[2:]
     # A tenant names its own devices, with nearly any bytes.
-    for line in Path(path).read_bytes().split(b"\n")[2:]:
+    for line in lines:
         label, _, rest = line.rpartition(b":")
         name, counters = os.fsdecode(label.strip()), rest.split()
         if name not in ("", "lo") and len(counters) == 16 and all(map(bytes.isdigit, counters)):
