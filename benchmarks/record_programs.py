@@ -22,7 +22,7 @@ exec /usr/sbin/nginx -e /tmp/log -c /tmp/conf
 CLIENT = """
 import glob, http.client, random, sys, time
 files, rate = glob.glob("/usr/lib/python3*/*.py"), 20
-time.sleep(2)
+time.sleep(8)
 while True:
     rate = random.choice([5, 10, 20, 60]) if random.random() < 0.1 / rate else rate
     time.sleep(random.expovariate(rate))
@@ -55,7 +55,9 @@ def python(program, *arguments):
 
 
 def counters(lab, container):
-    table = Path(f"/proc/{container.attrs['State']['Pid']}/net/dev").read_text()
+    path = Path(f"/proc/{container.attrs['State']['Pid']}/net/dev")
+    assert path.exists(), f"{container.name} ended: {container.logs()[-600:].decode()}"
+    table = path.read_text()
     device = table.partition("eth0:")[2].split()
     return time.monotonic(), lab.cpu_seconds(container), int(device[0]), int(device[8])
 

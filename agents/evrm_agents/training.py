@@ -27,6 +27,7 @@ _CONTROLS = (Control(), Control(guard=True), Control(lend_spare=True, guard=True
 _SLEEPY = 0.15  # real hosts have many idle instances, which the benchmarks leave out
 _FIRST_TICKS = 16  # in replay before the first update
 _PROGRESS_VERSION = 1
+_MAX_LIBRARY_SAMPLES = 10_000_000
 _MAX_REPLAY_ROWS = 20_000_000
 
 
@@ -53,6 +54,10 @@ class Trainer:
         torch.manual_seed(seed)
         # Evaluation seeds its workloads with plain integers, so it never meets these.
         self._rng = np.random.default_rng([seed, 0x7EA1])
+        if recipe.library_hosts * recipe.instances * recipe.episode_ticks > _MAX_LIBRARY_SAMPLES:
+            raise EvrmError(
+                f"workloads would exceed {_MAX_LIBRARY_SAMPLES:,} samples; lower library_hosts"
+            )
         self._recorded = recorded
         self._tasks = self._make_tasks()
         first = self._tasks[0]
@@ -120,6 +125,8 @@ class Trainer:
             features = torch.from_numpy(np.concatenate(seen, 1)).to(self.device)
             actions = self.learner.actor(features.T)[:, 0].cpu().numpy()
         actions = np.clip(actions + self._noise * self._rng.standard_normal(len(actions)), -1, 1)
+        if np.isnan(actions).any():
+            raise EvrmError("training diverged; lower actor_rate and critic_rate in the recipe")
         starts = np.cumsum([task.reference.size for task in self._tasks])[:-1]
         columns, rewards = [], []
         for task, action in zip(self._tasks, np.split(actions, starts), strict=True):
@@ -172,4 +179,4 @@ def _usable(name: str) -> torch.device:
         raise EvrmError(f"there is no device {name!r}; choose cpu, cuda or cuda:N")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise EvrmError(f"torch finds no {name} device here; use --device cpu")
-    return torch.device(kind, int(index) if index else None)
+    return torch.device(f"{kind}:{int(index)}" if index else kind)

@@ -80,7 +80,7 @@ def replay(
     return Workload(
         demand=demand,
         alive=alive,
-        present=demand.any(1),
+        present=demand.max(1) > 0,
         owner_limit=np.full(sizes.shape, np.inf),
         guest=np.zeros(each, bool),
         rank=np.full(each, STANDARD),

@@ -14,14 +14,16 @@ Number = Array | float
 
 
 def last_usage(history: History) -> Array:
-    return history.usage(1)[0]
+    usage: Array = history.usage(1)[0]
+    return usage
 
 
 def recent_peak(history: History, window: Number) -> Array:
     """The highest of the last `window` readings, up to the history's depth."""
     windows = np.clip(np.asarray(window), 1, history.DEPTH).astype(int)
     readings = history.usage(int(windows.max()))
-    peak, running, done = np.zeros_like(readings[0]), readings[-1], 1
+    peak: Array = np.zeros_like(readings[0])
+    running, done = readings[-1], 1
     for length in np.unique(windows):
         if length > done:
             running = np.maximum(running, readings[-length:-done].max(0))
@@ -64,7 +66,8 @@ class Constant:
     name = "constant"
 
     def propose(self, state: HostState, history: History) -> Array:
-        return self.multiple * (last_usage(history) + TINY).astype(float)
+        proposed: Array = self.multiple * (last_usage(history) + TINY).astype(float)
+        return proposed
 
 
 @dataclass

@@ -98,7 +98,8 @@ class Autopilot:
         renew = (found >= held) | (held_for + 1 >= self.hold)
         np.copyto(held, found, where=renew, casting="same_kind")
         held_for[...] = (held_for + 1) * ~renew
-        return held.astype(float) * self.margin
+        proposed: Array = held.astype(float) * self.margin
+        return proposed
 
 
 @dataclass
@@ -142,7 +143,8 @@ class Mom:
         spare = np.where(host_free > 0.05, host_free, host_free - 0.05)
         squeezed = np.maximum(state.share * (1 - self.step), used + spare * state.share)
         grown = np.maximum(state.share * (1 + self.step), used + self.free * state.share)
-        return np.where(host_free < self.free, np.minimum(squeezed, state.share), grown)
+        proposed: Array = np.where(host_free < self.free, np.minimum(squeezed, state.share), grown)
+        return proposed
 
 
 @dataclass
@@ -162,4 +164,5 @@ class Proxmox:
         equal = (total(state.share * group) + missing) / np.maximum(total(group * 1.0), 1)
         most = self.step * state.pool / state.headcount
         move = np.clip(equal - state.share, -most * (missing < 0), most * (missing > 0))
-        return state.share + move * group
+        proposed: Array = state.share + move * group
+        return proposed

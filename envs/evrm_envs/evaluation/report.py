@@ -32,7 +32,7 @@ def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence
             _ratios(
                 rules.tally,
                 agents[n % len(agents)].tally,
-                rng.multinomial(count, [1 / count] * count),
+                rng.multinomial(count, [1 / count] * count).astype(float),
             )
             for n in range(_RESAMPLES)
         ]

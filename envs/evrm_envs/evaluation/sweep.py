@@ -4,8 +4,9 @@ import math
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -16,6 +17,7 @@ from evrm.calculator.actor import Agent
 from evrm.calculator.model import Model
 from evrm.calculator.policies import RULES
 from evrm.calculator.state import Array
+from evrm.errors import EvrmError
 from evrm_envs.evaluation import grids
 from evrm_envs.evaluation.curves import best_at, deciding, points
 from evrm_envs.evaluation.tally import POOLS, Entrant, Oracle, Setting, Tally, play
@@ -57,9 +59,11 @@ class Sweeper:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+        if isinstance(error, BrokenExecutor):
+            raise EvrmError("a worker process died, perhaps short of memory; try --jobs 1")
 
     def agent(self, model: Model) -> Swept:
         make, settings = partial(Agent, model), [{"price": price} for price in grids.PRICES]
@@ -123,7 +127,7 @@ def _next_round(
     """A best setting's neighbours: all while the search gains, else those past the grid's edge."""
     before = _envelopes(Tally.joined(tallies[:-1])) if len(tallies) > 1 else {}
     seen = {(rule, *pair) for rule, setting in tried for pair in setting.items()}
-    wanted = []
+    wanted: list[tuple[str, Setting]] = []
     for key, (unmet, best) in _envelopes(Tally.joined(tallies)).items():
         gaining = key not in before or (unmet < _GAIN * np.nan_to_num(before[key][0], nan=9)).any()
         for rule, centre in (tried[index] for index in sorted(best)):
@@ -138,6 +142,13 @@ def _start_worker(workload: Workload) -> None:
     global _workload
     _workload = workload
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker without a traceback
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _play_in_worker(control: Control, batch: Sequence[Entrant]) -> Tally:

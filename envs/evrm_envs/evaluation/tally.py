@@ -50,7 +50,8 @@ class Oracle:
         wanted: Array = hosts.workload.demand[hosts.source, hosts.tick] + hosts.waiting
         # The dead band would swallow a small rise.
         least = state.share * (1 + 1.01 * hosts.settings.dead_band)
-        return np.maximum(wanted * self.margin, least * (wanted > state.share))
+        proposed: Array = np.maximum(wanted * self.margin, least * (wanted > state.share))
+        return proposed
 
 
 def play(
