@@ -7,8 +7,13 @@ demo: .venv-demo/installed
 	.venv-demo/bin/evrm demo
 
 # Lint, types and all tests. The real-engine tests run as root, and are skipped otherwise.
+# Those that mostly wait run side by side, and those that need the CPUs run alone.
+# The libvirt binding is compiled, so it is installed only where libvirt's headers are.
 test: lint
-	.venv/bin/pytest --durations=15
+	! pkg-config --exists libvirt || .venv/bin/pip show --quiet libvirt-python \
+		|| .venv/bin/pip install --quiet --editable ".[kvm]"
+	.venv/bin/pytest --durations=10 -m "not alone" --numprocesses=3 --dist=loadfile
+	.venv/bin/pytest --durations=10 -m alone
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -23,8 +28,7 @@ engines:
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
-# The libvirt binding is compiled, so without libvirt's headers it is left out.
 .venv/installed: pyproject.toml | engines
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable ".[dev$$(pkg-config --exists libvirt && echo ,kvm)]"
+	.venv/bin/pip install --quiet --editable ".[dev]"
 	touch $@

@@ -6,7 +6,7 @@ from evrm.resources import GIB
 from tests.engines.harness import NO_STARTUP, fill, start, until, until_cores
 from tests.lab.workloads import OPT_IN, filler, go, switchable_hog
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 GUARD_ALONE = 'interval = "60s"\n[refinement]\nlend_spare = false\nstartup = 0\n'
 

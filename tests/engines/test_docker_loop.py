@@ -17,7 +17,7 @@ from tests.engines.harness import (
 from tests.lab.traffic import Traffic
 from tests.lab.workloads import OPT_IN, filler, go, rest, switchable_hog
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 
 def test_cpu_follows_the_load_within_the_pool(docker_lab, tmp_path):

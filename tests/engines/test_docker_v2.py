@@ -10,7 +10,7 @@ from tests.engines.harness import NO_STARTUP, fill, start, until
 from tests.lab.base import run
 from tests.lab.workloads import OPT_IN, filler, go, rest, switchable_hog
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
     __test__ = False

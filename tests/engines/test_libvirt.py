@@ -20,7 +20,7 @@ if libvirt:
     from evrm.executor.libvirt import LibvirtExecutor
     from evrm.monitor.libvirt import LibvirtMonitor
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 LABELS = {"evrm.enable": "true", "evrm.class": "latency", "evrm.cpu.min": "0.2"}
 AUTODEFLATE = "<memballoon model='virtio' autodeflate='on'/>"

@@ -8,7 +8,7 @@ from tests.lab.base import wait_for
 from tests.lab.daemon import Daemon
 from tests.lab.libvirt import LibvirtLab
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from evrm.executor.tc import Shaper, ShaperBusyError, remove_all
 from evrm.monitor.netdev import host_veths, port_by_name, read_devices
 from tests.lab.traffic import Traffic
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 MBIT = 125_000
 POOL = 100 * MBIT
 

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.simulator_check import cases, measured, simulated
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 
 def test_the_simulator_predicts_completion_time_and_throttling(docker_lab):
