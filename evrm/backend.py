@@ -97,6 +97,10 @@ class Monitor(ABC):
         """CPU and memory figures for the guard, ten times a second; None if not cheap to get."""
         return None
 
+    def ports(self, instance: Instance) -> "tuple[Port, ...]":
+        """Asked only when bandwidth is shaped, so a backend may put off finding them until now."""
+        return instance.ports
+
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         """File descriptors, with their poll masks, that wake the guard for this instance."""
         return {}

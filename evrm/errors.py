@@ -15,3 +15,7 @@ class GoneError(EvrmError):
 
 class DeferredError(EngineError):
     """A write was put off, to spare the engine. It is planned again later and is no fault."""
+
+
+class RefusedError(EngineError):
+    """The engine said no, and the instance is certainly as it was."""

@@ -69,6 +69,11 @@ def show(resource: str, value: float | None) -> str:
     return _with_unit(value * 8, 1000, ("bit", "kbit", "Mbit", "Gbit", "Tbit"))
 
 
+def show_ceiling(resource: str, value: float | None) -> str:
+    """For a ceiling read from JSON, where null means that there is none."""
+    return show(resource, math.inf if value is None else value)
+
+
 def _with_unit(value: float, base: int, units: tuple[str, ...]) -> str:
     power = 0
     while abs(value) >= base - 0.5 and power < len(units) - 1:

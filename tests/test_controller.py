@@ -14,8 +14,8 @@ from evrm.daemon.controller import Controller
 from evrm.daemon.journal import Journal
 from evrm.daemon.restore import restore_all
 from evrm.daemon.writer import Writer
-from evrm.errors import EngineError, GoneError
-from evrm.resources import CPU, GIB, MIB
+from evrm.errors import EngineError, GoneError, RefusedError
+from evrm.resources import CPU, GIB, MEMORY, MIB
 
 
 class Fake(Monitor, Executor):
@@ -162,6 +162,42 @@ def test_a_write_that_times_out_and_lands_late_is_still_ours(loop):
     member.ledger.audit()
     fake.restore()
     assert late[0] != fake.quota["a"] == 0.5
+
+
+def test_a_value_that_was_refused_can_still_become_the_owners(loop):
+    fake, refused = loop({"a": 1.0}), []
+
+    def refuse(id, changes):
+        refused.append(changes["cpu"])
+        raise RefusedError("over the quota")
+
+    fake.write = refuse
+    fake.run(2)
+    del fake.write
+    fake.quota["a"] = refused[0]
+    fake.restore()
+    assert fake.quota["a"] == refused[0] != 0.5
+
+
+def test_a_restore_that_cannot_finish_is_not_retried_for_ever(loop, monkeypatch):
+    fake, tries = loop({"a": 1.0}), []
+    fake.run(5)
+    monkeypatch.setattr("time.monotonic", lambda: 1e9 + 100 * fake.now_s)
+    fake.way_back = lambda *_: tries.append(1) or ({}, ["no room"])
+    fake.running.clear()
+    assert "a: no room" in fake.run(40)["warnings"]
+    assert len(tries) == 10
+
+
+def test_a_shrunken_guest_whose_figures_stop_gets_its_size_back(loop):
+    fake = loop({"a": 1.0})
+    fake.limits = lambda settings: Limits(settings["cpu"], GIB if settings["cpu"] == 0.5 else MIB)
+    fake.run(5)
+    fake.running["a"] = replace(fake.running["a"], balloon=True, refusals={CPU: "-", MEMORY: "-"})
+    fake.run(20)
+    assert fake.quota["a"] != 0.5
+    assert fake.run(20)["instances"]
+    assert fake.quota["a"] == 0.5
 
 
 def test_a_successful_read_does_not_hurry_a_failing_write(loop):

@@ -225,6 +225,13 @@ def test_one_busy_instance_does_not_rewrite_the_idle_ones():
     assert (cpu_decision(state, [2, *idle]).ceiling[0, CPU] == 1.91).all()
 
 
+def test_a_slightly_smaller_pool_does_not_rewrite_the_idle_ones():
+    state = host(1.7, ranks=[STANDARD] * 3, cpu_usage=[0, 0, 1.8], cpu_share=[0.01] * 3)
+    state.ceiling[0, CPU], state.owner_limit[0, CPU, 1] = 1.9, 1.9
+    ceilings = cpu_decision(state, [0.01, 0.01, 2]).ceiling[0, CPU]
+    assert ceilings == pytest.approx([1.9, 1.7, 1.7])
+
+
 def test_start_up_raises_the_ceiling_and_not_the_share():
     state = host(ranks=[STANDARD] * 2, cpu_usage=[0.1] * 2, cpu_share=[0.2] * 2)
     state.starting[0, 0, 0] = True

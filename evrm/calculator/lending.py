@@ -58,7 +58,11 @@ def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:
     wanting = (state.pressure > 0) | (state.usage * _COARSE_STEP > now)
     too_high = borrowing & (now > target * _LOWERING_STEP)
     too_low = (now < share) | (now * np.where(wanting, _FINE_STEP, _COARSE_STEP) < target)
-    return np.where(KERNEL_LENDS, maximum, np.where(too_high | too_low, target, now))
+    # Nor does a pool that has shrunk a little call in the loans that we made before.
+    ours = (state.ceiling != state.owner_limit) & (state.ceiling <= state.maximum)
+    lasting = ours & ~held_back & (state.ceiling <= _COARSE_STEP * state.pool)
+    kept = np.where(lasting, state.ceiling, now)
+    return np.where(KERNEL_LENDS, maximum, np.where(too_high | too_low, target, kept))
 
 
 def _with_spare(claim: Array, untouchable: Array, state: HostState) -> Array:

@@ -28,7 +28,7 @@ def check(
     evrm config check /etc/evrm/evrm.toml
     """
     from evrm.config.load import load_config
-    from evrm.daemon.lifecycle import load_policy
+    from evrm.daemon.policy import load_policy
     from evrm.observe.metrics import parse_listen
 
     if not (path := file or config):

@@ -39,7 +39,7 @@ def demo(
     from evrm.config.schema import Config
     from evrm.daemon.controller import Controller
     from evrm.daemon.journal import Journal
-    from evrm.daemon.lifecycle import load_policy
+    from evrm.daemon.policy import load_policy
     from evrm.daemon.writer import Writer
     from evrm_envs.backend import SimMonitor, sim_backend
 

@@ -14,7 +14,7 @@ from evrm.cli.common import (
     find_state_dir,
     print_json,
 )
-from evrm.cli.run import BackendOption, _open_backends
+from evrm.cli.run import BackendOption, open_backends
 from evrm.units import printable
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def doctor(
 
     names = [name.value for name in backend or ()]
     settings = load_config(config, {"backends": names, "manage": manage, "pool": parse_pool(pool)})
-    simulated = _open_backends(settings) if "sim" in settings.backends else []
+    simulated = open_backends(settings) if "sim" in settings.backends else []
     checks, verdicts = examine(settings, find_state_dir(state_dir, config), simulated)
     failed = any(check.state == "fail" for check in checks)
     if format is Format.json:

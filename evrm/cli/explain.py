@@ -18,7 +18,7 @@ from evrm.cli.common import (
 from evrm.errors import EvrmError
 from evrm.observe.moments import parse_moment, show_moment, show_span
 from evrm.resources import RESOURCES
-from evrm.units import printable, show
+from evrm.units import printable, show, show_ceiling
 
 Json = dict[str, Any]
 _RECENT_S = 5
@@ -97,14 +97,15 @@ def _lines(described: Json, at_s: float) -> Iterator[str]:
 
 
 def _resource(name: str, figures: Json, now_s: float) -> Iterator[str]:
+    ceiling, owners = (show_ceiling(name, figures[key]) for key in ("ceiling", "owner_limit"))
     yield (
-        f"{name:<8} share {show(name, figures['share'])}, ceiling {_cap(name, figures['ceiling'])}"
-        f" (owner's limit {_cap(name, figures['owner_limit'])}, pool {show(name, figures['pool'])})"
+        f"{name:<8} share {show(name, figures['share'])}, ceiling {ceiling}"
+        f" (owner's limit {owners}, pool {show(name, figures['pool'])})"
     )
     yield f"  seen      {_seen(name, figures)}"
     yield f"  proposed  {show(name, figures['proposed'])}"
     if "confirmed" in figures:
-        yield f"  engine    reports a limit of {_cap(name, figures['confirmed'])}"
+        yield f"  engine    reports a limit of {show_ceiling(name, figures['confirmed'])}"
     if not figures["changes"]:
         yield f"  reason    {figures['reason'] or 'no recorded change led to this'}"
     for change in figures["changes"]:
@@ -115,12 +116,12 @@ def _resource(name: str, figures: Json, now_s: float) -> Iterator[str]:
         yield f"    seen      {_seen(name, change)}"
         yield f"    proposed  {show(name, change['proposed'])} by {change['by']}"
         for key in ("share", "ceiling"):
-            before, after = (_cap(name, value) for value in change[key])
+            before, after = (show_ceiling(name, value) for value in change[key])
             moved = change[key][0] != change[key][1]
             yield f"    {key:<9} " + (f"{before} -> {after}" if moved else f"stays {after}")
             for why, value in change[f"{key}_steps"]:
                 if why != "rounded":
-                    yield f"{'':<14}{_cap(name, value):<8} {why}"
+                    yield f"{'':<14}{show_ceiling(name, value):<8} {why}"
         if "engine" in change:
             yield f"    engine    {_answer(name, change['engine'], change['time'])}"
 
@@ -129,7 +130,7 @@ def _answer(name: str, answer: Json, changed_s: float) -> str:
     if "limit" not in answer:
         waiting = answer["outcome"] == "pending"
         return "has confirmed nothing new" if waiting else "had not answered by the next change"
-    limit, delay = _cap(name, answer["limit"]), show_span(answer["time"] - changed_s)
+    limit, delay = show_ceiling(name, answer["limit"]), show_span(answer["time"] - changed_s)
     if answer["outcome"] == "confirmed":
         return f"confirmed {limit} within {delay}"
     return f"reported {limit} after {delay}" + (f": {answer['fault']}" if answer["fault"] else "")
@@ -138,7 +139,3 @@ def _answer(name: str, answer: Json, changed_s: float) -> str:
 def _seen(name: str, figures: Json) -> str:
     pressure = f", pressure {figures['pressure']:.0%}" if figures["pressure"] >= 0.005 else ""
     return f"use {show(name, figures['usage'])}{pressure}"
-
-
-def _cap(name: str, value: float | None) -> str:
-    return "none" if value is None else show(name, value)

@@ -105,7 +105,7 @@ def run(
     os.umask(0o077)
     folder = find_state_dir(state_dir, config)
     try:
-        ending = Daemon(lambda: load_config(config, flags), _open_backends, folder).run(duration_s)
+        ending = Daemon(lambda: load_config(config, flags), open_backends, folder).run(duration_s)
     except EvrmError as error:
         if os.environ.get(_SUCCESSOR):
             raise EvrmError(
@@ -118,7 +118,7 @@ def run(
     raise typer.Exit(ending is Ending.LEFT_DIFFERENT)
 
 
-def _open_backends(config: "Config") -> list["Backend"]:
+def open_backends(config: "Config") -> list["Backend"]:
     from evrm.backends import detect, open_backend
 
     names = detect(config)

@@ -12,7 +12,7 @@ from evrm.cli.common import (
     print_table,
 )
 from evrm.resources import RESOURCES
-from evrm.units import printable, show
+from evrm.units import printable, show, show_ceiling
 
 
 def status(
@@ -58,7 +58,7 @@ def _rows(instance: dict[str, Any], pool: dict[str, float]) -> list[list[str]]:
             name,
             show(name, figures["usage"]),
             show(name, figures["share"]),
-            show(name, figures["ceiling"]) if figures["ceiling"] else "none",
+            show_ceiling(name, figures["ceiling"]),
             figures["reason"],
         ]
         for name in RESOURCES

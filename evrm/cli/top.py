@@ -19,7 +19,7 @@ from evrm.cli.common import (
     find_state_dir,
     print_json,
 )
-from evrm.cli.run import BackendOption, _open_backends
+from evrm.cli.run import BackendOption, open_backends
 from evrm.daemon.control import NotRunningError, ask
 from evrm.errors import EvrmError
 from evrm.resources import RESOURCES
@@ -78,7 +78,7 @@ def top(
             from evrm.observe.preview import preview
 
             settings = load_config(config, {"backends": [name.value for name in backend or ()]})
-            controller = stack.enter_context(preview(settings, _open_backends(settings)))
+            controller = stack.enter_context(preview(settings, open_backends(settings)))
             read, interval_s = lambda: controller.tick().to_json(), settings.interval
             status, screen.daemon = read(), False
         elif format is Format.table:

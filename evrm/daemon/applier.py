@@ -101,7 +101,9 @@ def write(
         if not _differs(member, target):
             writer.cancel(member.key)  # a write that still waits is out of date
             member.backoff.succeeded()
-        elif member.backoff.ready(now_s):
+        elif member.backoff.ready(now_s) or (
+            rescue and _kind(member, rescue) is Kind.MEMORY_GROWTH
+        ):
             apply = partial(member.ledger.apply, member.instance, target, member.decided_on)
             jobs.append(Job(member.key, _kind(member, rescue), partial(member.attempt, apply)))
     writer.submit(jobs)
@@ -196,11 +198,11 @@ def shape(members: Sequence[Member], pool_bytes_s: float, network: Network) -> N
     wishes = {}
     for member in members:
         directions = [r for r in (NET_IN, NET_OUT) if member.terms.resources[r].enable]
-        if member.instance.ports and directions and NET_IN not in member.instance.refusals:
+        if member.ports and directions and NET_IN not in member.instance.refusals:
             rates_in, rates_out = (
                 (member.share[r], min(member.ceiling[r], pool_bytes_s)) for r in (NET_IN, NET_OUT)
             )
             waiting = member.on_hold or member.key in network.refusals
             rates = None if waiting else (rates_in, rates_out)
-            wishes[member.key] = Wish(member.instance.ports, member.rank, rates)
+            wishes[member.key] = Wish(member.ports, member.rank, rates)
     network.submit(pool_bytes_s, wishes)

@@ -143,7 +143,7 @@ def _left_alone(member: Member, pool: Sequence[float], network: Network | None) 
     for resource in (NET_IN, NET_OUT):
         if not pool[resource]:
             reasons[resource] = "observed only: the pool has no size for it"
-        elif not (instance.ports or member.backend.shapes_network):
+        elif not (member.backend.shapes_network or member.ports):
             reasons[resource] = "observed only: it has no device of its own"
         elif network and member.key in network.refusals:
             reasons[resource] = network.refusals[member.key]

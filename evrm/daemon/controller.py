@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 EVERYTHING = ""  # in `paused`: all instances
 _STALE_TICKS = 3.5
+_STRANDED_TICKS = 30
 _NOTHING = "nothing is opted in; label an instance evrm.enable=true, or pass --manage GLOB"
 
 
@@ -88,6 +89,8 @@ class Controller:
     def read(self) -> list[Member]:
         """Follow the roster and take everybody's figures."""
         self.roster.update(self.config)
+        if not self.config.dry_run:
+            self._free_the_stranded()
         members, now_s = list(self.roster.members.values()), self._clock()
         applier.audit(members, self.writer, self.config)
         stale_after_s = _STALE_TICKS * max(self.config.interval, 1.0)
@@ -157,20 +160,24 @@ class Controller:
     def guard(self) -> None:
         """Look at the last moments, and rescue whoever cannot wait for the next tick."""
         self.writer.submit()
-        now_s, stirring = self._clock(), False
+        now_s, stirring, outgrown, used_cores = self._clock(), False, False, 0.0
         for member in self._ready:
             meter = member.fast_meter
             sample = _safely(member.backend.monitor.glance, member)
             if meter.skip_if_still(sample, now_s):
                 continue
             meter.update(sample, now_s, 1.0)
-            near_cores = guard.NEARLY * min(member.ceiling[CPU], max(2 * member.share[CPU], 0.02))
-            short = meter.usage[CPU] >= near_cores or meter.pressure[CPU] > 0
-            stirring |= short and member not in self._beyond_help
+            cores = meter.usage[CPU]
+            used_cores += cores if cores > 0 else 0
             stirring |= meter.growth_bytes_s > 0 or meter.pressure[MEMORY] > 0
+            if member not in self._beyond_help:
+                stirring |= cores >= guard.NEARLY * member.ceiling[CPU] or meter.pressure[CPU] > 0
+                outgrown |= cores > member.share[CPU]
         # On a quiet host this is all, and it costs one small read per instance.
-        if stirring and self._state is not None:
-            self._look_closely(self._state)
+        if (state := self._state) is not None:
+            full = used_cores >= guard.NEARLY * state.pool[0, CPU, 0]
+            if stirring or (outgrown and full):
+                self._look_closely(state)
 
     def alarm_fds(self) -> dict[int, int]:
         fds: dict[int, int] = {}
@@ -213,6 +220,16 @@ class Controller:
     def _adopt(self, state: HostState, decision: Decision, deciders: Sequence[str]) -> HostState:
         self._changes += applier.record(self._ready, state, decision, deciders, self.config.dry_run)
         return replace(state, share=decision.share, ceiling=decision.ceiling)
+
+    def _free_the_stranded(self) -> None:
+        """A shrunken guest whose figures have stopped would never be seen to need more."""
+        for member in list(self.roster.members.values()):
+            view = member.ledger.view
+            shrunk = view and view.limits.memory_bytes < view.owner_limits.memory_bytes
+            stranded = shrunk and MEMORY in member.instance.refusals and not member.on_hold
+            member.stranded_ticks = member.stranded_ticks + 1 if stranded else 0
+            if member.stranded_ticks > _STRANDED_TICKS and member.instance.balloon:
+                self.roster.start_over(member)
 
     def _as_if_applied(self, state: HostState) -> HostState:
         """In a dry run the owner's quota goes on throttling, however high a share we advise."""

@@ -27,15 +27,15 @@ class Faults:
 class Backoff:
     def __init__(self) -> None:
         self.fault: str | None = None
-        self._wait_s = 0.0
+        self.failures = 0  # in a row
         self._retry_at_s = 0.0
 
     def ready(self, now_s: float) -> bool:
         return self.fault is None or now_s >= self._retry_at_s
 
     def failed(self, fault: str, now_s: float) -> None:
-        self._wait_s = min(2 * self._wait_s, _LONGEST_WAIT_S) if self.fault else _FIRST_WAIT_S
-        self.fault, self._retry_at_s = fault, now_s + self._wait_s
+        wait_s = min(_FIRST_WAIT_S * 2 ** min(self.failures, 10), _LONGEST_WAIT_S)
+        self.fault, self.failures, self._retry_at_s = fault, self.failures + 1, now_s + wait_s
 
     def succeeded(self) -> None:
-        self.fault = None
+        self.fault, self.failures = None, 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evrm.backend import DRIFT, Entry, Executor, Instance, Limits, Settings, Store, Target
-from evrm.errors import DeferredError, EngineError, GoneError
+from evrm.errors import DeferredError, EngineError, GoneError, RefusedError
 
 log = logging.getLogger(__name__)
 
@@ -92,12 +92,16 @@ class Ledger:
         changes = self._executor.plan(instance, target, view.original, view.now)
         if not changes:
             return
-        entry.name = instance.name
+        entry.name, ours_before = instance.name, dict(entry.ours)
         self._intend(entry, changes, view.now)
         self._store.put(entry)
         self._journalled = True
         try:
             self._executor.write(entry.id, changes)
+        except RefusedError:
+            entry.ours = ours_before  # the owner may yet set that very value
+            self._store.put(entry)
+            raise
         except EngineError as error:
             for knob, value in () if isinstance(error, DeferredError) else changes.items():
                 self._in_doubt[knob] = [*self._in_doubt.get(knob, ()), value][-_MOST_UNCONFIRMED:]

@@ -12,6 +12,7 @@ from evrm.daemon.faults import Backoff
 from evrm.daemon.ledger import Ledger, View
 from evrm.daemon.meter import Meter
 from evrm.errors import DeferredError, EvrmError, GoneError
+from evrm.monitor.netdev import Port
 from evrm.resources import RESOURCES
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Member:
     restarted: bool = False  # since its settings were last read
     target: Target | None = None
     audit_due_s: float = 0.0
+    stranded_ticks: int = 0  # for how long its balloon has been small and unmanageable
     returns_after_restore: bool = False
     left_different: list[str] | None = None  # by the last restore; None before any
 
@@ -49,6 +51,10 @@ class Member:
     @property
     def ready(self) -> bool:
         return self.meter.has_rates and self.ledger.view is not None
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return self.backend.monitor.ports(self.instance)
 
     @property
     def fault(self) -> str | None:

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from evrm.backend import Entry, Sample, Store
-from evrm.config.schema import PoolConfig
+from evrm.backend import Backend, Entry, Sample, Store
+from evrm.config.schema import Config, PoolConfig
 from evrm.daemon.faults import Backoff
 from evrm.daemon.meter import Meter
 from evrm.errors import EvrmError, GoneError
@@ -112,3 +112,11 @@ class Network:
             self.refusals.pop(key, None)
         if wish.rates and key not in self.refusals:
             self._shaper.set(key, wish.rank, *wish.rates)
+
+
+def open_network(backends: Sequence[Backend], journal: Store, config: Config) -> Network | None:
+    """None where nothing is to be shaped."""
+    by_tc = any(backend.name in ("docker", "libvirt") for backend in backends)
+    return (
+        Network(config.pool, journal) if config.pool.net and by_tc and not config.dry_run else None
+    )

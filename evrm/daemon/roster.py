@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MAX_INSTANCES = 2000
 CLAIMED = "another evrm manages it; stop that one, or narrow --manage"
+_RESTORE_TRIES = 10  # about four minutes; what is left then waits for a stop or `evrm restore`
 _NO_TERMS = Terms(0, 0, (), ())
 
 
@@ -88,9 +89,16 @@ class Roster:
             elif member.returns_after_restore and member.backoff.fault:
                 member.returns_after_restore = False
                 self._seen.pop(key, None)
-            elif member.backoff.ready(time.monotonic()):
+            elif member.backoff.failures < _RESTORE_TRIES and member.backoff.ready(
+                time.monotonic()
+            ):
                 jobs.append(Job(key, Kind.SHRINK, partial(member.attempt, member.restore)))
         self._writer.submit(jobs)
+
+    def start_over(self, member: Member) -> None:
+        """The way to give one resource back: restore them all, then manage it afresh."""
+        self._dismiss(member.key)
+        member.returns_after_restore = True
 
     def _consider(self, key: str, backend: Backend, instance: Instance, config: Config) -> None:
         self.refused.pop(key, None)
@@ -107,8 +115,7 @@ class Roster:
             if member:
                 self._dismiss(key)
         elif member and _switches_off(member.terms, terms):
-            self._dismiss(key)  # the way to give one resource back: all of them, then start again
-            member.returns_after_restore = True
+            self.start_over(member)
         elif member is None:
             if key in self.leaving and self.leaving[key].returns_after_restore:
                 return
@@ -138,6 +145,7 @@ class Roster:
     def _dismiss(self, key: str) -> None:
         member = self.leaving[key] = self.members.pop(key)
         member.left_different = None
+        member.backoff.succeeded()
         self._writer.cancel(key)
         member.backend.monitor.release(member.instance)
         log.info("no longer managing", extra={"instance": member.instance.name})

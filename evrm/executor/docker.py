@@ -15,6 +15,7 @@ from evrm.config.docker import DockerConfig
 from evrm.docker_client import DEFAULT_URL, connect, engine_errors
 from evrm.errors import DeferredError, EngineError
 from evrm.executor import cgroup as files
+from evrm.executor import scheduler
 from evrm.executor.cgroup import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.monitor.docker_stats import sample_from_stats
@@ -22,11 +23,8 @@ from evrm.resources import CPU, LATENCY, MEMORY, MIB
 from evrm.units import show
 
 _DEFAULT_PERIOD_US = 100_000
-_LEAST_QUOTA_US = 1000
 _MOST_BURST_US = 50_000
 _LEAST_MEMORY_BYTES = 6 * MIB
-# Weights and reservations are soft, so only a change by this factor is worth a write.
-_COARSE = 1.3
 _FILE_KNOBS = (QUOTA, WEIGHT, BURST, RESERVATION, CPUSET)  # in the order of writing
 
 
@@ -89,18 +87,16 @@ class DockerExecutor(Executor):
         cores = min(target.ceiling[CPU], self._cpu_count)
         direct = QUOTA in now and WEIGHT in now
         nano_cpus, _, period_us = [0, *now[QUOTA]] if direct else now["cpu"]
-        quota_us = max(round(cores * (period_us or _DEFAULT_PERIOD_US)), _LEAST_QUOTA_US)
+        quota_us = scheduler.quota_us(cores, period_us or _DEFAULT_PERIOD_US)
+        planned: Settings = {}
         if direct:
-            default, least, most = (100, 1, 10_000) if self._v2 else (1024, 2, 262_144)
-            weight_knob, wanted = WEIGHT, {QUOTA: [quota_us, period_us]}
-        else:
-            default, least, most = self._default_shares, 2, 262_144
-            cpu = [quota_us * 10_000, *now["cpu"][1:]] if nano_cpus else [0, quota_us, period_us]
-            weight_knob, wanted = "weight", {"cpu": cpu}
-        planned: Settings = dict(wanted)
-        weight = min(max(round(default * target.weight), least), most)
-        if not now[weight_knob] / _COARSE < weight < now[weight_knob] * _COARSE:
-            planned[weight_knob] = weight
+            planned[QUOTA] = [quota_us, period_us]
+            planned[WEIGHT] = scheduler.weight(target.weight, now[WEIGHT], self._v2)
+        else:  # Docker takes v1 shares on v2 too
+            by_nano_cpus = [quota_us * 10_000, *now["cpu"][1:]]
+            planned["cpu"] = by_nano_cpus if nano_cpus else [0, quota_us, period_us]
+            shares = scheduler.weight(target.weight, now["weight"], False, self._default_shares)
+            planned["weight"] = shares
         if BURST in now:
             burst_us = _MOST_BURST_US if target.rank <= LATENCY else 0
             if direct:  # any `docker update` rewrites the stored quota, which a burst may not pass
@@ -213,7 +209,7 @@ def _plan_memory(target: Target, original: Settings, now: Settings) -> Settings:
         planned["memory"] = [limit_bytes, swap_bytes]
     if RESERVATION in now and original[RESERVATION] >= 0:
         wanted_bytes = max(math.ceil(target.share[MEMORY] / MIB) * MIB, original[RESERVATION])
-        if not now[RESERVATION] / _COARSE < wanted_bytes < now[RESERVATION] * 1.1:
+        if not now[RESERVATION] / scheduler.COARSE < wanted_bytes < now[RESERVATION] * 1.1:
             planned[RESERVATION] = wanted_bytes
     return planned
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from evrm.backend import Executor, Instance, Limits, Settings, Target
 from evrm.config.kubernetes import KubernetesConfig
-from evrm.errors import DeferredError, EngineError
+from evrm.errors import DeferredError, EngineError, RefusedError
 from evrm.kube.budget import Budget
 from evrm.kube.cgroups import CgroupFinder, resident_bytes
 from evrm.kube.events import Events
 from evrm.kube.knobs import LIMIT, REQUEST, RESOURCE_OF, Values, shown, title
 from evrm.kube.node import Node
 from evrm.kube.pods import Container, Pod, Progress
-from evrm.kube.resize import RefusedError, Resizer
+from evrm.kube.resize import Resizer
 from evrm.kube.rollout import successor_expected
 from evrm.kube.sizing import ALWAYS, CROWDED_S, Situation, Sizer, homeward
 from evrm.resources import CPU, MEMORY, RESOURCES

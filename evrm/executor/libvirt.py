@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-import libvirt
-
 from evrm.backend import Executor, Instance, Limits, Settings, Target
 from evrm.config.libvirt import LibvirtConfig
 from evrm.errors import DeferredError, EngineError, GoneError
@@ -20,7 +18,7 @@ from evrm.executor.libvirt_vcpus import OFFLINE, PLUGGED, Scaling, count_offline
 from evrm.monitor import host
 from evrm.monitor.libvirt_balloon import Report
 from evrm.monitor.libvirt_domain import MIGRATING, Description, describe, hold_for_state
-from evrm.monitor.libvirt_link import LIVE, Domain, Link
+from evrm.monitor.libvirt_link import LIVE, Domain, Link, is_migrating
 from evrm.resources import CPU, MEMORY, MIB
 from evrm.units import show
 
@@ -66,6 +64,8 @@ class LibvirtExecutor(Executor):
                 ),
                 _SLOW_DEADLINE_S,
             )
+            if move and settings[SIZE] != move.target_bytes:
+                memo.move = None  # the owner has set another size since
         else:
             settings[SIZE] = description.memory_bytes
             if PERIOD in expected:  # a device that pins memory was attached meanwhile
@@ -110,14 +110,16 @@ class LibvirtExecutor(Executor):
         memo = self._memo(id)
 
         def write_quick(domain: Domain) -> None:
-            if domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE:
+            if is_migrating(domain):
                 raise DeferredError(f"it is {MIGRATING}; try again afterwards")
-            cpu.write(domain, changes)
-            if SIZE in changes:
-                last_bytes = memo.move.target_bytes if memo.move else None
-                memo.move = balloon.start_move(domain, changes[SIZE], last_bytes)
-            if PERIOD in changes:
-                domain.setMemoryStatsPeriod(changes[PERIOD], LIVE)
+            try:
+                cpu.write(domain, changes)
+            finally:  # a refused quota must not keep memory from a guest that needs it
+                if SIZE in changes:
+                    last_bytes = memo.move.target_bytes if memo.move else None
+                    memo.move = balloon.start_move(domain, changes[SIZE], last_bytes)
+                if PERIOD in changes:
+                    domain.setMemoryStatsPeriod(changes[PERIOD], LIVE)
 
         self._call(id, write_quick)
         if PLUGGED in changes or OFFLINE in changes:

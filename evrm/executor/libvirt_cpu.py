@@ -6,6 +6,7 @@ import math
 import libvirt
 
 from evrm.backend import Settings, Target
+from evrm.executor import scheduler
 from evrm.monitor.libvirt_link import LIVE, Domain
 from evrm.resources import CPU
 
@@ -17,9 +18,7 @@ _PIN = "pin:"
 _EMULATOR_PIN = f"{_PIN}emulator"
 
 _NO_QUOTA = -1
-_LEAST_QUOTA_US = 1000
 _UNLIMITED_US = 2**44 - 1  # how libvirt shows "max" on cgroup v2
-_COARSE = 1.3  # a weight is soft, so only a change by this factor is worth a write
 
 
 def read(domain: Domain, iothreads: int) -> Settings:
@@ -59,11 +58,8 @@ def plan(target: Target, original: Settings, now: Settings, cgroup_v2: bool) -> 
     if QUOTA not in now:
         return {}
     wanted: Settings = {knob: _NO_QUOTA for knob in _PART_QUOTAS if knob in now}
-    wanted[QUOTA] = max(round(target.ceiling[CPU] * now["global_period"]), _LEAST_QUOTA_US)
-    default, least, most = (100, 1, 10_000) if cgroup_v2 else (1024, 2, 262_144)
-    weight = min(max(round(default * target.weight), least), most)
-    if not now[WEIGHT] / _COARSE < weight < now[WEIGHT] * _COARSE:
-        wanted[WEIGHT] = weight
+    wanted[QUOTA] = scheduler.quota_us(target.ceiling[CPU], now["global_period"])
+    wanted[WEIGHT] = scheduler.weight(target.weight, now[WEIGHT], cgroup_v2)
     for knob in (knob for knob in now if knob.startswith(_PIN)):
         # The owner's own pinning is only ever narrowed.
         owners = (now | original)[knob]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from evrm.errors import DeferredError, EngineError, GoneError
+from evrm.errors import DeferredError, EngineError, GoneError, RefusedError
 from evrm.kube.api import ApiError, Json
 from evrm.kube.knobs import REQUEST, Values, quantity
 from evrm.kube.node import Node
@@ -12,10 +12,6 @@ from evrm.kube.pods import Container, Pod, Progress
 
 _TRIES = 4
 _STUCK = (Progress.INFEASIBLE, Progress.FAILED)
-
-
-class RefusedError(EngineError):
-    """The API server or the kubelet said no, and the pod is as it was."""
 
 
 class Resizer:

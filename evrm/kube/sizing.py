@@ -130,6 +130,8 @@ class Sizer:
                 for each in wanted.keys() & self._allowed.keys():
                     least, most, until_s = self._allowed[each]
                     if now_s < until_s:
+                        # A refusal holds a change back; it never moves a value by itself.
+                        least, most = min(least, now[each]), max(most, now[each])
                         wanted[each] = int(min(max(wanted[each], least), most))
                 if wanted.get(knob, 0) > now.get(knob, 0) + situation.room.get(resource, math.inf):
                     no_room.add(resource)

@@ -28,11 +28,12 @@ _EVENTS = [
 _STATS_NOTE = "cgroup files are out of reach: reading the docker stats stream, without the guard"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Details:
     pid: int
     cgroup: CgroupPaths | None
     own_network: bool
+    ports: tuple[Port, ...] | None = None  # finding them takes 5 ms, so it waits until asked
 
 
 class DockerMonitor(Monitor):
@@ -66,6 +67,16 @@ class DockerMonitor(Monitor):
     def glance(self, instance: Instance) -> Sample | None:
         reader = self._reader(instance)
         return reader.glance() if isinstance(reader, CgroupReader) else None
+
+    def ports(self, instance: Instance) -> tuple[Port, ...]:
+        details: _Details = instance.details
+        if details.ports is None:
+            details.ports = ()
+            # The cgroup proves that the process id is still this container's.
+            if details.own_network and find_cgroup(details.pid, instance.id, self._proc):
+                with contextlib.suppress(OSError, EngineError, GoneError):
+                    details.ports = tuple(host_veths(details.pid))
+        return details.ports
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         reader = self._reader(instance)
@@ -165,14 +176,9 @@ class DockerMonitor(Monitor):
         cgroup = find_cgroup(state["Pid"], attrs["Id"], self._proc)
         mode = host_config.get("NetworkMode") or "default"
         own_network = mode not in ("host", "none") and not mode.startswith("container:")
-        ports: tuple[Port, ...] = ()
-        if own_network and cgroup:
-            with contextlib.suppress(OSError, EngineError, GoneError):
-                ports = tuple(host_veths(state["Pid"]))
         refusals = self._refusals(host_config)
-        if not ports:
-            why = "no veth of its own" if own_network else f"network mode {mode.split(':')[0]}"
-            refusals |= {NET_IN: why, NET_OUT: why}
+        if not own_network:
+            refusals |= dict.fromkeys((NET_IN, NET_OUT), f"network mode {mode.split(':')[0]}")
         return Instance(
             id=attrs["Id"],
             name=attrs["Name"].removeprefix("/"),
@@ -185,7 +191,6 @@ class DockerMonitor(Monitor):
             if (reserved := host_config.get("MemoryReservation"))
             else {},
             maximums={CPU: float(self._info["NCPU"])},
-            ports=ports,
             notes=() if cgroup else (_STATS_NOTE,),
             details=_Details(state["Pid"], cgroup, own_network),
         )

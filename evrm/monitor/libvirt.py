@@ -16,7 +16,15 @@ from evrm.config.libvirt import LibvirtConfig
 from evrm.errors import EngineError, GoneError
 from evrm.monitor.libvirt_balloon import STALE_S, BalloonWatch, Report
 from evrm.monitor.libvirt_domain import KIB, MIGRATING, Description, describe, hold_for_state
-from evrm.monitor.libvirt_link import LIVE, Connection, Domain, Link, OverdueError, guest_id
+from evrm.monitor.libvirt_link import (
+    LIVE,
+    Connection,
+    Domain,
+    Link,
+    OverdueError,
+    guest_id,
+    is_migrating,
+)
 from evrm.monitor.libvirt_process import CpuReader, Process, find_processes
 from evrm.monitor.netdev import Port, port_by_name, read_devices
 from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT
@@ -243,7 +251,7 @@ def _read(domain: Domain, stats: Mapping[str, Any], known: _Guest | None) -> _Re
 def _survey(domain: Domain, stats: Mapping[str, Any], last: _Survey | None) -> _Survey:
     migrating = last is not None and last.migrating
     if _answered(stats):  # this call would wait for a busy guest
-        migrating = domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
+        migrating = is_migrating(domain)
     has_quota = last is not None and last.has_quota
     if not has_quota:
         with contextlib.suppress(libvirt.libvirtError):

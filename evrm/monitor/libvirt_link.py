@@ -32,6 +32,13 @@ def guest_id(domain: Domain) -> str:
     return f"{domain.UUIDString()}/{domain.ID()}"
 
 
+def is_migrating(domain: Domain) -> bool:
+    """Saving and dumping count too. A backup does not: it lasts for hours, and allows changes."""
+    if domain.jobInfo()[0] == libvirt.VIR_DOMAIN_JOB_NONE:
+        return False
+    return bool(domain.jobStats().get("operation") != libvirt.VIR_DOMAIN_JOB_OPERATION_BACKUP)
+
+
 def one_line(error: Exception) -> str:
     return printable(" ".join(str(error).split()))
 

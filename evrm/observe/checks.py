@@ -13,8 +13,8 @@ from evrm.config.instance import terms_for
 from evrm.config.schema import Config
 from evrm.daemon.control import NotRunningError, ask
 from evrm.daemon.journal import FILES, Journal
-from evrm.daemon.lifecycle import load_policy
 from evrm.daemon.member import Member
+from evrm.daemon.policy import load_policy
 from evrm.errors import EvrmError
 from evrm.executor.tc import Shaper
 from evrm.observe.preview import preview
@@ -213,7 +213,7 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
         verdict.notes.append(member.fault or "no figures yet; run `evrm doctor` again")
         return verdict
     left_alone = dict(member.left_alone)
-    if instance.ports and NET_IN not in left_alone and (why := _foreign_shaping(instance)):
+    if NET_IN not in left_alone and member.ports and (why := _foreign_shaping(member)):
         left_alone |= dict.fromkeys((NET_IN, NET_OUT), why)
     verdict.service_class = CLASSES[member.rank]
     verdict.manageable = [name for r, name in enumerate(RESOURCES) if r not in left_alone]
@@ -225,10 +225,10 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
     return verdict
 
 
-def _foreign_shaping(instance: Instance) -> str | None:
+def _foreign_shaping(member: Member) -> str | None:
     shaper = Shaper(())
     try:
-        why = shaper.refusal(instance.ports)
+        why = shaper.refusal(member.ports)
     except EvrmError as error:
         return str(error)
     finally:

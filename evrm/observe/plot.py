@@ -138,22 +138,6 @@ def line_chart(
     return _figure(title, legend, "".join(marks) + "</svg>", width, height)
 
 
-def bar_chart(title: str, bars: Mapping[str, float], show: Callable[[float], str] = str) -> str:
-    """Horizontal bars from zero, each with its value. One that is not finite is only named."""
-    width, left, pitch = 540, 170, 22
-    longest = max((value for value in bars.values() if math.isfinite(value)), default=0) or 1
-    marks = []
-    for index, (label, value) in enumerate(bars.items()):
-        top = index * pitch + 4
-        length = max(value / longest, 0) * (width - left - 80) if math.isfinite(value) else 0
-        marks += [
-            _text(left - 8, top + 12, label, "end"),
-            f'<rect x="{left}" y="{top}" width="{length:.1f}" height="16" fill="{COLOURS[0]}"/>',
-            _text(left + length + 6, top + 12, show(value), "start"),
-        ]
-    return _figure(title, {}, "".join(marks), width, len(bars) * pitch + 6)
-
-
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
     """The first `text_columns` are set left, and the rest, as numbers, right."""
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from evrm.backend import Backend, Entry, Store
 from evrm.config.schema import Config
 from evrm.daemon.controller import Controller
-from evrm.daemon.lifecycle import load_policy
+from evrm.daemon.policy import load_policy
 from evrm.daemon.writer import Writer
 
 _FIRST_RATES_S = 0.3

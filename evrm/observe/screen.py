@@ -13,7 +13,7 @@ from rich.text import Text
 
 from evrm.observe.moments import show_moment
 from evrm.resources import CLASSES, NET_IN, RESOURCES
-from evrm.units import printable, show
+from evrm.units import printable, show, show_ceiling
 
 Json = dict[str, Any]
 Key = tuple[str, str]  # backend, name
@@ -67,10 +67,13 @@ class Screen:
                 now, then = instance[name], before.get(_key(instance), instance)[name]
                 usage = math.nan if now["usage"] is None else now["usage"]
                 self.remember(_key(instance), name, [usage])
-                visible = (k for k in _LIMITS if _cap(name, now[k]) != _cap(name, then[k]))
+                visible = (
+                    k for k in _LIMITS if show_ceiling(name, now[k]) != show_ceiling(name, then[k])
+                )
                 moved = next(visible, None)
                 if moved and now["managed"]:
-                    text = f"{moved} {_cap(name, then[moved])} → {_cap(name, now[moved])}"
+                    before, after = (show_ceiling(name, side[moved]) for side in (then, now))
+                    text = f"{moved} {before} → {after}"
                     self._changes.appendleft((status["time"], instance, name, text))
 
     def press(self, key: str) -> bool:
@@ -290,7 +293,7 @@ def _reason(instance: Json) -> Text:
 def _amount(name: str, key: str, instance: Json) -> Text:
     figures = instance[name]
     if key != "usage":
-        text = _cap(name, figures[key]) if figures[key] or key == "ceiling" else "-"
+        text = show_ceiling(name, figures[key]) if figures[key] or key == "ceiling" else "-"
         return Text(text, "" if figures["managed"] and figures[key] else "dim")
     tight = figures["usage"] and figures["usage"] > 0.9 * (figures["ceiling"] or math.inf)
     return Text(show(name, figures["usage"]), "red" if tight else _COLOURS[name])
@@ -300,10 +303,6 @@ def _cpu_pressure(instance: Json) -> Text:
     part = instance["cpu"]["pressure"] or 0
     style = "red" if part >= 0.2 else "yellow"
     return Text(f"{part:.0%}", style) if part >= 0.005 else Text("·", "dim")
-
-
-def _cap(name: str, value: float | None) -> str:
-    return "none" if value is None else show(name, value)
 
 
 def _bar(name: str, used: float, shared: float, pool: float, width: int) -> Text:

@@ -1,0 +1,15 @@
+"""The policy that a config asks for, or its fallback."""
+
+from evrm.calculator.policies import ModelError, Threshold, make_policy
+from evrm.calculator.state import Policy
+from evrm.config.schema import Config
+
+
+def load_policy(config: Config) -> tuple[Policy, str | None]:
+    """The policy, and the fault if it is the fallback. A model that was named must work."""
+    try:
+        return make_policy(config.policy, config.model, config.objective), None
+    except ModelError as error:
+        if config.model and not config.model_fallback:
+            raise
+        return Threshold(), f"falling back to the threshold rule: {error}"

@@ -1,0 +1,143 @@
+"""What an operator can ask of a running daemon: status, pause, resume, reload and restart."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+from evrm import __version__
+from evrm.backend import Store
+from evrm.backends import ENGINES
+from evrm.config.schema import Config
+from evrm.daemon import control
+from evrm.daemon.controller import EVERYTHING, Controller
+from evrm.daemon.network import open_network
+from evrm.daemon.policy import load_policy
+from evrm.daemon.snapshot import Snapshot
+from evrm.errors import EvrmError
+from evrm.logs import set_up_logging
+
+log = logging.getLogger(__name__)
+
+# A successor that differs in one of these would not find, or not keep, our journal's entries.
+NEEDS_RESTORE = ("backends", "dry_run", "state_dir", *ENGINES)
+_NEEDS_RESTART = (*NEEDS_RESTORE, "listen", "recording")
+
+
+class Requests:
+    def __init__(
+        self,
+        controller: Controller,
+        journal: Store,
+        load_config: Callable[[], Config],
+        wake_loop: Callable[[], object],
+    ) -> None:
+        self._controller, self._journal = controller, journal
+        self._load_config, self._wake_loop = load_config, wake_loop
+        self._queue: SimpleQueue[tuple[control.Message, Future[control.Message]]] = SimpleQueue()
+        self.snapshot: Snapshot | None = None
+        self.successor: Config | None = None  # set once a restart is asked for
+
+    def answer(self, request: control.Message) -> control.Message:
+        """On the control thread. Whatever changes something is passed to the loop."""
+        if request["command"] == "status":
+            deadline_s = time.monotonic() + 5
+            while self.snapshot is None and time.monotonic() < deadline_s:
+                time.sleep(0.02)
+            if self.snapshot is None:
+                raise EvrmError("the daemon is still starting; try again in a moment")
+            return {**self.snapshot.to_json(), "pid": os.getpid(), "version": __version__}
+        reply: Future[control.Message] = Future()
+        self._queue.put((request, reply))
+        self._wake_loop()
+        try:
+            return reply.result(timeout=8)
+        except TimeoutError:
+            reply.cancel()
+            raise EvrmError(
+                "the daemon's loop is stuck, so nothing was done; see its log"
+            ) from None
+
+    def serve(self, signalled: list[str]) -> None:
+        """On the loop, between ticks. `signalled` are commands that came as signals."""
+        while signalled:
+            with contextlib.suppress(EvrmError):  # it is in the log
+                self._carry_out({"command": signalled.pop(0)})
+        while not self._queue.empty():
+            request, reply = self._queue.get()
+            if not reply.set_running_or_notify_cancel():
+                continue
+            try:
+                reply.set_result(self._carry_out(request))
+            except (EvrmError, KeyError) as error:
+                reply.set_exception(error)
+
+    def _carry_out(self, request: control.Message) -> control.Message:
+        command = request["command"]
+        if command in ("pause", "resume"):
+            self._pause(request.get("name"), command == "pause")
+        elif command == "reload":
+            self._reload_config()
+        elif command == "restart":
+            self._prepare_restart()
+        else:
+            raise KeyError(command)
+        return {"paused": sorted(self._controller.paused)}
+
+    def _prepare_restart(self) -> None:
+        """A successor that cannot start would strand everybody."""
+        try:
+            config = self._load_config()
+            load_policy(config)
+        except EvrmError as error:
+            log.error(f"not restarting: {error}")
+            raise
+        self.successor = config
+
+    def _pause(self, name: str | None, pause: bool) -> None:
+        controller = self._controller
+        names = {member.instance.name for member in controller.roster.members.values()}
+        paused = controller.paused
+        if name is not None and name not in names | paused - {EVERYTHING}:
+            raise EvrmError(f"no managed instance is called {name!r}; see `evrm status`")
+        if pause:
+            paused |= {name or EVERYTHING}
+        elif name is None:
+            paused = frozenset()
+        else:
+            paused = frozenset(names if EVERYTHING in paused else paused) - {name}
+        controller.pause(paused)
+        log.info("paused" if pause else "resumed", extra={"instance": name or "all"})
+
+    def _reload_config(self) -> None:
+        controller, old = self._controller, self._controller.config
+        try:
+            new = self._load_config()
+            for key in _NEEDS_RESTART:
+                if getattr(new, key) != getattr(old, key):
+                    raise EvrmError(f"a change of {key} needs `evrm restart`")
+            policy, policy_fault = load_policy(new)
+            shaping = [(bool(c.pool.net), c.pool.exempt_networks) for c in (old, new)]
+            if shaping[0] != shaping[1]:
+                self._replace_network(old, new)
+        except EvrmError as error:
+            log.error(f"keeping the old settings: {error}")
+            raise EvrmError(f"keeping the old settings: {error}") from None
+        controller.configure(new, policy)
+        controller.policy_fault = policy_fault
+        set_up_logging(new.log)
+        log.info("reloaded", extra={"policy": policy.name})
+
+    def _replace_network(self, old: Config, new: Config) -> None:
+        controller = self._controller
+        if controller.network:  # it holds the lock that the new one needs
+            controller.network.close()
+            controller.network = None
+        try:
+            controller.network = open_network(controller.backends, self._journal, new)
+        except EvrmError:
+            controller.network = open_network(controller.backends, self._journal, old)
+            raise

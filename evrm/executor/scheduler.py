@@ -1,0 +1,17 @@
+"""CPU quotas and weights as the kernel takes them, for containers and guests alike."""
+
+_LEAST_QUOTA_US = 1000
+_WEIGHTS = {False: (1024, 2, 262_144), True: (100, 1, 10_000)}  # v1, v2: default, least, most
+# Weights and reservations are soft, so only a change by this factor is worth a write.
+COARSE = 1.3
+
+
+def quota_us(cores: float, period_us: int) -> int:
+    return max(round(cores * period_us), _LEAST_QUOTA_US)
+
+
+def weight(multiple: float, now: int, v2: bool, default: int | None = None) -> int:
+    """The weight for a multiple of the default, or the one in force if that is close enough."""
+    usual, least, most = _WEIGHTS[v2]
+    wanted = min(max(round((default or usual) * multiple), least), most)
+    return now if now / COARSE < wanted < now * COARSE else wanted
