@@ -51,5 +51,5 @@ class Replay:
         both = self._table.view(-1, width).index_select(
             0, torch.cat([at, at + rows]) % (ticks * rows)
         )
-        now, later = (Batch(*half.split(self._widths, 1)) for half in both.chunk(2))
+        now, later = (Batch(*torch.split(half, self._widths, 1)) for half in both.chunk(2))
         return now, later

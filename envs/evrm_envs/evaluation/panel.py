@@ -1,7 +1,6 @@
 """Several policies as one, each on its own hosts, so that they share the cost of a tick."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 
 import numpy as np
 
@@ -34,11 +33,12 @@ class Panel:
             self._members.append((policy, hosts, _PartOfHistory(history, hosts)))
 
     def propose(self, state: HostState, history: History) -> Array:
-        arrays = [getattr(state, field.name) for field in fields(state)]
+        arrays = {name: array for name, array in vars(state).items() if array is not None}
         new = history.age == 1
         proposals, any_new = [], new.any()
         for policy, hosts, part in self._members:
             if any_new:
                 part.forget(new[hosts].any(1, keepdims=True))
-            proposals.append(policy.propose(HostState(*(array[hosts] for array in arrays)), part))
+            own = HostState(**{name: array[hosts] for name, array in arrays.items()})
+            proposals.append(policy.propose(own, part))
         return np.concatenate(proposals)
