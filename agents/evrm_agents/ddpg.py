@@ -160,7 +160,7 @@ class Learner(nn.Module):
 
     def start_from(self, model: Model) -> None:
         for actor in (self.actor, self.target_actor):
-            for linear, (weight, bias) in zip(actor[::2], model.layers, strict=True):
+            for linear, (weight, bias) in zip(list(actor)[::2], model.layers, strict=True):
                 linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
 
     def snapshot(self) -> dict[str, Tensor]:

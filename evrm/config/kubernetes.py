@@ -10,10 +10,12 @@ from evrm.config.base import Seconds, Section
 class KubernetesConfig(Section):
     url: str | None = None  # a kubeconfig file; KUBECONFIG wins over it
     # Where the owners' values are kept; by default the agent's own, or else evrm-system.
-    namespace: str | None = Field(None, pattern=r"^[a-z0-9-]{1,63}$")
+    namespace: str | None = Field(default=None, pattern=r"^[a-z0-9-]{1,63}$")
     lower_requests: Literal["never", "annotated", "all"] = "annotated"
-    writes_per_minute: float = Field(6.0, gt=0)
-    write_burst: int = Field(30, ge=1)
-    events_per_minute: float = Field(1.0, ge=0)
-    shrink_after: Seconds = Field(300.0, ge=1)
-    recheck: Seconds = Field(300.0, ge=1)  # how often autoscalers and namespace rules are read
+    writes_per_minute: float = Field(default=6.0, gt=0)
+    write_burst: int = Field(default=30, ge=1)
+    events_per_minute: float = Field(default=1.0, ge=0)
+    shrink_after: Seconds = Field(default=300.0, ge=1)
+    recheck: Seconds = Field(
+        default=300.0, ge=1
+    )  # how often autoscalers and namespace rules are read

@@ -72,8 +72,8 @@ class Screen:
                 )
                 moved = next(visible, None)
                 if moved and now["managed"]:
-                    before, after = (show_ceiling(name, side[moved]) for side in (then, now))
-                    text = f"{moved} {before} → {after}"
+                    old, new = (show_ceiling(name, side[moved]) for side in (then, now))
+                    text = f"{moved} {old} → {new}"
                     self._changes.appendleft((status["time"], instance, name, text))
 
     def press(self, key: str) -> bool:
