@@ -27,7 +27,6 @@ from evrm_envs.traces import read_traces
 
 # Of every ten VMs, in the order of their numbers.
 SPLITS = {"train": (0, 2, 4, 6, 8), "validation": (1, 5), "test": (3, 7, 9)}
-RECORDED = Path(__file__).parent / "recorded"
 
 
 def split(traces, out):
@@ -50,7 +49,6 @@ def cases(traces, out):
         "nezha": replayed(traces / "nezha"),
         "docker-stats": replayed(traces / "docker-stats"),
         "autothrottle": replayed(traces / "autothrottle"),
-        "recorded": replayed(RECORDED),
         "2-a-host": lambda: generate(2001, 18, 2, 1200),
         "200-a-host": lambda: generate(2002, 1, 200, 600),
         "guard": lambda: generate(2003, 3, 8, 900),

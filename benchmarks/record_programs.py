@@ -1,7 +1,7 @@
 """Record one-second traces of real programs in containers with no limits.
 
-Run as root from the repository: python -m benchmarks.record_programs [SECONDS]
-The programs are real; the scripts that drive them are ours. Writes benchmarks/recorded/.
+Run as root from the repository: python -m benchmarks.record_programs [SECONDS] > programs.csv
+The programs are real; the scripts that drive them are ours.
 """
 
 import sys
@@ -12,7 +12,6 @@ from pathlib import Path
 from tests.lab.base import Namespace
 from tests.lab.docker import DockerLab
 
-OUT = Path(__file__).parent / "recorded" / "programs.csv"
 NGINX = """
 echo 'daemon off; pid /tmp/pid; error_log /tmp/log; events {} http { access_log off; gzip on;
 gzip_types *; client_body_temp_path /tmp/t; proxy_temp_path /tmp/t; fastcgi_temp_path /tmp/t;
@@ -89,5 +88,4 @@ if __name__ == "__main__":
         DockerLab(space, folder) as lab,
     ):
         rows = list(record(lab, int(sys.argv[1]) if sys.argv[1:] else 180))
-    OUT.parent.mkdir(exist_ok=True)
-    OUT.write_text("time,instance,cpu,memory,net_in,net_out\n" + "".join(rows))
+    print("time,instance,cpu,memory,net_in,net_out\n", *rows, sep="", end="")
