@@ -1,7 +1,7 @@
 """The agent against the best tuned rule, on data that training and tuning never saw.
 
-    python benchmarks/agent_quality.py split ../shared/traces OUT  # fills OUT/bitbrains
-    python benchmarks/agent_quality.py run ../shared/traces OUT [--model FILE]... [--case NAME]...
+    python benchmarks/agent_quality.py split TRACES OUT  # fills OUT/bitbrains
+    python benchmarks/agent_quality.py run TRACES OUT [--model FILE]... [--case NAME]...
 
 `run` keeps each case's sweeps under OUT, so that another model costs only its own sweep. Empty OUT
 after a change to the simulator, the rules or refinement.
