@@ -34,8 +34,13 @@ def test_a_hundred_kills(docker_lab, tmp_path):
             print(line, file=crasher.stdin, flush=True)
             return json.loads(crasher.stdout.readline())
 
+        def enough():
+            runs, restores, changed = map(outcomes.count, ("run", "restore", "changed"))
+            return runs + restores >= 100 and restores >= 10 and changed >= 40
+
         seed = 0
-        while outcomes.count("run") + outcomes.count("restore") < 100:
+        while not enough():  # a slow machine needs more kills to hit that many writes
+            assert seed < 250, "the kills come too early or too late"
             seed += 1
             outcomes.append(ask(f"run {seed}"))
             changed = everything() != before
@@ -47,5 +52,3 @@ def test_a_hundred_kills(docker_lab, tmp_path):
             outcomes.append("changed" if changed else "unchanged")
         assert ask("restore 0") == "finished"
     assert everything() == before
-    assert outcomes.count("restore") >= 10, "kills did not land in mid-restore"
-    assert outcomes.count("changed") >= 40, "kills came before anything was changed"

@@ -280,7 +280,7 @@ def test_drift_behind_the_engines_back_is_mended(docker_lab, tmp_path):
     lab = docker_lab
     tenant = lab.run("tenant", **SMALL | {"labels": OPT_IN | {"evrm.cpu.max": "0.9"}})
     with start(lab, tmp_path, config=f'audit_interval = "1s"\n{NO_STARTUP}') as daemon:
-        until(lambda: lab.limits(tenant).cores == 0.9, "the ceiling")
+        until(lambda: daemon.instance("tenant")["cpu"]["confirmed"] == 0.9, "the read-back")
         name = "cpu.max" if lab.cgroup_version == 2 else "cpu.cfs_quota_us"
         lab.cgroup_file(tenant, name).write_text("5000")
         until(lambda: lab.limits(tenant).cores == 0.9, "the ceiling to be written again")
