@@ -320,8 +320,9 @@ class KubernetesLab:
         """Send a signal to the first process of the pod's container `main`."""
         pids = self.cgroup_file(pod, "cpu.stat").with_name("cgroup.procs").read_text().split()
         for pid in pids:
-            if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text()):
-                os.kill(int(pid), number)
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # children end
+                if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text()):
+                    os.kill(int(pid), number)
 
     def install_agent(self):
         """Apply deploy/kubernetes. In place of an image, the agent gets this checkout's Python."""
