@@ -4,17 +4,21 @@ import importlib
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from evrm.backend import Backend, Executor, Monitor
-from evrm.config.schema import Config
 from evrm.errors import EvrmError
 
-ENGINES = ("docker", "libvirt", "kubernetes")
+if TYPE_CHECKING:  # the schema and the command line take the names from here
+    from evrm.config.schema import Config
+
+EngineName = Literal["docker", "libvirt", "kubernetes"]
+BackendName = Literal[EngineName, "sim"]
+ENGINES: tuple[str, ...] = get_args(EngineName)
 _EXTRAS = {"libvirt": "kvm", "kubernetes": "k8s"}
 
 
-def detect(config: Config) -> list[str]:
+def detect(config: "Config") -> list[str]:
     """The backends that were asked for, or else those that this host shows signs of."""
     if config.backends:
         return list(dict.fromkeys(config.backends))
@@ -35,12 +39,12 @@ def detect(config: Config) -> list[str]:
     return found
 
 
-def open_monitor(name: str, config: Config) -> Monitor:
+def open_monitor(name: str, config: "Config") -> Monitor:
     monitor: Monitor = _part("monitor", name)(getattr(config, name))
     return monitor
 
 
-def open_executor(name: str, config: Config, endpoint: str | None = None) -> Executor:
+def open_executor(name: str, config: "Config", endpoint: str | None = None) -> Executor:
     section = getattr(config, name)
     if endpoint:
         section = section.model_copy(update={"url": endpoint})
@@ -48,7 +52,7 @@ def open_executor(name: str, config: Config, endpoint: str | None = None) -> Exe
     return executor
 
 
-def open_backend(name: str, config: Config) -> Backend:
+def open_backend(name: str, config: "Config") -> Backend:
     executor = open_executor(name, config)
     return Backend(name, open_monitor(name, config), executor)
 

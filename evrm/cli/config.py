@@ -44,9 +44,8 @@ def check(
     print(printable(f"{path} is valid: policy {policy.name}, objective {settings.objective}{mode}"))
     if fault:
         print(printable(f"warning: {fault}"))
-    for key in ("overcommit", "hard_shrink"):
-        if getattr(settings.refinement, key):
-            print(f"warning: {key} is on, which gives up the promise of no OOM kills")
+    for key in settings.refinement.risks:
+        print(f"warning: {key} is on, which gives up the promise of no OOM kills")
 
 
 @app.command()

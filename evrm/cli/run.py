@@ -6,10 +6,11 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
+from evrm.backends import BackendName
 from evrm.cli.common import (
     ConfigOption,
     Format,
@@ -27,16 +28,10 @@ if TYPE_CHECKING:
 
 _SUCCESSOR = "EVRM_RESTARTED"
 
-
-class BackendName(StrEnum):
-    docker = "docker"
-    libvirt = "libvirt"
-    kubernetes = "kubernetes"
-    sim = "sim"
-
-
+# Typer takes the choices of a repeated option only from an enum.
+_BackendChoice = StrEnum("_BackendChoice", get_args(BackendName))  # type: ignore[misc]
 BackendOption = Annotated[
-    list[BackendName] | None,
+    list[_BackendChoice] | None,
     typer.Option("--backend", help="May be repeated. By default, what the host has."),
 ]
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork, model_validator
 
+from evrm.backends import BackendName
 from evrm.config.base import Bytes, Cores, Rate, Seconds, Section
 from evrm.config.docker import DockerConfig
 from evrm.config.kubernetes import KubernetesConfig
@@ -12,7 +13,6 @@ from evrm.config.libvirt import LibvirtConfig
 from evrm.resources import GIB, MIB, Objective, ServiceClass
 
 VERSION = 1
-BackendName = Literal["docker", "libvirt", "kubernetes", "sim"]
 
 
 def _at_least(least: float, text: str) -> AfterValidator:
@@ -100,6 +100,11 @@ class RefinementConfig(Section):
     dead_band: Part = 0.05
     shrink_step: Part = 0.3
     memory_shrink_step: Part = 0.1
+
+    @property
+    def risks(self) -> list[str]:
+        """The settings that are on and give up the promise of no OOM kills."""
+        return [key for key in ("overcommit", "hard_shrink") if getattr(self, key)]
 
 
 class GuardConfig(Section):

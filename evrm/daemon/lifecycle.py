@@ -123,11 +123,8 @@ class Daemon:
             "state_dir": self._state_dir,
         }
         log.info("started", extra=fields)
-        for setting in ("overcommit", "hard_shrink"):
-            if getattr(config.refinement, setting):
-                log.warning(
-                    f"{setting} is on: it can cause an OOM kill that would not happen without"
-                )
+        for setting in config.refinement.risks:
+            log.warning(f"{setting} is on: it can cause an OOM kill that would not happen without")
 
     def _loop(self, duration_s: float) -> None:
         controller = self._controller
