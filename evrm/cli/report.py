@@ -63,6 +63,8 @@ def report(
     until_s = parse_moment(until, "--until", time.time()) if until else math.inf
     if since_s > until_s:
         raise EvrmError("--since is later than --until; swap them")
+    if recording and os.path.isfile(recording):  # noqa: PTH113 (this one never raises)
+        raise EvrmError(f"{recording} is a file; give the folder that holds the recording")
     folder = recording or find_state_dir(state_dir, config) / FOLDER
     if recording and os.path.isdir(recording / FOLDER):  # noqa: PTH112 (this one never raises)
         folder = recording / FOLDER

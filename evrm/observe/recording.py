@@ -22,7 +22,8 @@ Event = dict[str, Any]
 
 _PIECE_BYTES = 8 * MIB
 _ROW = re.compile(
-    r'^(\d+\.\d+),("(?:[^"\n]|"")*"|[^,"\n]*),([\w-]+),([\w-]+),([\w-]+),(.*),(live|dry-run)\r?\n',
+    r'^(\d{1,10}\.\d+),("(?:[^"\n]|"")*"|[^,"\n]*),'
+    r"([\w-]+),([\w-]+),([\w-]+),(.*),(live|dry-run)\r?\n",
     re.M,
 )
 _QUOTED_FORMULA = re.compile(r"'+[=+@-]")

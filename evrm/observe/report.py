@@ -155,16 +155,18 @@ def _outcome(summary: Summary, mode: str) -> Iterator[str]:
 
 
 def _host(summary: Summary) -> Iterator[str]:
-    # One that ran for a part of a bucket counts for that part.
-    ticks = np.array([instance.curves["ticks"] for instance in summary.instances])
-    presence = ticks / np.maximum(ticks.max(0), 1)
-
-    def added(key: str) -> Array:
-        stacked = presence * [instance.curves[key] for instance in summary.instances]
-        return np.where(np.isnan(stacked).all(0), np.nan, np.nansum(stacked, 0))
-
-    curves = {key: added(key) for key in ("usage", "share", "owner_limit")}
-    pool = np.fmax.reduce([instance.curves["pool"] for instance in summary.instances])
+    # Instance by instance: a host with much churn has recorded many thousands.
+    shape = (len(summary.bucket_times_s), len(RESOURCES))
+    sums = {key: np.full(shape, np.nan) for key in ("usage", "share", "owner_limit")}
+    most_ticks, pool = np.ones(shape), np.zeros(shape)
+    for instance in summary.instances:
+        own = instance.curves()
+        most_ticks, pool = np.maximum(most_ticks, own["ticks"]), np.fmax(pool, own["pool"])
+        for key, so_far in sums.items():
+            # One that ran for a part of a bucket counts for that part.
+            part = own[key] * own["ticks"]
+            sums[key] = np.where(np.isnan(part), so_far, np.nan_to_num(so_far) + part)
+    curves = {key: added / most_ticks for key, added in sums.items()}
     curves["pool"] = np.where(pool > 0, pool, np.nan)
     yield "<h2>All instances together</h2>"
     yield plot.grid(_charts(summary, curves))
@@ -222,7 +224,7 @@ def _plots(summary: Summary) -> Iterator[str]:
     for instance in summary.instances[:MOST_PLOTTED]:
         about = escape(f"{instance.backend}, {instance.service_class}")
         yield f"<h3>{escape(instance.name)} <small>{about}</small></h3>"
-        curves = {key: curve for key, curve in instance.curves.items() if key != "pool"}
+        curves = {key: curve for key, curve in instance.curves().items() if key != "pool"}
         yield plot.grid(_charts(summary, curves))
 
 

@@ -11,8 +11,8 @@ import os
 import re
 import shutil
 import time
-from calendar import timegm
 from collections import defaultdict
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 
@@ -33,7 +33,7 @@ HEADERS = {
 }
 
 _STAMP = "%Y%m%dT%H%M%SZ"
-_NAME = re.compile(r"(\d{8}T\d{6}Z)(\.csv|\.jsonl)(\.gz)?")
+_NAME = re.compile(r"([12]\d{7}T\d{6}Z)(\.csv|\.jsonl)(\.gz)?")
 _FORMULA = re.compile(r"'*[=+@-]")
 _UNFINISHED = ".compressing"
 
@@ -43,7 +43,7 @@ def stamp_of(time_unix_s: float) -> str:
 
 
 def start_of(stamp: str) -> float:
-    return timegm(time.strptime(stamp, _STAMP))
+    return datetime.fromisoformat(stamp).timestamp()
 
 
 @lru_cache(maxsize=4096)
@@ -53,12 +53,21 @@ def cell(name: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[,;"\s]', text) else text
 
 
+def stamp_in(path: Path) -> str | None:
+    """The stamp in a file's name, if it is named like one of ours."""
+    if match := _NAME.fullmatch(path.name):
+        with contextlib.suppress(ValueError):
+            start_of(match[1])
+            return match[1]
+    return None
+
+
 def parts(folder: Path) -> dict[str, list[Path]]:
     """Each part's files by its stamp, oldest first. Other files in the folder are not ours."""
     found = defaultdict(list)
     for path in sorted(folder.iterdir()):
-        if match := _NAME.fullmatch(path.name):
-            found[match[1]].append(path)
+        if stamp := stamp_in(path):
+            found[stamp].append(path)
     return dict(found)
 
 

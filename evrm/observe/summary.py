@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
 
 import numpy as np
 
@@ -37,6 +36,7 @@ class InstanceSummary:
     by_mode: dict[str, Totals] = field(default_factory=lambda: defaultdict(_totals))
     peak: Array = field(default_factory=lambda: np.full(len(RESOURCES), np.nan))
     owner_limit: Array = field(default_factory=lambda: np.full(len(RESOURCES), np.inf))
+    pool_cores: float = 0.0  # the most that the pool held
     cpu_bins: Counter[int] = field(default_factory=Counter)
     # Per piece read: its buckets, and for each the curves' sums, their counts and the peak.
     pieces: list[tuple[Array, Array, Array, Array]] = field(default_factory=list)
@@ -56,7 +56,6 @@ class InstanceSummary:
                 return min(math.exp(index * _BIN), float(self.peak[CPU]))
         return math.nan
 
-    @cached_property
     def curves(self) -> dict[str, Array]:
         """[buckets, resources] of each mean, the peak use and the count of ticks; NaN for none."""
         sums, counts = np.zeros((2, _BUCKETS + 1, len(CURVES), len(RESOURCES)))
@@ -132,10 +131,16 @@ def _span(
 ) -> tuple[float, float, float]:
     """The first and last time within the limits, and the length of a tick."""
     first = next((r for stamp in stamps for r in recording.rows(stamp, since_s, until_s)), None)
-    if first is None:
-        times = "in that time" if math.isfinite(since_s) or math.isfinite(until_s) else "yet"
+    if first is None and recording.damaged:
         raise EvrmError(
-            f"{recording.folder} has no readable rows {times}; its first file is from"
+            f"{recording.folder / min(recording.damaged)} is damaged, or was saved by another"
+            " program; copy the recording again as the daemon wrote it"
+        )
+    if first is None:
+        if not (math.isfinite(since_s) or math.isfinite(until_s)):
+            raise EvrmError(f"{recording.folder} has no rows yet; let `evrm run` record some")
+        raise EvrmError(
+            f"{recording.folder} has no readable rows in that time; its first file is from"
             f" {show_moment(start_of(recording.stamps[0]))}, so check --since and --until"
         )
     ends = (
@@ -149,7 +154,7 @@ def _span(
 
 
 def _add(instance: InstanceSummary, rows: Rows, summary: Summary) -> None:
-    usage, share, ceiling, owner, _, pressure = figures = [rows.of(key) for key in CURVES]
+    usage, share, ceiling, owner, pool, pressure = figures = [rows.of(key) for key in CURVES]
     table = np.column_stack([rows.time_s, share, ceiling])
     before = np.vstack([table[:1] if instance.last is None else instance.last, table[:-1]])
     # A row stands for the time since the one before, unless that is a gap in the recording.
@@ -180,6 +185,7 @@ def _add(instance: InstanceSummary, rows: Rows, summary: Summary) -> None:
 
     instance.service_class, instance.owner_limit = rows.service_class, owner[-1].copy()
     instance.peak, instance.last = np.fmax(instance.peak, np.fmax.reduce(usage)), table[-1:].copy()
+    instance.pool_cores = float(np.fmax.reduce(pool[:, CPU], initial=instance.pool_cores))
     cores = usage[:, CPU][np.isfinite(usage[:, CPU])]
     instance.cpu_bins.update(np.ceil(np.log(np.maximum(cores, 1e-4)) / _BIN).astype(int).tolist())
 

@@ -5,12 +5,16 @@ import math
 import re
 import shlex
 import subprocess
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
 import yaml
 
 from evrm.observe import plot
+from evrm.observe.recording import Recording
+from evrm.observe.report import _host
+from evrm.observe.summary import summarise
 from evrm.resources import MIB
 from evrm.units import printable
 from tests.observe.snapshots import HOSTILE, NOON, record, snapshot
@@ -115,6 +119,7 @@ def test_one_row_and_unknown_use_still_make_a_page(evrm, tmp_path):
     ("arguments", "advice"),
     [
         (["nowhere"], "there is no recording"),
+        (["recording/20250131T120000Z.csv"], "give the folder"),
         (["--since", "1h"], "no readable rows in that time"),
         (["--since", "1h", "--until", "2h"], "swap them"),
         (["--match", "db*"], "no recorded instance fits"),
@@ -138,3 +143,38 @@ def test_a_chart_puts_points_where_its_axis_says():
         {heights["1"], heights["10"]},
         {heights["100"]},
     ]
+
+
+@pytest.mark.parametrize(("peak", "cores"), [(1.9, 2), (2.04, 2), (3.5, 4)])
+def test_no_more_cores_are_suggested_than_the_host_is_known_to_have(evrm, tmp_path, peak, cores):
+    record(tmp_path, [snapshot(NOON + i, usage=(peak, MIB, 0, 0), pressure=0.5) for i in range(3)])
+    assert as_json(evrm)["instances"][0]["cpu"]["suggested_limit"] == cores
+
+
+def test_short_lived_instances_add_up_and_take_little_memory(tmp_path):
+    ticks = (snapshot(NOON + i, ["web", *(f"job-{i}-{k}" for k in range(3))]) for i in range(100))
+    summary = summarise(Recording(record(tmp_path, ticks)), 0, math.inf, "*", print)
+    tracemalloc.start()
+    try:
+        page = "".join(_host(summary))
+        assert tracemalloc.get_traced_memory()[1] < 5 * MIB
+    finally:
+        tracemalloc.stop()
+    heights = {label: y for y, label in re.findall(r'y1="([\d.]+)".*?>([\w.]+)</text>', page)}
+    use = re.search(r'<path d="M(.*?)"', page)[1]
+    assert {point.split(",")[1] for point in use.split()} == {heights["2"]}
+
+
+def test_a_recording_that_cannot_be_read_is_not_blamed_on_the_times(evrm, tmp_path):
+    (path,) = record(tmp_path, [snapshot()]).glob("*.csv")
+    path.write_text(path.read_text().replace(",", ";"))
+    assert f"{path} is damaged" in evrm("report").stderr
+
+
+def test_impossible_times_in_names_and_rows_are_passed_over(evrm, tmp_path):
+    (path,) = record(tmp_path, [snapshot(NOON + i) for i in range(3)]).glob("*.csv")
+    path.write_text(path.read_text().replace(f"{NOON + 2:.0f}", "9" * 20))
+    path.with_name("20251399T000000Z.csv").touch()
+    record(tmp_path, [snapshot(NOON + 3)])
+    assert evrm("report").returncode == 0
+    assert (as_json(evrm)["end"], as_json(evrm)["damaged"]) == (NOON + 3, [path.name])
