@@ -25,7 +25,7 @@ _RECENT_S = 5
 
 
 def explain(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A container, guest or pod.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As `evrm status` shows it.")],
     at: Annotated[
         str | None, typer.Option(metavar="TIME", help="An earlier time. By default, now.")
     ] = None,
@@ -89,7 +89,9 @@ def _lines(described: Json, at_s: float) -> Iterator[str]:
     for resource in RESOURCES:
         if not (figures := described[resource])["managed"]:
             why = figures["reason"] or "left alone"
-            yield f"{resource:<8} use {show(resource, figures['usage'])}; {why}"
+            ceiling = figures["ceiling"]
+            cap = "" if ceiling is None else f", ceiling {show(resource, ceiling)}"
+            yield f"{resource:<8} use {show(resource, figures['usage'])}{cap}; {why}"
     faults = [described["fault"]] if described["fault"] else []
     others = [text for text in described["warnings"] if not any(map(text.endswith, faults))]
     for label, texts in (("fault", faults), ("note", described["notes"]), ("warning", others)):

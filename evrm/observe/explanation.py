@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 _SEARCHED_PARTS = 24
 _FIGURES = ("usage", "pressure", "proposed", "share", "ceiling", "owner_limit", "pool")
+_LIMITS = ("share", "ceiling")
 _READ_BACK = ("cpu", "memory")
 
 
@@ -36,19 +37,26 @@ def from_status(status: Json, name: str) -> Json | None:
 
 def from_recording(recording: Recording, name: str, at_s: float) -> Json:
     """The last figures at or before `at_s`."""
-    for stamp in reversed(recording.covering(until_s=at_s)):
+    earlier = recording.covering(until_s=at_s)[-_SEARCHED_PARTS:]
+    for stamp in reversed(earlier):
         if found := list(recording.rows(stamp, until_s=at_s, name=name)):
             return _described(max(found, key=lambda rows: rows.time_s[-1]))
-    for stamp in recording.covering(since_s=at_s):
+    later = recording.covering(since_s=at_s)[:_SEARCHED_PARTS]
+    for stamp in later:
         for rows in recording.rows(stamp, name=name):
             raise EvrmError(
-                f"the recording of {name} begins at {show_moment(rows.time_s[0])};"
-                " give --at a later time"
+                f"{name} has no record at that time, and its next begins at"
+                f" {show_moment(rows.time_s[0])}; give --at a later time"
             )
-    names = {rows.name for rows in recording.rows(recording.stamps[-1], tail_bytes=MIB)}
-    close = difflib.get_close_matches(name, names, 1)
-    advice = f"did you mean {close[0]}?" if close else "`evrm doctor` shows what is opted in"
-    raise EvrmError(f"no instance called '{name}' is in the recording; {advice}")
+    names = {rows.name for rows in recording.rows((earlier or later)[-1], tail_bytes=MIB)}
+    # A pod's containers are recorded as namespace/pod/container.
+    close = sorted(other for other in names if f"/{name}/" in f"/{other}/")
+    close = close or difflib.get_close_matches(name, names, 1)
+    where, advice = "the recording", "`evrm doctor` shows what is opted in"
+    if len({*earlier, *later}) < len(recording.stamps):
+        where, advice = f"the recording's {_SEARCHED_PARTS} files up to then", "try another --at"
+    advice = f"did you mean {close[0]}?" if close else advice
+    raise EvrmError(f"no instance called '{name}' is in {where}; {advice}")
 
 
 def _described(rows: Rows) -> Json:
@@ -77,35 +85,43 @@ def _described(rows: Rows) -> Json:
 def add_events(described: Json, recording: Recording) -> None:
     """Add the changes that set its present share and ceiling, and what the engine said to them."""
     at_s = described["time"] + 0.001  # rows hold the time to the millisecond
-    earlier = recording.covering(until_s=at_s)
     # The answer to a change at the very end of a part is in the next one.
-    stamps = recording.stamps[: len(earlier) + 1][-_SEARCHED_PARTS:]
+    stamps = recording.stamps[: len(recording.covering(until_s=at_s)) + 1][-_SEARCHED_PARTS:]
+    sought = {(resource, key) for resource in RESOURCES for key in _LIMITS}
+    latest: dict[str, Event] = {}
     events: list[Event] = []
     for stamp in reversed(stamps):
-        events[:0] = recording.events(stamp, described["name"])
-        set_ceilings = {e["resource"] for e in events if e["time"] <= at_s and _moves(e, "ceiling")}
-        if all(name in set_ceilings for name in RESOURCES if described[name]["managed"]):
+        following, events = events, list(recording.events(stamp, described["name"]))
+        for position, event in reversed(list(enumerate(events))):
+            if event["time"] > at_s:
+                continue
+            latest.setdefault(event["kind"], event)
+            moved = sought & {(event["resource"], key) for key in _LIMITS if _moves(event, key)}
+            sought -= moved
+            if any(_still_holds(event, key, described) for _, key in moved):
+                resource = event["resource"]
+                if resource in _READ_BACK and _moves(event, "ceiling") and not event["dry_run"]:
+                    event["engine"] = _answer(event, events[position + 1 :] + following)
+                described[resource]["changes"].insert(0, event)
+        if "state" in latest and not any(_needs_a_cause(described[r], key) for r, key in sought):
             break
-    past = [event for event in events if event["time"] <= at_s]
     if "confirmed" not in described["cpu"]:
-        _add_state(described, past)
-    for resource in RESOURCES:
-        figures = described[resource]
-        mine = [event for event in reversed(past) if event.get("resource") == resource]
-        for key in ("ceiling", "share"):
-            last = next((event for event in mine if _moves(event, key)), None)
-            # A change that led elsewhere belongs to an earlier run, or was overruled by the owner.
-            holds = last and last["dry_run"] == described["dry_run"]
-            if last and holds and _same(last[key][1], figures[key]):
-                figures["changes"] += [] if last in figures["changes"] else [last]
-        figures["changes"].sort(key=lambda change: change["time"])
-        for change in figures["changes"]:
-            if resource in _READ_BACK and _moves(change, "ceiling") and not change["dry_run"]:
-                change["engine"] = _answer(change, events)
+        _add_state(described, latest)
 
 
-def _add_state(described: Json, past: list[Event]) -> None:
-    latest = {event["kind"]: event for event in past}
+def _still_holds(change: Event, key: str, described: Json) -> bool:
+    """A change that led elsewhere belongs to an earlier run, or was overruled by the owner."""
+    same_mode = change["dry_run"] == described["dry_run"]
+    return same_mode and _same(change[key][1], described[change["resource"]][key])
+
+
+def _needs_a_cause(figures: Json, key: str) -> bool:
+    """Most memory ceilings stay at the owner's limit, and have no change to be found."""
+    untouched = key == "ceiling" and _same(figures[key], figures["owner_limit"])
+    return figures["managed"] and not untouched
+
+
+def _add_state(described: Json, latest: dict[str, Event]) -> None:
     described["warnings"] = list(latest.get("warnings", {}).get("warnings", {}).values())
     if state := latest.get("state"):
         described |= {"fault": state["fault"], "notes": state["notes"]}
@@ -115,14 +131,14 @@ def _add_state(described: Json, past: list[Event]) -> None:
             described[resource]["confirmed"] = state["confirmed"][resource]
 
 
-def _answer(change: Event, events: list[Event]) -> Json:
+def _answer(change: Event, later: list[Event]) -> Json:
     """What the engine reported between this change and the next one of that ceiling."""
-    resource, position = change["resource"], events.index(change)
+    resource = change["resource"]
     answer: Json = {"outcome": "pending"}
-    for index, event in enumerate(events):
-        if index > position and event.get("resource") == resource and _moves(event, "ceiling"):
+    for event in later:
+        if event.get("resource") == resource and _moves(event, "ceiling"):
             return answer if answer["outcome"] != "pending" else {"outcome": "superseded"}
-        if event["kind"] == "state" and index > position:
+        if event["kind"] == "state":
             value = event["confirmed"][resource]
             seen = {"time": event["time"], "limit": value, "fault": event["fault"]}
             if _same(value, change["ceiling"][1], 0.01):

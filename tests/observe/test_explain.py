@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -127,3 +128,36 @@ def test_any_text_is_a_time_or_a_clear_refusal(text):
         assert abs(parse_moment(text, "--at", NOON)) < 1e12
     except EvrmError as error:
         assert "is not a time" in str(error)
+
+
+def test_an_instance_left_alone_keeps_its_reason_in_an_earlier_hour(evrm, tmp_path):
+    ticks = [snapshot(NOON + hour * 3600, fault="Docker refused: no") for hour in range(2)]
+    for tick in ticks:
+        tick.state.managed[:] = False
+    record(tmp_path, ticks)
+    text = evrm("explain", "web", "--at", NOON).stdout
+    assert "cpu      use 0.50, ceiling 1.50; unchanged\n" in text
+    assert "fault: Docker refused: no" in text
+
+
+def test_a_share_set_hours_before_the_ceiling_is_found(evrm, tmp_path):
+    first = change(NOON, ceiling=(1.0, 1.0))
+    second = replace(change(NOON + 7200), share=(0.75, 0.75))
+    ticks = [snapshot(each.time_unix_s, changes=[each]) for each in (first, second)]
+    for tick in ticks:
+        tick.state.managed[0, 1] = False
+    record(tmp_path, ticks)
+    changes = json.loads(evrm("explain", "web", "--format", "json").stdout)["cpu"]["changes"]
+    assert [each["time"] for each in changes] == [NOON, NOON + 7200]
+
+
+def test_the_search_ends_after_a_day_and_says_so(evrm, tmp_path):
+    names = ["old", *["web"] * 24]
+    record(tmp_path, [snapshot(NOON + hour * 3600, [name]) for hour, name in enumerate(names)])
+    assert "24 files up to then; try another --at" in evrm("explain", "old").stderr
+    assert evrm("explain", "old", "--at", NOON + 7200).stdout.startswith("old: docker")
+
+
+def test_a_pods_name_leads_to_its_container(evrm, tmp_path):
+    record(tmp_path, [snapshot(names=["shop/db-0/postgres"])])
+    assert "did you mean shop/db-0/postgres?" in evrm("explain", "db-0").stderr
