@@ -198,6 +198,23 @@ def test_limits_count_unpacked_bytes_that_gzip_understates(tmp_path, monkeypatch
         read_traces(tmp_path)
 
 
+def test_of_a_recording_past_the_limit_the_newest_part_is_read(write, tmp_path, monkeypatch):
+    for hour in range(4):
+        write(f"20250131T0{hour}0000Z.csv.gz", text := RECORDING + recorded(hour, "web", 1))
+    monkeypatch.setattr(files, "MAX_TOTAL_BYTES", 2.5 * len(text))
+    skipped = []
+    (web,) = read_traces(tmp_path, on_skip=skipped.append)
+    assert_array_equal(web.time_s, [2, 3])
+    assert ["T010000Z.csv.gz and the recording before it" in line for line in skipped] == [True]
+
+
+def test_a_recording_may_be_pruned_while_it_is_read(write, tmp_path, monkeypatch):
+    newest = write("20250131T010000Z.csv", RECORDING + recorded(1, "web", 1))
+    listed = [tmp_path / "20250131T000000Z.csv.gz", newest]
+    monkeypatch.setattr(files, "find_files", lambda _: listed)
+    assert_array_equal(read_traces(tmp_path)[0].time_s, [1])
+
+
 def test_the_grid_absorbs_jitter_and_keeps_gaps_unknown(write):
     text = "time,cpu,memory\n0,1,1\n9,2,2\n19,3,3\n29,5,5\n60,6,6\n70,7,7\n"
     (trace,) = read_traces(write("a.csv", text))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from evrm.errors import EvrmError
+from evrm.observe.store import stamp_in
 from evrm_envs.traces import files
 from evrm_envs.traces.assemble import Piece, assemble
 from evrm_envs.traces.files import MAX_FILE_BYTES, MAX_TOTAL_BYTES, NotATraceError
@@ -56,25 +57,37 @@ def read_traces(
 def _read_pieces(path: Path, options: TraceOptions, skipped: list[str]) -> list[Piece]:
     in_folder = path.is_dir()
     paths = files.find_files(path) if in_folder else [path]
+    # A daemon keeps more than can be read at once, so its files come last and newest first.
+    recorded = sorted(filter(stamp_in, paths), key=lambda file: file.name, reverse=True)
+    others = [file for file in paths if not stamp_in(file)]
     # Refuse before any parsing where sizes tell, and count again while unpacking.
     stated_bytes = 0
-    for file in paths:
+    for file in others:
         size = files.stated_size(file)
         stated_bytes += size
         files.check_sizes(file, size, stated_bytes)
 
-    pieces = []
+    pieces: dict[Path, list[Piece]] = {}
     read_bytes = 0
-    for file in paths:
+    for file in others + recorded:
         try:
             data = files.read_bytes(file)
             read_bytes += len(data)
+            if read_bytes > files.MAX_TOTAL_BYTES and file in recorded[1:]:
+                skipped.append(
+                    f"{file} and the recording before it, to stay within "
+                    f"{files.MAX_TOTAL_BYTES / 2**30:g} GiB: copy those to a folder to read them."
+                )
+                break
             files.check_sizes(file, len(data), read_bytes)
             text, notes = files.decode(file, data)
             del data
-            pieces += parse(file, text, notes, options)
+            pieces[file] = parse(file, text, notes, options)
+        except FileNotFoundError:
+            if not (in_folder and file in recorded):  # else the daemon has just pruned it
+                raise
         except NotATraceError as error:
             if not in_folder:
                 raise
             skipped.append(str(error))
-    return pieces
+    return [piece for file in paths for piece in pieces.get(file, ())]

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from evrm.errors import EvrmError
+from evrm.observe.store import VERSION as RECORDING_VERSION
 from evrm_envs.traces.assemble import Piece
 from evrm_envs.traces.files import NotATraceError, stem
 from evrm_envs.traces.formats import DOCKER_STATS, FORMATS, PLAIN, RECORDING, Format, title_unit
@@ -29,8 +30,6 @@ from evrm_envs.traces.table import (
     read_table,
 )
 from evrm_envs.traces.times import read_times
-
-RECORDING_VERSION = 1
 
 _RECORDING_MARK = re.compile(r'^"?# ?evrm-recording +([^\s,;"]+)', re.I | re.M)
 _REQUEST_COUNT = re.compile(r"\d+(\.\d+)?(e\+?\d+)?", re.I)
