@@ -35,7 +35,7 @@ def doctor(
 ) -> None:
     """Check what can be managed here, and how to mend the rest.
 
-    It changes no instance. The exit status is 1 if `evrm run` could not start.
+    It changes no instance. The exit status is 1 if a check fails.
 
     \b
     evrm doctor
