@@ -36,6 +36,11 @@ Complete requests:      200
 Failed requests:        0
 Transfer rate:          100.00 [Kbytes/sec] received
 """
+OLD_HTTP_LOAD = HTTP_LOAD.partition("HTTP")[0]
+
+
+def ab(progress):
+    return AB.replace("Time", f"Benchmarking localhost (be patient){progress}\n\nTime")
 
 
 def times(text):
@@ -68,13 +73,29 @@ def times(text):
         ("0 fetches, 1 max parallel, 0 bytes, in 1 seconds\nHTTP response codes:\n", [None]),
         ("--- 60 secs, 70 fetches started, 20 completed, 50 current\n", [None]),
         ("./http_load: unknown protocol - ftp://a\n", [None]),
+        (OLD_HTTP_LOAD + "499 timeouts\n~/HTTP_LOAD$\n", [8.25]),
+        (OLD_HTTP_LOAD + "500 timeouts\n", [None]),
         (AB, [3.5]),
+        (ab(".....done"), [3.5]),
+        (ab("\nCompleted 100 requests\nFinished 200 requests"), [3.5]),
+        (ab(""), [3.5]),  # the progress went to stderr
+        (ab("...") + ab(".....done"), [None, 3.5]),
+        (ab("\nCompleted 100 requests"), [None]),
+        (ab("\n^C"), [None]),
         (AB + "Non-2xx responses:      200\n", [None]),
         ("This is ApacheBench\napr_socket_recv: Connection refused (111)\n", [None]),
     ],
 )
 def test_only_good_runs_have_a_time(text, expected):
     assert times(text) == expected
+
+
+def test_benchmarks_side_by_side_are_told_apart():
+    h2 = dacapo("starting warmup 1", "FAILED warmup", "starting", "PASSED in 5 msec", name="h2")
+    fop = [line for line in PASSED.splitlines(keepends=True) if "DaCapo" in line]
+    assert times("".join(map(str.__add__, h2.splitlines(keepends=True), fop))) == [None, 1.25]
+    late = PASSED + PASSED.replace("fop", "h2") + "Validation FAILED for fop default\n"
+    assert times(late) == [None, 1.25]
 
 
 def test_a_cut_log_never_has_a_time():
@@ -94,6 +115,8 @@ def test_details():
     (run,) = parse_log(HTTP_LOAD.replace("200 -- 1000", "200 -- 900\n  code 502 -- 60"))
     assert (run.details["failed"], run.details["bytes"]) == (100, 98_304_000)
     assert run.details["first_response_seconds"] == {"mean": 0.012, "max": 0.25, "min": 0.0005}
+    (run,) = parse_log(AB.replace("requests:        0", "requests:        600"))
+    assert run.problem == "200 of 200 fetches failed"
 
 
 @pytest.mark.parametrize(
@@ -103,6 +126,7 @@ def test_details():
         lambda text: text.replace("\n", "\r").encode("utf-8-sig"),
         lambda text: b"caf\xe9\n" + text.encode(),
         lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
+        lambda text: text[:100].encode() + text[100:].encode("utf-16-le"),
         lambda text: gzip.compress(text.encode()),
         lambda text: "".join(f"10:00:01 \x1b[1m{x}\x1b[0m\n" for x in text.splitlines()).encode(),
     ],

@@ -28,6 +28,9 @@ _TOTALS = re.compile(
     rf"(?<![\d.,]){_COUNT} fetches, {_COUNT} max parallel, {_NUMBER} bytes, in {_NUMBER} seconds"
 )
 _NOT_STARTED = re.compile(r"http_load: (unknown|getaddrinfo|\w+ m(ay|ust) be at).*")
+# After Ctrl-C ab prints a whole report, and only its progress lines tell.
+_AB_BEGAN = re.compile(r"\(be patient\)(\.\.\.|\s*\^C)|Completed \d+ requests")
+_AB_ENDED = re.compile(r"\.\.done|Finished \d+ requests")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def decode(raw: bytes) -> str:
 
 def parse_log(text: str) -> list[LoggedRun]:
     """Every run in `text`, tool by tool. Prefixes such as timestamps are passed over."""
-    text = re.sub(r"\r\n?", "\n", _COLOURS.sub("", text))
+    # UTF-16 without a mark, as PowerShell's >> appends it, is ASCII with NULs in between.
+    text = re.sub(r"\r\n?", "\n", _COLOURS.sub("", text.replace("\0", "")))
     text = re.sub(r"[^\S\n]+", " ", text)
     return [*_dacapo(text), *_http_load(text), *_ab(text)]
 
@@ -108,12 +112,15 @@ class _Invocation:
 
 def _dacapo(text: str) -> list[LoggedRun]:
     runs: list[_Invocation] = []
+    latest: dict[str, _Invocation] = {}  # benchmarks that ran side by side may share a log
+    run: _Invocation | None = None
     for line in text.split("\n"):
         if found := _ITERATION.search(line):
             version, benchmark, starting, failed, warmup, msec = found.groups()
-            if not (runs and runs[-1].takes(version, benchmark, line)):
-                runs.append(_Invocation(benchmark, version))
-            run = runs[-1]
+            run = latest.get(benchmark)
+            if not (run and run.takes(version, benchmark, line)):
+                run = latest[benchmark] = _Invocation(benchmark, version)
+                runs.append(run)
             run.running = bool(starting)
             if failed:
                 run.problem, run.ended = "its validation failed", "FAILED warmup" not in line
@@ -122,16 +129,17 @@ def _dacapo(text: str) -> list[LoggedRun]:
             elif not starting:
                 run.seconds, run.ended = int(msec) / 1000, True
         elif found := _REFUSED.search(line):
-            runs.append(_Invocation(found[1], problem="it has no such size", ended=True))
+            run = _Invocation(found[1], problem="it has no such size", ended=True)
+            runs.append(run)
         elif found := re.search(r"Validation FAILED for (\S+)", line):
-            if not runs or runs[-1].benchmark != found[1]:
-                runs.append(_Invocation(found[1]))
-            runs[-1].problem, runs[-1].ended = "its validation failed", True
-        elif runs and "Benchmark failed to converge" in line:
-            runs[-1].problem, runs[-1].ended = "its times did not converge", True
-        elif runs and runs[-1].ended and (found := _LATENCY.search(line)):
+            if not (run := latest.get(found[1])):
+                runs.append(run := _Invocation(found[1]))
+            run.problem, run.ended = "its validation failed", True
+        elif run and "Benchmark failed to converge" in line:
+            run.problem, run.ended = "its times did not converge", True
+        elif run and run.ended and (found := _LATENCY.search(line)):
             points = re.findall(rf"([\d.]+%|max) {_COUNT} usec", found[3])
-            runs[-1].latency_s[found[1] or found[2]] = {at: int(us) / 1e6 for at, us in points}
+            run.latency_s[found[1] or found[2]] = {at: int(us) / 1e6 for at, us in points}
     return [run.result() for run in runs]
 
 
@@ -172,8 +180,10 @@ def _http_load_report(totals: re.Match[str], before: str, report: str) -> Logged
         failed = max(fetches - good, timeouts)
         if fetches and not codes:
             problem = f"no fetch was answered, or {_CUT}"
-    elif "first_response_seconds" not in details or "HTTP" in report or 2 * timeouts > fetches:
+    elif "first_response_seconds" not in details or re.search(r"HTTP(\s|$)", report):
         problem = _CUT  # versions before 2003 print no codes, and end with the response times
+    else:
+        problem = mostly_failed(timeouts, fetches)
     if "ran out of connection slots" in before:
         problem = "it ran out of connection slots and stopped early"
     return _web_run("http_load", float(totals[4]), fetches, failed, problem, details)
@@ -186,12 +196,20 @@ def _ab(text: str) -> list[LoggedRun]:
         if not taken or "Transfer rate:" not in report:
             runs.append(LoggedRun("ab", None, f"it gave up, or {_CUT}"))
             continue
-        failed = max(
+        fetches = _count(f"Complete requests: {_COUNT}", report)
+        errors = max(
             _count(f"{name}: {_COUNT}", report) for name in ("Failed requests", "Non-2xx responses")
         )
-        fetches = _count(f"Complete requests: {_COUNT}", report)
-        runs.append(_web_run("ab", float(taken[1]), fetches, failed, None, {}))
+        failed = min(errors, fetches)  # one request can count as several errors
+        stopped = _AB_BEGAN.search(report) and not _AB_ENDED.search(report)
+        problem = "it was interrupted" if stopped else None
+        runs.append(_web_run("ab", float(taken[1]), fetches, failed, problem, {}))
     return runs
+
+
+def mostly_failed(failed: int, count: int, what: str = "fetches") -> str | None:
+    """Errors come back sooner than pages, so a run that is half errors has no time."""
+    return f"{failed} of {count} {what} failed" if failed and 2 * failed >= count else None
 
 
 def _web_run(
@@ -202,11 +220,7 @@ def _web_run(
     problem: str | None,
     details: dict[str, Any],
 ) -> LoggedRun:
-    """Errors come back sooner than pages, so a run that is mostly errors has no time."""
-    if not fetches:
-        problem = problem or "no fetch finished"
-    elif failed and 2 * failed >= fetches:
-        problem = problem or f"{failed} of {fetches} fetches failed"
+    problem = problem or (mostly_failed(failed or 0, fetches) if fetches else "no fetch finished")
     details = {"fetches": fetches, "failed": failed, **details}
     return LoggedRun(tool, None if problem else seconds, problem, details)
 
