@@ -1,22 +1,28 @@
 """The harness without an engine: scenarios, confinement, statistics, results and job verdicts."""
 
+import contextlib
 import json
+import shutil
+import sys
+import threading
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 from evrm.backend import Instance
 from evrm.bench import java, web
-from evrm.bench.manager import config_text
+from evrm.bench.manager import config_text, managing
 from evrm.bench.report import write_report
 from evrm.bench.results import Run, Setting, Track, load_runs, save_run
-from evrm.bench.scenario import Java, load_scenario, parse_contender, shipped
-from evrm.bench.session import interleaved
-from evrm.bench.stage import Options
+from evrm.bench.scenario import Fetch, Java, Requests, load_scenario, parse_contender, shipped
+from evrm.bench.session import interleaved, run_session
+from evrm.bench.stage import Interruption, Options, Outcome, Reading
 from evrm.bench.summary import at_same_p99, spread, summarise
+from evrm.bench.trial import Trial
 from evrm.config.instance import terms_for
 from evrm.config.load import load_config
-from evrm.errors import EvrmError
+from evrm.errors import EvrmError, GoneError
 from evrm.resources import LATENCY
 
 SCENARIO = """
@@ -151,6 +157,147 @@ def test_unlike_runs_are_never_merged(tmp_path, change):
     save_run(tmp_path, make_run("ddpg", 2, seconds=1, **change))
     with pytest.raises(EvrmError, match=f"differ in {next(iter(change))}"):
         load_runs(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "format version 2.*upgrade"),
+        ('"seconds":1.0', '"other":1.0', "damaged"),
+        ('"problem":null', '"problem":"died"', "damaged"),
+        ("}", "", "damaged"),
+    ],
+)
+def test_a_stored_run_that_cannot_be_trusted_is_named(tmp_path, old, new, message):
+    save_run(tmp_path, make_run("ddpg", seconds=1))
+    (path,) = tmp_path.glob("runs/*")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(EvrmError, match=message):
+        load_runs(tmp_path)
+
+
+def test_a_copied_run_does_not_count_twice(tmp_path):
+    save_run(tmp_path, make_run("ddpg", seconds=1))
+    (path,) = tmp_path.glob("runs/*")
+    path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7")
+    assert len(load_runs(tmp_path)) == 1
+    shutil.copy(path, path.with_name("copy.json"))
+    with pytest.raises(EvrmError, match="both round 1 of ddpg"):
+        load_runs(tmp_path)
+
+
+@pytest.mark.parametrize("metric", ["seconds", "p99_s"])
+def test_failed_runs_alone_still_give_a_report(tmp_path, metric):
+    summary = write_report(tmp_path, [make_run("ddpg", problem="died", metric=metric)])
+    assert summary["scenarios"][0]["policies"][0]["figures"] == {}
+
+
+@pytest.mark.parametrize("name", ["shrot", "x" * 300])
+def test_an_unknown_scenario_is_named(name):
+    with pytest.raises(EvrmError, match="there is no scenario"):
+        load_scenario(name)
+
+
+def test_a_namesake_scenario_is_not_dropped(tmp_path):
+    (path := tmp_path / "short.toml").write_text(SCENARIO)
+    with pytest.raises(EvrmError, match="two different scenarios are named short"):
+        run_session(["short", str(path)], (), 1, tmp_path, Options(), budget_s=-1)
+
+
+class StuckStage:
+    """Its job never ends, and its tenant has had two OOM kills."""
+
+    def __init__(self, dies):
+        self._dies, self._began, self._over = dies, threading.Event(), threading.Event()
+
+    @contextlib.contextmanager
+    def occupied(self, contender):
+        try:
+            yield
+        finally:
+            self._over.set()
+
+    def tool(self, job):
+        return "t"
+
+    def run(self, tenant, job, seed):
+        self._began.set()
+        self._over.wait(60)
+        return Outcome()
+
+    def read(self, tenant):
+        if self._dies and self._began.is_set():
+            raise GoneError("the container of a ended")
+        return Reading({}, {}, {})
+
+    def harm(self):
+        return 2, None
+
+
+@pytest.mark.parametrize(("dies", "problem"), [(False, "did not finish"), (True, "a ended")])
+def test_a_run_that_is_given_up_is_a_failure_and_keeps_its_oom_kills(tmp_path, dies, problem):
+    (path := tmp_path / "s.toml").write_text(f"timeout = {60 if dies else 1}{SCENARIO}")
+    _, scenario = load_scenario(str(path))
+    static, stage = parse_contender("static", scenario), StuckStage(dies)
+    measures = Trial(scenario, static, stage, "p", Options(), 1, tmp_path, Interruption()).run()
+    assert problem in measures.problem
+    assert (measures.figures, measures.oom_kills) == ({}, 2)
+
+
+def program(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+def test_a_killed_daemon_is_cleared_up_after(tmp_path, monkeypatch):
+    script = '#!/bin/sh\necho "$3 $5"; [ "$3" = restore ] || kill -9 $$\n'
+    monkeypatch.setattr(sys, "executable", str(program(tmp_path / "python", script)))
+    _, scenario = load_scenario("short")
+    contender, stage = parse_contender("threshold", scenario), SimpleNamespace(backend="docker")
+    daemon = managing(scenario, contender, stage, "p", None, tmp_path / "log", Interruption())
+    with pytest.raises(EvrmError, match="evrm run ended"), daemon:
+        pass
+    ran, restored = (tmp_path / "log").read_text().splitlines()
+    assert ran.startswith("run --state-dir=")
+    assert restored == ran.replace("run", "restore", 1)
+
+
+def test_a_program_that_cannot_start_is_named(tmp_path):
+    zipfile.ZipFile(jar := tmp_path / "dacapo.jar", "w").close()
+    options = Options(dacapo=jar, java=str(program(tmp_path / "java", "\0")))
+    with pytest.raises(EvrmError, match=r"cannot start .*java: Exec format error"):
+        java.prepare(Java(program="h2"), tmp_path, 2, options)
+
+
+@pytest.mark.parametrize(
+    ("fetches", "bad", "problem"),
+    [
+        (1000, 499, None),
+        (1000, 500, "500 of 1000 fetches failed"),
+        (400, 0, "the client stopped after 400 of 1000 fetches"),
+    ],
+)
+def test_a_fetch_job_needs_whole_bodies_and_all_its_fetches(tmp_path, fetches, bad, problem):
+    options = Options(http_load=program(tmp_path / "http_load", ""))
+    report = (
+        f"{fetches} fetches, 50 max parallel, 9 bytes, in 2 seconds\n{bad} bad byte counts\n"
+        f"HTTP response codes:\n  code 200 -- {fetches}\n"
+    )
+    outcome = web.FetchJob(Fetch(file="1KiB"), tmp_path, options).run("a", lambda *_: report, 1)
+    assert (outcome.problem, outcome.failed_requests) == (problem, bad)
+    assert outcome.seconds == (None if problem else 2)
+
+
+def test_failed_requests_never_improve_the_latency(tmp_path):
+    def outcome(answers, rate=3):
+        job = web.RequestsJob(Requests(rate=rate, lead_in=1, duration=1), tmp_path, Options())
+        return job.run("a", lambda *_: json.dumps(answers), 1)
+
+    few = outcome([None, 1, 1, 0.1, None, 0.2])
+    assert (few.problem, few.failed_requests, few.latencies_s) == (None, 2, [0.1, 30, 0.2])
+    assert outcome([1, 1, 1, 1, None, None]).problem == "2 of 3 requests after the lead-in failed"
+    assert "no request is due" in outcome([], rate=0.1).problem
 
 
 def test_arrivals_follow_the_trace(tmp_path):

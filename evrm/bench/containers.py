@@ -9,11 +9,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from evrm.bench import java, web
-from evrm.bench.images import HOST_FOLDERS, busybox_tar
+from evrm.bench.images import HOST_FOLDERS, busybox_tar, starting
 from evrm.bench.scenario import STATIC, UNLIMITED, Contender, Job, Scenario, Tenant
 from evrm.bench.stage import Interruption, Options, Outcome, Reading
 from evrm.docker_client import DEFAULT_URL, connect, engine_errors
@@ -177,8 +178,11 @@ class Containers:
         for each in running.values():
             each.cgroup.close()
         names = [f"{self._prefix}-{tenant.name}" for tenant in self._scenario.tenants]
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda n: self._remove(self._api.remove_container, n, force=True), names))
+        remove = partial(self._remove, self._api.remove_container, force=True)
+        with ThreadPoolExecutor(4) as pool:  # not `map`, which cancels the rest when one fails
+            removals = [pool.submit(remove, name) for name in names]
+        for removal in removals:
+            removal.result()
 
     def tool(self, job: Job) -> str:
         prepared = self._java.get(job) or self._web.get(job)
@@ -205,15 +209,16 @@ class Containers:
         with self._lock:
             if not self._running:
                 raise GoneError("the container is gone")
-            process = subprocess.Popen(
-                argv,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-                start_new_session=True,
-            )
+            with starting(argv[0]):
+                process = subprocess.Popen(
+                    argv,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    text=True,
+                    errors="replace",
+                    start_new_session=True,
+                )
             self._clients.append(process)
         return process.communicate(text)[0]
 
@@ -226,6 +231,7 @@ class Containers:
         quota_us, period_us = knobs[QUOTA]
         counters = {"cpu": sample.cpu_s}
         if self._scenario.pool.net:
+            counters["net_out"] = math.nan  # every track needs a value at every moment
             with contextlib.suppress(OSError):
                 devices = read_devices(f"/proc/{running.pid}/net/dev")
                 counters["net_out"] = sum(sent for _, sent in devices.values())

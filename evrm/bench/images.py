@@ -1,12 +1,13 @@
 """A container image and a guest's initramfs, made from the host's busybox. No registry is used."""
 
+import contextlib
 import io
 import re
 import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,16 @@ def find_program(name: str, package: str) -> Path:
     return Path(found).absolute()
 
 
+@contextlib.contextmanager
+def starting(program: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EvrmError(
+            f"cannot start {program}: {error.strerror}; check that it is built for this host"
+        ) from None
+
+
 def _busybox() -> Path:
     path = find_program("busybox", "busybox-static")
     if re.search(rb"/ld-(linux|musl)", path.read_bytes()[:4096]):
@@ -31,7 +42,8 @@ def _busybox() -> Path:
 
 
 def _output(argv: Sequence[object], cwd: Path | None = None) -> str:
-    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, cwd=cwd)
+    with starting(argv[0]):
+        done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, cwd=cwd)
     if done.returncode:
         raise EvrmError(f"{argv[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout

@@ -6,7 +6,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.bench.images import find_program
+from evrm.bench.images import find_program, starting
 from evrm.bench.logs import parse_log
 from evrm.bench.scenario import Java
 from evrm.bench.stage import Options, Outcome
@@ -78,5 +78,7 @@ def prepare(job: Java, folder: Path, threads: int, options: Options) -> JavaJob:
 
 
 def _version(java: Path) -> str:
-    said = subprocess.run([java, "-version"], capture_output=True, text=True).stderr
+    with starting(java):
+        done = subprocess.run([java, "-version"], capture_output=True, text=True, errors="replace")
+    said = done.stderr
     return f"Java {said.split(chr(34))[1]}" if '"' in said else "Java of unknown version"

@@ -68,16 +68,21 @@ def managing(
     with tempfile.TemporaryDirectory(prefix="evrm-bench-") as folder, log.open("wb") as output:
         config, state = Path(folder, "evrm.toml"), Path(folder, "state")
         config.write_text(config_text(scenario, contender, prefix))
-        argv = [sys.executable, "-m", "evrm", "run", f"--config={config}", f"--state-dir={state}"]
-        argv += [f"--backend={stage.backend}", f"--manage={prefix}-*"]
+        evrm = [sys.executable, "-m", "evrm"]
+        where = [f"--config={config}", f"--state-dir={state}", f"--backend={stage.backend}"]
+        argv = [*evrm, "run", *where, f"--manage={prefix}-*"]
         argv += [f"--policy={contender.policy}", *([f"--model={model}"] if model else [])]
         # It ends by itself if we are killed.
         argv.append(f"--duration={_START_S + scenario.settle + scenario.timeout:.0f}s")
         # A service manager's variables are about us, not about this child.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
-        process = subprocess.Popen(
-            argv, stdout=output, stderr=output, env=env, start_new_session=True
-        )
+        apart: dict[str, Any] = {
+            "stdout": output,
+            "stderr": output,
+            "env": env,
+            "start_new_session": True,
+        }
+        process = subprocess.Popen(argv, **apart)
         try:
             manager = Manager(process, state, log, prefix)
             pooled = ["net_out" if key == "net" else key for key, size in scenario.pool if size]
@@ -103,3 +108,7 @@ def managing(
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+            # A killed daemon leaves its shaping devices, and the journal goes with this folder.
+            if process.returncode < 0:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    subprocess.run([*evrm, "restore", *where], timeout=60, **apart)

@@ -11,7 +11,7 @@ import os
 import sys
 import time
 
-_TIMEOUT_S = 30
+TIMEOUT_S = 30
 _MOST_CONNECTIONS = 500
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -25,7 +25,7 @@ async def replay(address: str, port: int, path: str, due_s: list[float]) -> list
     async def fetch(began_s: float) -> float | None:
         writer = None
         try:
-            async with asyncio.timeout(_TIMEOUT_S), slots:
+            async with asyncio.timeout(TIMEOUT_S), slots:
                 reader, writer = (
                     idle.pop()
                     if idle

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from evrm.errors import EvrmError
 
@@ -69,6 +69,12 @@ class Run(Measures):
     started_unix_s: float
     wall_s: float  # with setting up and clearing away
 
+    @model_validator(mode="after")
+    def _consistent(self) -> "Run":
+        if self.figures if self.problem else self.setting.metric not in self.figures:
+            raise ValueError("a run has either a problem or a figure for its metric")
+        return self
+
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
@@ -87,15 +93,36 @@ def save_run(folder: Path, run: Run) -> None:
 
 
 def load_runs(folder: Path) -> list[Run]:
-    runs = []
-    for path in folder.glob("runs/*.json"):
-        try:
-            runs.append(Run.model_validate_json(path.read_bytes()))
-        except (OSError, ValidationError):
-            raise EvrmError(f"{path} is damaged, or from another version; remove it") from None
-    for run in runs:
+    try:
+        # macOS leaves a hidden ._NAME beside each file that it copies.
+        stored = {path: _read_run(path) for path in sorted(folder.glob("runs/[!.]*.json"))}
+    except OSError as error:
+        raise EvrmError(
+            f"cannot read {error.filename or folder}: {error.strerror}; check the results folder"
+        ) from None
+    runs, seen = list(stored.values()), dict[tuple[str, str, int], Path]()
+    for path, run in stored.items():
         check_comparable(folder, runs, run.setting, run.model)
+        # Ratios pair runs by their round, and a copy would count twice.
+        twin = seen.setdefault((run.setting.scenario, run.policy, run.round), path)
+        if twin != path:
+            raise EvrmError(
+                f"{twin} and {path.name} are both round {run.round} of {run.policy}; remove one"
+            )
     return sorted(runs, key=lambda run: run.started_unix_s)
+
+
+def _read_run(path: Path) -> Run:
+    try:
+        return Run.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["loc"] == ("version",):
+                raise EvrmError(
+                    f"{path} has format version {str(problem['input'])[:20]}, which this EVRM"
+                    " does not read; upgrade EVRM, or use another folder"
+                ) from None
+        raise EvrmError(f"{path} is damaged; remove it") from None
 
 
 def check_comparable(folder: Path, runs: list[Run], setting: Setting, model: str | None) -> None:

@@ -1,5 +1,6 @@
 """A scenario file: tenants, their jobs, the pool, and the policies to compare."""
 
+import os
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -208,7 +209,7 @@ def shipped() -> dict[str, Path]:
 def load_scenario(name: str) -> tuple[str, Scenario]:
     """A shipped scenario by its name, or a file."""
     path = shipped().get(name, Path(name))
-    if not path.exists():
+    if not os.access(path, os.F_OK):  # `exists` raises for a closed folder or a long name
         raise EvrmError(
             f"there is no scenario {name!r}; name a file, or one of {', '.join(shipped())}"
         )

@@ -65,7 +65,7 @@ def run_session(
         # Everything is checked before the first run, so that a mistake costs no hour.
         plans = [
             _plan(name, scenario, policies, rounds, runs, Path(scratch), options, stop)
-            for name, scenario in dict(map(load_scenario, names)).items()
+            for name, scenario in _scenarios(names).items()
         ]
         model = _model_digest(options)
         for plan in plans:
@@ -90,6 +90,14 @@ def run_session(
                     _say(describe_run(runs[-1]))
                     left -= 1
     return 0
+
+
+def _scenarios(names: Sequence[str]) -> dict[str, Scenario]:
+    scenarios: dict[str, Scenario] = {}
+    for name, scenario in map(load_scenario, names):
+        if scenarios.setdefault(name, scenario) != scenario:
+            raise EvrmError(f"two different scenarios are named {name}; rename one file")
+    return scenarios
 
 
 def _plan(

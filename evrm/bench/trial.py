@@ -16,7 +16,7 @@ from evrm.bench.manager import Manager, managing
 from evrm.bench.results import JobRecord, Measures, Track
 from evrm.bench.scenario import STATIC, Contender, Scenario, Tenant
 from evrm.bench.stage import Interruption, Options, Outcome, Reading, Stage
-from evrm.errors import EvrmError
+from evrm.errors import EvrmError, GoneError
 
 # Whole CPU periods, so that throttled use reads evenly, but no divisor of the daemon's tick.
 _SAMPLE_S = 0.3
@@ -108,7 +108,19 @@ class Trial:
                 # Jobs start at another moment of the daemon's tick in each round.
                 self.stop.wait((self.scenario.settle + self.seed * 0.382 % 1) * self.options.scale)
             undo.callback(self._over.set)
-            return self._measure(pool, manager)
+            try:
+                return self._measure(pool, manager)
+            except GoneError as error:  # it may be the policy's doing, so it counts against it
+                return self._given_up(str(error))
+
+    def _given_up(self, problem: str) -> Measures:
+        return Measures(
+            problem=problem,
+            # A guest cannot be asked while its shell is busy with a job.
+            oom_kills=0 if self.scenario.guests else self.stage.harm()[0],
+            failed_requests=sum(outcome.failed_requests for outcome in self._outcomes),
+            jobs=list(self._jobs),
+        )
 
     def _measure(self, pool: ThreadPoolExecutor, manager: Manager | None) -> Measures:
         scenario, daemon_before_s = self.scenario, manager.cpu_s() if manager else 0.0
@@ -124,7 +136,7 @@ class Trial:
             late = time.monotonic() - began_s > scenario.timeout
         span_s = time.monotonic() - began_s
         if late:
-            return Measures(problem=f"it did not finish within {scenario.timeout:g} s")
+            return self._given_up(f"it did not finish within {scenario.timeout:g} s")
         for turn in turns.values():
             turn.result()
         if span_s - (watch.time_s or [0])[-1] > _SAMPLE_S / 2 or not watch.time_s:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from evrm.bench import replay
 from evrm.bench.images import find_program
-from evrm.bench.logs import decode, parse_log
+from evrm.bench.logs import decode, mostly_failed, parse_log
 from evrm.bench.scenario import Fetch, Requests
 from evrm.bench.stage import Options, Outcome
 from evrm.bench.suite import prose
@@ -53,6 +53,7 @@ class FetchJob:
 
     def __init__(self, job: Fetch, folder: Path, options: Options) -> None:
         self._folder, self._path = folder, _served_file(folder, job.file * options.scale)
+        self._fetches = job.fetches
         parallel, fetches = str(min(job.parallel, job.fetches)), str(job.fetches)
         self._http_load = shutil.which(
             options.http_load.absolute() if options.http_load else "http_load"
@@ -77,8 +78,13 @@ class FetchJob:
         if not runs:
             return Outcome(output, "the client printed no report")
         run = runs[0]
-        failed = max(run.details.get("failed") or 0, run.details.get("bad_bodies", 0))
-        return Outcome(output, run.problem, run.seconds, failed)
+        # Our file never changes, so a body of another length is an error whatever its code.
+        failed = max(run.details.get(key) or 0 for key in ("failed", "timeouts", "bad_bodies"))
+        fetches = run.details.get("fetches", 0)
+        problem = run.problem or mostly_failed(failed, fetches)
+        if not problem and fetches < self._fetches:
+            problem = f"the client stopped after {fetches} of {self._fetches} fetches"
+        return Outcome(output, problem, None if problem else run.seconds, failed)
 
 
 class RequestsJob:
@@ -105,12 +111,17 @@ class RequestsJob:
         counted = [
             latency_s
             for at_s, latency_s in zip(due_s, answers, strict=True)
-            if at_s >= self._lead_in_s and latency_s is not None
+            if at_s >= self._lead_in_s
         ]
+        if not counted:
+            return Outcome(output, "no request is due after the lead-in; raise the rate or --scale")
         failed = answers.count(None)
-        mostly_failed = 2 * failed >= len(answers) or not counted
-        problem = f"{failed} of {len(answers)} requests failed" if mostly_failed else None
-        return Outcome(output, problem, failed_requests=failed, latencies_s=counted)
+        problem = mostly_failed(failed, len(answers), "requests") or mostly_failed(
+            counted.count(None), len(counted), "requests after the lead-in"
+        )
+        # Were failures left out, dropping the slowest requests would improve the p99.
+        latencies_s = [replay.TIMEOUT_S if each is None else each for each in counted]
+        return Outcome(output, problem, failed_requests=failed, latencies_s=latencies_s)
 
 
 def arrivals(rates: Sequence[float], seed: int) -> list[float]:
@@ -139,5 +150,8 @@ def read_rates(name: str, folder: Path | None, first: int, count: int) -> list[f
                 f" {_MOST_RATE}"
             )
     if len(lines) < first + count:
-        raise EvrmError(f"{path} has {len(lines)} seconds; the scenario needs {first + count}")
+        raise EvrmError(
+            f"{path} has {len(lines)} seconds and the scenario needs {first + count};"
+            " lower trace_from or duration"
+        )
     return [float(line) for line in lines[first : first + count]]
