@@ -128,7 +128,6 @@ def test_instances_that_restart_pause_stop_vanish_and_are_renamed(docker_lab, tm
             lambda: stopped.reload() or stopped.attrs["HostConfig"]["NanoCpus"] == 200_000_000,
             "the stopped one to be restored",
         )
-        until(lambda: restarted.exec_run("ls /tmp/ready").exit_code == 0, "the restart")
         go(restarted)
         until(lambda: (daemon.instance("restarted")["cpu"]["usage"] or 0) > 0.5, "fresh figures")
         until(lambda: str(traffic_control(lab)).count("qdisc clsact") == 2, "the new veth's qdisc")

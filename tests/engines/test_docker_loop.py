@@ -139,9 +139,9 @@ def test_dry_run_decides_and_changes_nothing(docker_lab, tmp_path):
     with start(lab, tmp_path, "--dry-run", "--manage", "web-*", "--pool", pool) as daemon:
         go(busy)
         until(lambda: daemon.instance("web-1")["cpu"]["ceiling"] > 1, "advice")
-        time.sleep(1)
+        until(lambda: "would change" in daemon.log, "the advice to be logged")
+        time.sleep(1)  # for a write to land, if there were one
         busy.reload()
         assert (lab.limits(busy), busy.attrs["HostConfig"], traffic_control(lab)) == before
-        assert "would change" in daemon.log
         assert "dry run" in daemon.cli("status").stdout
     assert not (daemon.state_dir / "journal.db").exists()

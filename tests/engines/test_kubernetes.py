@@ -122,12 +122,15 @@ class Agent:
     def log(self):
         return self._lab.kubectl("logs", self.name, "-n", SYSTEM, check=False).stdout
 
-    def cli(self, *words):
+    def cli(self, *words, check=True):
         command = ["exec", self.name, "-n", SYSTEM, "--", sys.executable, "-m", "evrm", *words]
-        return self._lab.kubectl(*command).stdout
+        return self._lab.kubectl(*command, check=check).stdout
 
     def status(self):
-        return json.loads(self.cli("status", "--format", "json"))
+        def printed():  # nothing, between the log's "started" and the first tick
+            return self.cli("status", "--format", "json", check=False)
+
+        return json.loads(until(printed, lambda: f"the agent's status:\n{self.log}"))
 
 
 def test_the_manifests_pass_a_dry_run_and_grant_little(lab):
@@ -422,7 +425,8 @@ def test_what_must_be_left_alone_says_why(lab, backend):
                scaleTargetRef=deployment("web")),
         scaler("autoscaling.k8s.io/v1", "VerticalPodAutoscaler", "v", targetRef=deployment("db")),
     )  # fmt: skip
-    until(lambda: CPU in backend.instance(db).refusals, "the autoscalers to be seen")
+    for name in (web, db):  # the two kinds are listed one after the other
+        until(lambda n=name: CPU in backend.instance(n).refusals, f"the autoscaler of {name}")
     assert backend.instance(web).refusals[CPU] == "HorizontalPodAutoscaler h scales it by CPU"
     assert backend.instance(db).refusals[MEMORY] == "VerticalPodAutoscaler v controls it"
     backend.ask(web)  # what was changed before the autoscaler came is undone
@@ -449,7 +453,8 @@ def test_limit_ranges_are_kept_and_a_quota_refusal_is_not_repeated(lab, backend)
         backend.ask(name, memory=(32 * MIB, 128 * MIB))
     backend.ask(name, memory=(32 * MIB, 128 * MIB))
     assert lab.memory_limit_bytes(ruled) == 96 * MIB
-    assert "exceeded quota" in dict(lab.events("ResizeRefused", "ruled"))["ruled"]
+    events = until(lambda: lab.events("ResizeRefused", "ruled"), "the refusal's event")
+    assert "exceeded quota" in dict(events)["ruled"]
 
     backend.ask(name, cpu=(0.22, 2))
     assert lab.quota_cores(ruled) == 0.6

@@ -343,7 +343,7 @@ def test_a_guest_started_again_is_a_new_instance(lab, handle):
     guest.domain.create()
     with pytest.raises(GoneError):
         brief.write({"global_quota": 50_000})
-    wait_for(lambda: brief.instance and brief.instance.id != brief.id, 20, "the new run")
+    wait_for(lambda: (now := brief.instance) and now.id != brief.id, 20, "the new run")
     guest.remove()
     wait_for(lambda: brief.instance is None, 20, "it to leave the list")
     with pytest.raises(GoneError):

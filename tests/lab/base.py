@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -57,6 +58,17 @@ def stop(process, timeout_s=10):
         process.wait()
 
 
+def catches(pid, number):
+    """Whether a process has a handler for a signal. Until then, a container's first drops it."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    caught = int(re.search(r"SigCgt:\t(\w+)", status)[1], 16)
+    # runc has handlers of its own, until it becomes the container's program.
+    return bool(caught >> (number - 1) & 1) and not status.startswith("Name:\trunc")
+
+
 class Holder:
     """A process that keeps a new namespace of one kind (`net` or `mnt`) alive."""
 
@@ -77,10 +89,12 @@ class Holder:
 
     def _members(self):
         members = []
-        for link in Path("/proc").glob(f"[0-9]*/ns/{self._kind}"):
+        # Not a glob, which raises when a process ends under it.
+        for folder in Path("/proc").iterdir():
             with contextlib.suppress(OSError):
-                if link.readlink() == self._identity:
-                    members.append(int(link.parts[2]))
+                link = folder / "ns" / self._kind
+                if folder.name.isdigit() and link.readlink() == self._identity:
+                    members.append(int(folder.name))
         return set(members) - {os.getpid(), self._process.pid}
 
     def close(self):

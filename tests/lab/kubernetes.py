@@ -24,6 +24,7 @@ from evrm.bench.images import HOST_FOLDERS, busybox_tar
 from tests.lab.base import (
     Holder,
     Namespace,
+    catches,
     remove_cgroup,
     require,
     require_programs,
@@ -318,11 +319,17 @@ class KubernetesLab:
 
     def signal(self, pod, number):
         """Send a signal to the first process of the pod's container `main`."""
-        pids = self.cgroup_file(pod, "cpu.stat").with_name("cgroup.procs").read_text().split()
-        for pid in pids:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # children end
-                if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text()):
-                    os.kill(int(pid), number)
+        processes = self.cgroup_file(pod, "cpu.stat").with_name("cgroup.procs")
+
+        def listener():
+            for pid in map(int, processes.read_text().split()):
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # children end
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    if re.search(r"NSpid:.*\t1\n", status) and catches(pid, number):
+                        return pid
+            return None
+
+        os.kill(wait_for(listener, 60, "the pod to listen for the signal"), number)
 
     def install_agent(self):
         """Apply deploy/kubernetes. In place of an image, the agent gets this checkout's Python."""

@@ -169,7 +169,8 @@ class Guest:
         self.spawn(f"exec fill {mib} {mib_s}")
 
     def fill_seconds(self):
-        return int(self.sh("cat /tmp/fill.ms 2>/dev/null || echo 0")) / 1000
+        # The file is empty for a moment, between being made and being written.
+        return int(self.sh("cat /tmp/fill.ms 2>/dev/null; true") or 0) / 1000
 
     def rest(self):
         """End what `burn` and `fill` started, and free the memory."""

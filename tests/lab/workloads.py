@@ -1,6 +1,9 @@
 """Loads for the lab's containers, switched on and off from outside."""
 
+import signal
+
 from evrm.resources import MIB
+from tests.lab.base import catches, wait_for
 
 OPT_IN = {"evrm.enable": "true"}
 
@@ -8,18 +11,24 @@ OPT_IN = {"evrm.enable": "true"}
 def switchable_hog(threads=2):
     """A command that idles, and spins from SIGUSR1 until SIGUSR2."""
     spin = 'sh -c "while :; do :; done" & pids="$pids $!"; ' * threads
-    return (
-        f"trap '{spin}' USR1; trap 'kill $pids; pids=' USR2; touch /tmp/ready;"
-        " sleep 3600 & while :; do wait; done"
-    )
+    return f"trap '{spin}' USR1; trap 'kill $pids; pids=' USR2; sleep 3600 & while :; do wait; done"
+
+
+def _send(container, number):
+    def listening():
+        container.reload()
+        return catches(container.attrs["State"]["Pid"], number)
+
+    wait_for(listening, 90, f"{container.name} to listen for {number.name}")
+    container.kill(number.name)
 
 
 def go(container):
-    container.kill("SIGUSR1")
+    _send(container, signal.SIGUSR1)
 
 
 def rest(container):
-    container.kill("SIGUSR2")
+    _send(container, signal.SIGUSR2)
 
 
 def filler(mib, mib_s=None):
@@ -30,6 +39,8 @@ def filler(mib, mib_s=None):
     program = f"""
 import os, signal, time
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
+for number in (signal.SIGUSR1, signal.SIGUSR2):  # never called; they show that it listens
+    signal.signal(number, lambda *_: None)
 print("ready", flush=True)
 while signal.sigwait([signal.SIGUSR1]):
     child = os.fork()
