@@ -126,7 +126,12 @@ def test_no_memory_ceiling_is_lowered_into_use(case):
     lowered = (decision.ceiling < state.ceiling)[:, MEMORY]
     margin = (decision.ceiling - state.usage)[:, MEMORY]
     assert (margin[lowered] >= 0).all()
-    assert (margin[lowered & state.hard_memory[:, 0]] >= rules.reserve_bytes).all()
+    hard, rank = state.hard_memory[:, 0], state.rank[:, 0]
+    assert (margin[lowered & hard] >= rules.reserve_bytes / 2).all()
+    coming = state.usage[:, MEMORY] + np.maximum(state.growth_bytes_s[:, 0], 0) * rules.horizon_s
+    short = hard & (state.ceiling[:, MEMORY] < coming + rules.reserve_bytes / 2)
+    helping = (short[:, None] & (rank[:, None] <= rank[:, :, None])).any(-1)
+    assert (margin[lowered & hard & ~helping] >= rules.reserve_bytes).all()
 
 
 @for_any_decision
@@ -263,6 +268,22 @@ def test_a_guest_grows_only_once_the_other_balloon_has_moved():
     assert memory_ceilings_mib(state, [600, 700]) == [600, 400]
     state.held_bytes[0, 0, 0] = 650 * MIB
     assert memory_ceilings_mib(state, [600, 700]) == [600, 650]
+
+
+@pytest.mark.parametrize(
+    ("short_rank", "pool_mib", "expected_mib"),
+    [(STANDARD, 1000, 300), (STANDARD, 900, 296), (BEST_EFFORT, 1000, 392), (STANDARD, 1300, 392)],
+)
+def test_half_a_reserve_goes_to_a_guest_with_none_left(short_rank, pool_mib, expected_mib):
+    state = host(
+        memory_pool=pool_mib * MIB,
+        ranks=[STANDARD, short_rank],
+        memory_usage=[200, 604],
+        memory_share=[392, 608],
+        memory_ceiling=[392, 608],
+    )
+    state.hard_memory[:] = True
+    assert memory_ceilings_mib(state, [0, 0])[0] == expected_mib
 
 
 def test_an_idle_containers_limit_is_handed_out_only_under_overcommit():

@@ -8,7 +8,7 @@ import numpy as np
 from evrm.calculator.decision import Reason, Refinement, Trail
 from evrm.calculator.fitting import fit
 from evrm.calculator.state import MEMORY_ROW, Array, HostState, Mask, total
-from evrm.resources import MEMORY
+from evrm.resources import CLASSES, MEMORY
 
 _NEAR_LIMIT = 0.8  # use above this part of a limit is evidence for a raise
 _RAISE_MARGIN = 1.2  # a raise goes this far beyond the need, so that raises are few
@@ -22,6 +22,24 @@ def memory_floor(state: HostState, settings: Refinement) -> Array:
     return state.usage[MEMORY_ROW] + margin * state.hard_memory
 
 
+def firm_floor(state: HostState, settings: Refinement) -> Array:
+    """The floor less half the reserve. A hard limit under this is short."""
+    return memory_floor(state, settings) - settings.reserve_bytes / 2 * state.hard_memory
+
+
+def floor_in_shortage(state: HostState, settings: Refinement) -> Array:
+    """The floor where the pool cannot hold every reserve.
+
+    Whole reserves beside a guest that has none left would kill it to spare others a risk. So its
+    own class and those below may come down to the firm floor.
+    """
+    firm = firm_floor(state, settings)
+    held_to = np.minimum(firm, state.maximum[MEMORY_ROW])
+    short = state.hard_memory & state.managed[MEMORY_ROW] & (state.ceiling[MEMORY_ROW] < held_to)
+    first = np.where(short, state.rank, len(CLASSES)).min(-1, keepdims=True, initial=len(CLASSES))
+    return np.where(state.rank >= first, firm, memory_floor(state, settings))
+
+
 def limit_needed(usage: Array, state: HostState, settings: Refinement) -> Array:
     """The container limit below which use counts as nearing it."""
     need: Array = usage / _NEAR_LIMIT + np.maximum(state.growth_bytes_s, 0) * settings.horizon_s
@@ -29,9 +47,9 @@ def limit_needed(usage: Array, state: HostState, settings: Refinement) -> Array:
 
 
 def memory_ceilings(
-    share: Array, free: Mask, peak: Array, floor: Array, state: HostState, settings: Refinement
+    share: Array, free: Mask, peak: Array, floors: Array, state: HostState, settings: Refinement
 ) -> Trail:
-    """The memory ceilings after each step."""
+    """The memory ceilings after each step. `floors` are the one in a shortage, and the whole."""
     share, free, pool = share[MEMORY_ROW], free[MEMORY_ROW], state.pool[MEMORY_ROW]
     usage, now = state.usage[MEMORY_ROW], state.ceiling[MEMORY_ROW]
     usage = np.where(np.isnan(usage), state.share[MEMORY_ROW], usage)  # unknown is not free
@@ -43,8 +61,8 @@ def memory_ceilings(
     soft = ~state.hard_memory & free & limited
 
     # A short pool or a low `max` stops growth, but never pushes a ceiling down into use.
-    floor = np.minimum(np.ceil(floor / step) * step, np.maximum(now, maximum))
-    floor = np.where(state.grow_only[MEMORY_ROW], np.maximum(floor, now), floor)
+    floors = np.minimum(np.ceil(floors / step) * step, np.maximum(now, maximum))
+    floor, whole_floor = np.where(state.grow_only[MEMORY_ROW], np.maximum(floors, now), floors)
     followed = np.where(hard, np.maximum(share, floor), now)
     raised, returned = _container_limits(usage, peak[MEMORY_ROW], state, settings)
     with_raises = np.where(soft, raised, followed)
@@ -58,12 +76,13 @@ def memory_ceilings(
     change = np.where(limited, wanted, 0) - before
     claim = np.where(charged, before + change, usage + np.maximum(change, 0))
     kept = np.minimum(claim, np.where(hard, floor, np.where(charged, before, usage)))
-    rescue = np.where(hard, kept, claim)
-    withheld = claim - fit([kept, rescue, claim], pool, state.rank)
+    reserved = np.where(hard, np.minimum(claim, whole_floor), kept)
+    rescue = np.where(hard, reserved, claim)
+    withheld = claim - fit([kept, reserved, rescue, claim], pool, state.rank)
     least = np.minimum(wanted, np.where(hard, floor, now))
     fitted = np.where(withheld > 0, np.maximum(_down(wanted - withheld, step), least), wanted)
     # When idle containers' limits are what fills the pool, a shrunken guest could never grow back.
-    no_way_back = (total(kept) > pool) & (total(np.where(hard, kept, usage)) <= pool)
+    no_way_back = (total(reserved) > pool) & (total(np.where(hard, reserved, usage)) <= pool)
     fitted = np.where(hard & no_way_back, np.maximum(fitted, now), fitted)
 
     growth = np.maximum(np.where(limited, fitted, 0) - before, 0)

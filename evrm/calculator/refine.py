@@ -5,7 +5,7 @@ import numpy as np
 from evrm.calculator.decision import Decision, Reason, Refinement, Trail
 from evrm.calculator.fitting import fit
 from evrm.calculator.lending import compressible_ceilings
-from evrm.calculator.memory import memory_ceilings, memory_floor
+from evrm.calculator.memory import floor_in_shortage, memory_ceilings, memory_floor
 from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask
 
 # Built-in floors together take at most this part of a pool, however many instances there are.
@@ -27,9 +27,10 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
     minimum = np.minimum(np.maximum(state.minimum, base), maximum)
     # Grow-only CPU or bandwidth still yields in a short pool, or one burst would starve the rest.
     floor = np.where(state.grow_only & ~COMPRESSIBLE, np.maximum(minimum, state.share), minimum)
-    needed_bytes = memory_floor(state, settings)
-    floor[MEMORY_ROW] = np.fmax(floor[MEMORY_ROW], needed_bytes)
-    floor = np.minimum(floor, maximum)
+    needed_bytes = np.array([floor_in_shortage(state, settings), memory_floor(state, settings)])
+    firm = floor.copy()
+    firm[MEMORY_ROW], floor[MEMORY_ROW] = np.fmax(floor[MEMORY_ROW], needed_bytes)
+    firm, floor = np.minimum(firm, maximum), np.minimum(floor, maximum)
 
     trail: Trail = []
 
@@ -53,7 +54,7 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
 
     # What slow shrinking keeps beyond the proposal is the first thing given up to a neighbour.
     asked = np.minimum(np.maximum(asked, floor), want)
-    tiers = [np.where(free, tier, state.share) for tier in (base, minimum, floor, asked)]
+    tiers = [np.where(free, tier, state.share) for tier in (base, minimum, firm, floor, asked)]
     # Nobody is left with nothing, even when what cannot be changed exceeds the pool.
     bottom = np.minimum(base * state.managed, tiers[0])
     share = fit([bottom, *tiers, want], state.pool, state.rank)
