@@ -124,7 +124,9 @@ class Daemon:
         }
         log.info("started", extra=fields)
         for setting in config.refinement.risks:
-            log.warning(f"{setting} is on: it can cause an OOM kill that would not happen without")
+            log.warning(
+                f"{setting} is on: it can cause an OOM kill that would not happen otherwise"
+            )
 
     def _loop(self, duration_s: float) -> None:
         controller = self._controller
