@@ -27,6 +27,7 @@ from evrm_envs.traces import read_traces
 
 # Of every ten VMs, in the order of their numbers.
 SPLITS = {"train": (0, 2, 4, 6, 8), "validation": (1, 5), "test": (3, 7, 9)}
+SPLITS["final"] = SPLITS["train"] + SPLITS["validation"]  # once the recipe is chosen
 
 
 def split(traces, out):
@@ -49,6 +50,7 @@ def cases(traces, out):
         "nezha": replayed(traces / "nezha"),
         "docker-stats": replayed(traces / "docker-stats"),
         "autothrottle": replayed(traces / "autothrottle"),
+        "programs": replayed(out / "programs.csv"),  # from benchmarks.record_programs
         "2-a-host": lambda: generate(2001, 18, 2, 1200),
         "200-a-host": lambda: generate(2002, 1, 200, 600),
         "guard": lambda: generate(2003, 3, 8, 900),

@@ -15,24 +15,52 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evrm.calculator.features import FINE, STRETCH
-from evrm.calculator.model import Model
+from evrm.calculator.features import FEATURE_SETS, FINE, STRETCH, unsqueezed
+from evrm.calculator.model import MARGIN, MOST_LOGIT, Model
 from evrm_agents.recipe import Recipe
 from evrm_agents.replay import Batch, Replay
 
 _WARM_UP = 0.02  # the part of training over which learning rates rise
 _CHANGE_WIDTH = 0.1
+_FIRST_LOGIT = -4.0
 _ROUNDS_BEFORE_GRAPH = 3
 
 
-def perceptron(inputs: int, hidden: tuple[int, ...], activation: type[nn.Module]) -> nn.Sequential:
+def perceptron(
+    inputs: int, hidden: tuple[int, ...], activation: type[nn.Module], outputs: int = 1
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise((inputs, *hidden)):
         layers += [nn.Linear(before, after), activation()]
-    last = nn.Linear(hidden[-1], 1)
+    last = nn.Linear(hidden[-1], outputs)
     nn.init.uniform_(last.weight, -3e-3, 3e-3)
     nn.init.zeros_(last.bias)
     return nn.Sequential(*layers, last)
+
+
+class Actor(nn.Module):
+    """`Model.act`, in torch. Untrained, it asks for the last use."""
+
+    def __init__(self, features: int, hidden: tuple[int, ...], amounts: int) -> None:
+        super().__init__()
+        self._amounts = amounts
+        self.layers = perceptron(features, hidden, nn.ReLU, 1 + amounts)
+        nn.init.constant_(self.linears[-1].bias[1:], _FIRST_LOGIT)
+
+    @property
+    def linears(self) -> list[nn.Linear]:
+        return [layer for layer in self.layers if isinstance(layer, nn.Linear)]
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs = self.layers(features)
+        margin = torch.tanh(outputs[:, :1])
+        if not self._amounts:
+            return margin
+        weights = outputs[:, 1:].clamp(-MOST_LOGIT, MOST_LOGIT).exp()
+        amounts = unsqueezed(features[:, : self._amounts])
+        blend = (weights * amounts).sum(1, keepdim=True) / (1 + weights.sum(1, keepdim=True))
+        stretched = blend / FINE + torch.sinh(STRETCH * MARGIN * margin)
+        return (torch.asinh(stretched) / STRETCH).clamp(-1, 1)
 
 
 def own_tick_cost(share: Tensor, batch: Batch) -> Tensor:
@@ -46,7 +74,8 @@ class Learner(nn.Module):
     def __init__(self, recipe: Recipe, features: int, hindsight: int, device: torch.device) -> None:
         super().__init__()
         self.recipe = recipe
-        self.actor = perceptron(features, recipe.actor_layers, nn.ReLU).append(nn.Tanh())
+        amounts = FEATURE_SETS[recipe.features].amounts * recipe.blend
+        self.actor = Actor(features, recipe.actor_layers, amounts)
         inputs = features + 1 + (hindsight + 1) * recipe.hindsight
         self.critics = nn.ModuleList(
             perceptron(inputs, recipe.critic_layers, nn.SiLU)
@@ -86,7 +115,8 @@ class Learner(nn.Module):
 
         def updates() -> None:
             for index in range(recipe.updates_per_tick):
-                self._update(*replay.sample(recipe.batch_size), index % recipe.actor_delay == 0)
+                now, later = replay.sample(recipe.batch_size, recipe.critic_batch_size)
+                self._update(now, later, index % recipe.actor_delay == 0)
 
         if self._on_gpu and self._rounds == _ROUNDS_BEFORE_GRAPH:
             self._graph = torch.cuda.CUDAGraph()
@@ -98,21 +128,22 @@ class Learner(nn.Module):
             self._graph.replay()
 
     def _update(self, now: Batch, later: Batch, with_actor: bool) -> None:
+        """`later` follows the first rows of `now`, and only those meet the critic."""
         recipe = self.recipe
         actor_optimiser, critic_optimiser = self.optimisers
-        scale = self._scale(now)
+        judged = Batch(*(column[: len(later.price)] for column in now))
         critic_optimiser.zero_grad()
-        self._critic_loss(now, later, scale).backward()  # type: ignore[no-untyped-call]
+        self._critic_loss(judged, later).backward()  # type: ignore[no-untyped-call]
         critic_optimiser.step()
         if with_actor:
             actor_optimiser.zero_grad()
-            self._actor_loss(now, scale).backward(inputs=self._actor_weights)  # type: ignore[no-untyped-call]
+            self._actor_loss(now, judged).backward(inputs=self._actor_weights)  # type: ignore[no-untyped-call]
             actor_optimiser.step()
             with torch.no_grad():
                 torch._foreach_lerp_(self._targets, self._weights, recipe.target_rate)  # type: ignore[arg-type]
 
-    def _critic_loss(self, now: Batch, later: Batch, scale: Tensor) -> Tensor:
-        recipe = self.recipe
+    def _critic_loss(self, now: Batch, later: Batch) -> Tensor:
+        recipe, scale = self.recipe, self._scale(now)
         with torch.no_grad():
             action = self.target_actor(later.features)
             if recipe.target_smoothing:
@@ -127,22 +158,23 @@ class Learner(nn.Module):
         errors = nn.functional.huber_loss(values, (target / scale).expand_as(values), "none", 3.0)
         return (errors * now.counted).mean()
 
-    def _actor_loss(self, now: Batch, scale: Tensor) -> Tensor:
-        recipe = self.recipe
+    def _actor_loss(self, now: Batch, judged: Batch) -> Tensor:
+        recipe, first = self.recipe, slice(len(judged.price))
         action = self.actor(now.features)
-        value = self._values(self.critics[:1], now, action) * scale
+        value = self._values(self.critics[:1], judged, action[first]) * self._scale(judged)
         if recipe.reward == "paper":
-            return -(value * now.counted).mean()
-        share = now.reference * torch.exp(FINE * torch.sinh(STRETCH * action))
-        cost = -value
-        if recipe.exact_first_step:
-            cost = own_tick_cost(share, now) + recipe.critic_weight * cost
+            return -(value * judged.counted).mean()
+        grown = torch.exp(STRETCH * action)
+        share = now.reference * torch.exp(FINE / 2 * (grown - 1 / grown))
         # Weights that depend on the state alone leave each state's best action where it is. These
         # keep rare large shares and high prices from drowning out the rest.
         with torch.no_grad():
-            leverage = share * torch.cosh(STRETCH * action) + 0.1
+            leverage = share * (grown + 1 / grown) / 2 + 0.1
             weight = now.counted * leverage**-recipe.tempering * now.price.rsqrt()
-        return (cost * weight).mean()
+        gain = (value * weight[first]).mean()
+        if not recipe.exact_first_step:
+            return -gain
+        return (own_tick_cost(share, now) * weight).mean() - recipe.critic_weight * gain
 
     def _values(self, critics: nn.ModuleList, batch: Batch, action: Tensor) -> Tensor:
         inputs = [batch.features, 3 * action]
@@ -160,7 +192,7 @@ class Learner(nn.Module):
 
     def start_from(self, model: Model) -> None:
         for actor in (self.actor, self.target_actor):
-            for linear, (weight, bias) in zip(list(actor)[::2], model.layers, strict=True):
+            for linear, (weight, bias) in zip(actor.linears, model.layers, strict=True):
                 linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
 
     def snapshot(self) -> dict[str, Tensor]:

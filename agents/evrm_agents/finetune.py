@@ -21,7 +21,7 @@ MIN_SAMPLES = 600  # of the longest-lived instance: ten minutes of the daemon's 
 MIN_GAIN = 0.01  # a smaller one could be luck
 _PIECE_TICKS, _MAX_PIECES = 2000, 200
 # Short and slow, to adapt the model and not replace it. Generated hosts stay in the mix.
-SETTINGS = {"updates": 6000, "actor_rate": 1e-3, "trace_variety": 0.0, "library_hosts": 48}
+SETTINGS = {"updates": 9600, "actor_rate": 1e-3, "trace_variety": 0.0, "library_hosts": 48}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Verdict:
 def settings_for(current: Model) -> dict[str, object]:
     """The recipe settings that follow from the model that is tuned."""
     layers = tuple(len(bias) for _, bias in current.layers[:-1])
-    return {"features": current.feature_set, "actor_layers": layers}
+    blend = len(current.layers[-1][1]) > 1
+    return {"features": current.feature_set, "actor_layers": layers, "blend": blend}
 
 
 def split_in_time(traces: Sequence[Trace]) -> tuple[Recorded, Workload]:

@@ -27,7 +27,6 @@ class Recipe(BaseModel):
     features: Literal["history", "paper"] = "history"
     refinement: Literal["full", "clip"] = "full"
     reward: Literal["price", "paper"] = "price"
-    hogging_cost: Weight = Reward.hogging
     imbalance_cost: Weight = Reward.imbalance
     change_cost: Weight = Reward.change
     lent_change_cost: Weight = Reward.lent_change
@@ -37,11 +36,14 @@ class Recipe(BaseModel):
     instances: int = Field(8, ge=1, le=64)
     library_hosts: int = Field(192, ge=1, le=1024)
     episode_ticks: int = Field(2000, ge=16, le=10_000)
-    trace_variety: Part = 0.45
+    pattern_hosts: int = Field(24, ge=0, le=256)
+    trace_hosts: int = Field(48, ge=2, le=512)
+    trace_variety: Part = 0.25
 
-    updates: int = Field(30_000, ge=1, le=10_000_000)
-    updates_per_tick: int = Field(6, ge=1, le=1000)
-    batch_size: int = Field(2048, ge=1, le=65_536)
+    updates: int = Field(36_000, ge=1, le=10_000_000)
+    updates_per_tick: int = Field(12, ge=1, le=1000)
+    batch_size: int = Field(1024, ge=1, le=65_536)
+    critic_batch_size: int = Field(256, ge=1, le=65_536)
     replay_ticks: int = Field(250, ge=4, le=100_000)
     actor_layers: Layers = (128, 64, 64)
     critic_layers: Layers = (64, 64)
@@ -54,8 +56,9 @@ class Recipe(BaseModel):
 
     exact_first_step: bool = True
     hindsight: bool = True
-    critic_weight: Weight = 0.3
-    tempering: Part = 0.3
+    blend: bool = True
+    critic_weight: Weight = 0.05
+    tempering: Part = 0.45
     twin_critics: bool = False
     target_smoothing: Part = 0.0
     actor_delay: int = Field(1, ge=1, le=100)
@@ -63,7 +66,6 @@ class Recipe(BaseModel):
     def reward_weights(self) -> Reward:
         return Reward(
             self.reward,
-            self.hogging_cost,
             self.imbalance_cost,
             self.change_cost,
             self.lent_change_cost,

@@ -44,12 +44,13 @@ class Replay:
         self._first.fill_(max(self._added - ticks, 0) * rows)
         self._count.fill_((min(self._added, ticks) - 1) * rows)
 
-    def sample(self, size: int) -> tuple[Batch, Batch]:
-        """Random rows, and the same rows a tick later."""
+    def sample(self, size: int, followed: int) -> tuple[Batch, Batch]:
+        """Random rows, and the first `followed` of them a tick later."""
         ticks, rows, width = self._table.shape
         at = self._first + torch.randint(2**48, (size,), device=self._table.device) % self._count
         both = self._table.view(-1, width).index_select(
-            0, torch.cat([at, at + rows]) % (ticks * rows)
+            0, torch.cat([at, at[:followed] + rows]) % (ticks * rows)
         )
-        now, later = (Batch(*torch.split(half, self._widths, 1)) for half in both.chunk(2))
+        parts = both[:size], both[size:]
+        now, later = (Batch(*torch.split(part, self._widths, 1)) for part in parts)
         return now, later

@@ -19,6 +19,7 @@ from evrm_agents.recipe import Recipe
 from evrm_agents.replay import Replay
 from evrm_envs.generate import generate
 from evrm_envs.host import Control
+from evrm_envs.patterns import patterns
 from evrm_envs.replay import excerpts, replay
 from evrm_envs.task import Task
 
@@ -152,6 +153,9 @@ class Trainer:
         )
         plans = [(generated, recipe.hosts, _CONTROLS[0])]
         plans += [(generated, max(recipe.hosts // 2, 1), control) for control in _CONTROLS[1:]]
+        if recipe.pattern_hosts:
+            varied = patterns(rng, recipe.library_hosts, recipe.instances, recipe.episode_ticks)
+            plans.append((varied, recipe.pattern_hosts, _CONTROLS[0]))
         if recorded is not None:
             count = recipe.library_hosts * recipe.instances
             parts = excerpts(
@@ -159,7 +163,7 @@ class Trainer:
             )
             replayed = replay(parts, recorded.step_s, rng, recipe.instances)
             controls = _CONTROLS[:1] if replayed.coarse else _CONTROLS[::2]
-            plans += [(replayed, 2 * recipe.hosts // len(controls), each) for each in controls]
+            plans += [(replayed, recipe.trace_hosts // len(controls), each) for each in controls]
         return [
             Task(
                 workload,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evrm.backend import Backend, Executor, Instance, Limits, Monitor, Sample, Settings, Target
-from evrm.calculator.features import TINY
+from evrm.calculator.levels import TINY
 from evrm.calculator.state import COMPRESSIBLE, total
 from evrm.errors import GoneError
 from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT, RESOURCES

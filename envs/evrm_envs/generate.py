@@ -25,7 +25,7 @@ def _smooth(values: Array, window: Array) -> Array:
     return smoothed
 
 
-def _wander(rng: Generator, ticks: int, size: Array, window: Array) -> Array:
+def wander(rng: Generator, ticks: int, size: Array, window: Array) -> Array:
     """A factor around 1 whose log has the deviation `size` and a memory of `window` ticks."""
     noise = rng.standard_normal((ticks, len(size)))
     noise[1:] *= np.sqrt(2 * window - 1)
@@ -33,7 +33,7 @@ def _wander(rng: Generator, ticks: int, size: Array, window: Array) -> Array:
     return factor
 
 
-def _phases(rng: Generator, ticks: int, on: Array, off: Array, jitter: Array) -> tuple[Array, Ints]:
+def phases(rng: Generator, ticks: int, on: Array, off: Array, jitter: Array) -> tuple[Array, Ints]:
     """The part of each tick spent in an "on" phase, and the number of that phase."""
     active, number = np.empty((ticks, len(on))), np.empty((ticks, len(on)), int)
     for slot, cycle in enumerate(on + off):
@@ -61,7 +61,7 @@ def _following(rng: Generator, load: Array) -> Array:
 
 
 def steady(rng: Generator, ticks: int, count: int) -> Shapes:
-    load = _wander(rng, ticks, rng.uniform(0, 0.4, count), log_uniform(rng, 20, 500, count))
+    load = wander(rng, ticks, rng.uniform(0, 0.4, count), log_uniform(rng, 20, 500, count))
     return load, _following(rng, load)
 
 
@@ -71,7 +71,7 @@ def periodic(rng: Generator, ticks: int, count: int) -> Shapes:
     angle = 2 * np.pi * (np.arange(ticks)[:, None] / period + rng.random(count))
     wave = 1 + rng.uniform(0.2, 0.9, count) * np.sin(angle)
     on = np.maximum(period * log_uniform(rng, 0.03, 0.5, count), 1)
-    active, number = _phases(rng, ticks, on, period - on, np.zeros(count))
+    active, number = phases(rng, ticks, on, period - on, np.zeros(count))
     height = log_uniform(rng, 1, 20, count) * _heights(rng, number, rng.uniform(0, 0.3, count))
     load = np.where(rng.random(count) < 0.5, wave, 1 + active * height)
     return load, _following(rng, load)
@@ -79,7 +79,7 @@ def periodic(rng: Generator, ticks: int, count: int) -> Shapes:
 
 def bursty(rng: Generator, ticks: int, count: int) -> Shapes:
     on, off = log_uniform(rng, 1, 30, count), log_uniform(rng, 10, 200, count)
-    active, number = _phases(rng, ticks, on, off, rng.uniform(0.4, 1, count))
+    active, number = phases(rng, ticks, on, off, rng.uniform(0.4, 1, count))
     height = log_uniform(rng, 1, 12, count) * _heights(rng, number, rng.uniform(0.1, 0.6, count))
     load = steady(rng, ticks, count)[0] + active * height
     return load, _following(rng, load)
@@ -88,7 +88,7 @@ def bursty(rng: Generator, ticks: int, count: int) -> Shapes:
 def batch(rng: Generator, ticks: int, count: int) -> Shapes:
     """Jobs that run flat out, with next to nothing between them."""
     on, off = log_uniform(rng, 10, 300, count), log_uniform(rng, 10, 300, count)
-    active, number = _phases(rng, ticks, on, off, rng.uniform(0.05, 0.8, count))
+    active, number = phases(rng, ticks, on, off, rng.uniform(0.05, 0.8, count))
     active *= _heights(rng, number, rng.uniform(0, 0.4, count))
     filled = np.minimum(_smooth(active, log_uniform(rng, 2, 20, count)), 3 * active)
     return log_uniform(rng, 1e-4, 0.05, count) + active, 1 + rng.uniform(0.3, 3, count) * filled
@@ -125,9 +125,7 @@ def _demand(rng: Generator, ticks: int, kinds: Sequence[str]) -> Array:
             demand[:, CPU, slots], demand[:, MEMORY, slots] = kind(rng, ticks, len(slots))
 
     def noise(low: float, high: float) -> Array:
-        return _wander(
-            rng, ticks, log_uniform(rng, low, high, count), log_uniform(rng, 1, 4, count)
-        )
+        return wander(rng, ticks, log_uniform(rng, low, high, count), log_uniform(rng, 1, 4, count))
 
     demand[:, CPU] *= noise(0.01, 0.3)
     demand[:, MEMORY] *= noise(0.001, 0.03)
@@ -137,10 +135,12 @@ def _demand(rng: Generator, ticks: int, kinds: Sequence[str]) -> Array:
     return normal
 
 
-def _lifetimes(rng: Generator, ticks: int, count: int, churn: float) -> Mask:
+def lifetimes(
+    rng: Generator, ticks: int, count: int, churn: float, stays: tuple[int, int] = (100, 1000)
+) -> Mask:
     """A part `churn` of the slots see their instance leave, and a new one come."""
-    stay, gap = log_uniform(rng, 100, 1000, count), log_uniform(rng, 3, 30, count)
-    alive: Mask = _phases(rng, ticks, stay, gap, np.full(count, 0.5))[0] > 0.5
+    stay, gap = log_uniform(rng, *stays, count), log_uniform(rng, 3, 30, count)
+    alive: Mask = phases(rng, ticks, stay, gap, np.full(count, 0.5))[0] > 0.5
     alive[:, (rng.random(count) >= churn) | ~alive.any(0)] = True
     return alive
 
@@ -148,7 +148,7 @@ def _lifetimes(rng: Generator, ticks: int, count: int, churn: float) -> Mask:
 def _spells(rng: Generator, ticks: int, count: int, sleepy: float) -> Array:
     """Factors [ticks, resources, instances] that put a part `sleepy` to sleep now and then."""
     on, off = log_uniform(rng, 10, 300, count), log_uniform(rng, 50, 1000, count)
-    awake = _phases(rng, ticks, on, off, np.full(count, 0.8))[0]
+    awake = phases(rng, ticks, on, off, np.full(count, 0.8))[0]
     awake[:, rng.random(count) >= sleepy] = 1
     residue = log_uniform(rng, 1e-5, 1e-2, (len(TABLE), count))
     return np.maximum(awake[:, None], residue).astype(np.float32)
@@ -179,7 +179,7 @@ def generate(
     demand = _demand(rng, ticks, [kinds[slot % len(kinds)] for slot in range(count)])
     demand = demand.reshape(ticks, len(TABLE), hosts, instances).transpose(2, 0, 1, 3).copy()
     demand *= draw_sizes(rng, hosts, instances)[:, None]
-    alive = _lifetimes(rng, ticks, count, churn).reshape(ticks, *each).swapaxes(0, 1).copy()
+    alive = lifetimes(rng, ticks, count, churn).reshape(ticks, *each).swapaxes(0, 1).copy()
     # Owners size CPU and bandwidth for most ticks, and memory for the peak, not always rightly.
     guest = rng.random(each) < guests
     owner_limit = np.quantile(demand, 0.9, axis=1) * rng.uniform(1, 1.5, each)

@@ -3,11 +3,11 @@
 Observation
     One row for each resource and instance, of the features in `evrm.calculator.features`.
 Action
-    One number in [-1, 1] a row. The proposed share is last use times exp(0.1 sinh(4.5 a)). It
+    One number in [-1, 1] a row. The proposed share is last use times exp(0.1 sinh(5.2 a)). It
     passes through the daemon's refinement, so no action is unsafe.
 Reward
     For each row, -(unmet demand + price * unused share) / mean demand, less small charges for
-    changes, imbalance, hogging and OOM kills: see `evrm_envs.task.Reward`.
+    changes, imbalance and OOM kills: see `evrm_envs.task.Reward`.
 Episode
     A fresh generated workload and pool, truncated after `ticks`. It never terminates.
 Versions

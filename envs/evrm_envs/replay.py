@@ -115,7 +115,7 @@ def excerpts(
         if rng.random() < variety:  # a second program in the same instance
             values += np.nan_to_num(stretch()) * log_uniform(rng, 0.1, 1, len(RESOURCES))
         if rng.random() < variety:
-            values += _timer_job(rng, ticks)[:, None] * log_uniform(rng, 0.2, 2, 4) * (1, 0.3, 1, 1)
+            values += timer_job(rng, ticks)[:, None] * log_uniform(rng, 0.2, 2, 4) * (1, 0.3, 1, 1)
         values += log_uniform(rng, 1e-3, 0.3, len(RESOURCES))
         noise = rng.standard_normal(values.shape, np.float32)
         values *= np.exp(log_uniform(rng, 1e-3, 0.2, len(RESOURCES)) * noise)
@@ -125,7 +125,7 @@ def excerpts(
     return [(varied() if variety else stretch()) * size for _ in range(count)]
 
 
-def _timer_job(rng: Generator, ticks: int) -> Array:
+def timer_job(rng: Generator, ticks: int) -> Array:
     """A pulse that recurs, now and then late or not at all."""
     period = int(log_uniform(rng, 4, 300, 1)[0])
     starts = np.arange(rng.integers(period), ticks - 1, period)

@@ -11,12 +11,12 @@ from evrm.calculator.features import (
     FEATURE_SETS,
     HIGH_PRICE,
     LOW_PRICE,
-    TINY,
     price_feature,
     remember,
     to_action,
     to_share,
 )
+from evrm.calculator.levels import TINY
 from evrm.calculator.state import MEMORY_ROW, Array, Ints, Mask, total
 from evrm_envs.generate import log_uniform
 from evrm_envs.host import Control, Hosts, Outcome
@@ -35,7 +35,6 @@ class Reward:
     """
 
     kind: Literal["price", "paper"] = "price"
-    hogging: float = 1.0  # added to the price in a full pool, times the part that is throttled
     imbalance: float = 0.02  # times the price, for its term of the variance of utilisation
     change: float = 0.01  # times the root of the price, for each change of share
     lent_change: float = 0.1  # the same with lending, where a share that is off costs less
@@ -48,7 +47,7 @@ class Step:
     counted: Mask  # rows that held a managed instance
     ended: Mask  # rows whose instance has gone
     outcome: Outcome
-    price: Array  # with the surcharge for hogging
+    price: Array
 
 
 class Task:
@@ -105,10 +104,8 @@ class Task:
         remember(hosts.history, proposed, state)
         counted, headcount = state.managed, state.headcount
         outcome = hosts.step(proposed)
-        full = total(outcome.share) > 0.98 * state.pool
-        throttled = total((outcome.offered > outcome.share) * 1.0) / headcount
-        price = self.price + self._reward.hogging * full * throttled
-        reward = -self._cost(outcome, price, counted, headcount) * counted
+        price = self.price.copy()
+        reward = -self._cost(outcome, counted, headcount) * counted
         ended = counted & ~state.managed
         if (over := np.flatnonzero(hosts.tick >= self._ends_at)).size:
             hosts.restart(over, *self._draw_hosts(len(over)))
@@ -118,7 +115,7 @@ class Task:
         self._look()
         return Step(reward, counted, ended, outcome, price)
 
-    def _cost(self, outcome: Outcome, price: Array, counted: Mask, headcount: Array) -> Array:
+    def _cost(self, outcome: Outcome, counted: Mask, headcount: Array) -> Array:
         weights, covered = self._reward, outcome.covered
         used = covered / (outcome.share + 1e-9)
         uneven = (used - total(used * counted) / headcount) ** 2
@@ -126,7 +123,7 @@ class Task:
             middle = 0.65 + 0.25 * price_feature(self.price)
             cost: Array = np.maximum(np.abs(used - middle) - 0.05, 0) + uneven
             return cost
-        cost = (outcome.unmet + price * (outcome.share - covered)) / self.unit
+        cost = (outcome.unmet + self.price * (outcome.share - covered)) / self.unit
         cost += weights.imbalance * self.price * uneven
         cost += self.change_cost * outcome.changes
         cost[MEMORY_ROW] += weights.kill * outcome.killed

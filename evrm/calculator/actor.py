@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evrm.calculator import scarcity
 from evrm.calculator.features import FEATURE_SETS, HIGH_PRICE, LOW_PRICE, remember, to_share
 from evrm.calculator.model import Model
 from evrm.calculator.state import Array, History, HostState
@@ -25,12 +26,14 @@ class Agent:
 
     def propose(self, state: HostState, history: History) -> Array:
         observe = FEATURE_SETS[self.model.feature_set].observe
-        features, reference = observe(state, history, self.price)
+        price = scarcity.prices(self.price, state, history)
+        features, reference = observe(state, history, price)
         # Beyond the prices that it was trained on, the proposal is simply scaled.
-        head_room = (np.clip(self.price, LOW_PRICE, HIGH_PRICE) / self.price) ** 0.25
+        head_room = np.sqrt(np.sqrt(np.clip(price, LOW_PRICE, HIGH_PRICE) / price))
         proposed: Array = to_share(self.model.act(features), reference).astype(float) * head_room
         # An idle instance stays at its floor: to follow its noise would cost a write a tick.
         idle = (history.usage(1)[0] < _FLOORS) & (state.pressure == 0)
         proposed *= ~(idle & (proposed < _SMALLEST_HEDGE * _FLOORS))
         remember(history, proposed, state)
+        scarcity.adjust(self.price, proposed, state, history)
         return proposed

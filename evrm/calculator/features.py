@@ -1,71 +1,73 @@
 """What the actor sees: one row of scale-free features for each instance and resource.
 
-Amounts are logs over a reference level, squeezed by `to_action`. The action is an amount in the
-same units, so "as much as one period ago" is a linear function of the features.
+The first features are amounts, as squeezed logs over the last use. The actor blends these, so that
+"as much as one period ago" is exact at any scale.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from evrm.calculator import periods
+from evrm.calculator import bursts, levels, periods, surprises
+from evrm.calculator.levels import TINY, Tick, level_of
 from evrm.calculator.state import COMPRESSIBLE, KERNEL_LENDS, Array, History, HostState, total
-from evrm.resources import RESOURCES, TABLE
+from evrm.resources import CPU, MEMORY, RESOURCES
 
-# Use far below a floor is all the same, and an idle instance needs a finite log.
-TINY = np.array([[resource.floor / 4] for resource in TABLE], np.float32)
-# Actions near 0 move in per cents, and the ends reach 90 times the reference, or a 90th of it.
-FINE, STRETCH = 0.1, 4.5
+# Actions near 0 move in per cents, and the ends span a factor of 8,600: from idle to flat out.
+FINE, STRETCH = 0.1, 5.2
 # The price of a unit of unused share, in units of unmet demand, over which actors are trained.
 LOW_PRICE, HIGH_PRICE = 0.002, 4.0
 
-_LAGS = np.array([1, 2, 3, 4, 5, 6])
-_JUMP = 0.4  # a change of this much in the log begins a new phase
+_LAGS = np.array([1, 2, 3, 4])
 _STARVED = 0.95  # at this pressure, use says only that demand was higher
 _STARVED_LIFT = 0.3
-
-
-def _column(*values: float) -> Array:
-    return np.array(values, np.float32).reshape(-1, 1, 1, 1)
-
-
-_MEAN_RATES = _column(0.3, 0.1, 0.03, 0.004)
-_PEAK_RATES = _column(0.2, 0.04, 0.005)
-_TROUGH_RATES = _column(0.2, 0.02)
-_QUANTILES, _QUANTILE_RATES = _column(0.5, 0.85, 0.97, 0.6, 0.9), _column(0.4, 0.4, 0.4, 0.05, 0.08)
-_MOMENT_RATES = _column(0.12, 0.004)
-_MOTION_RATES = _column(0.2, 0.02, 0.02, 0.01, 0.05)
+_KNEE, _SCALE = 0.03, 0.3  # squeezing keeps logs below the knee, and takes the root above it
 
 _AMOUNTS = (
     *(f"lag_{lag}" for lag in _LAGS),
-    *("mean_3", "mean_10", "mean_30", "mean_250", "peak_5", "peak_25", "peak_200"),
-    *("trough_5", "trough_50", "median", "quantile_85", "quantile_97"),
-    *("slow_quantile_60", "slow_quantile_90"),
-    *("plain_mean_8", "plain_mean_250", "deviation_8", "deviation_250", "highest_12", "highest_48"),
-    *("after_last_rise", "after_last_fall"),
+    *levels.AMOUNTS,
+    *bursts.AMOUNTS,
     *periods.AMOUNTS,
-    *("share", "ceiling"),
-    *(f"before_{name}" for name in RESOURCES),
-    *("motion_5", "motion_50"),
+    "share",
 )
-_OTHERS = (
-    *("reversal", "jump_rate", "mean_pressure", "starved", "pressure", "last_pressure"),
-    *("since_rise", "since_fall", "high_phase_left", "low_phase_left"),
+_GAPS = (*(f"change_of_{name}" for name in RESOURCES), "cpu_over_mean", "memory_under_peak")
+_SIGNS = (
+    *surprises.SIGNS,
+    *bursts.SIGNS,
     *periods.SIGNS,
-    *("pool_used", "pool_shared", "pool_pressure", "part_of_fair", "rescued", "age"),
+    *("starved", "cpu_starved", "any_starved", "pressure", "last_pressure"),
+    *("lent", "pool_used", "part_of_fair", "rescued", "age"),
     *("memory", "network", "hard_memory", "price"),
 )
 
 
 def to_action(log_multiple: Array) -> Array:
-    action: Array = np.arcsinh(log_multiple / FINE) / STRETCH
+    size = np.abs(log_multiple) / FINE  # this is arcsinh, which numpy takes ten times as long for
+    action: Array = np.copysign(np.log(size + np.sqrt(size * size + 1)), log_multiple) / STRETCH
     return action
 
 
+def to_log_multiple(action: Array) -> Array:
+    grown = np.exp(STRETCH * action)
+    log_multiple: Array = FINE / 2 * (grown - 1 / grown)
+    return log_multiple
+
+
 def to_share(action: Array, reference: Array) -> Array:
-    share: Array = reference * np.exp(FINE * np.sinh(STRETCH * action))
+    share: Array = reference * np.exp(to_log_multiple(action))
     return share
+
+
+def unsqueezed(amounts: Any) -> Any:
+    """The logs over last use that amount features stand for, in numpy or torch."""
+    return amounts * (abs(amounts) + 2 * _SCALE) * (_KNEE / _SCALE**2)
+
+
+def _squeeze(logs: Array) -> None:
+    logs *= _SCALE / _KNEE
+    logs /= np.sqrt(np.abs(logs) * (1 / _SCALE) + 1) + 1
 
 
 def price_feature(price: Array | float) -> Array:
@@ -77,133 +79,68 @@ def price_feature(price: Array | float) -> Array:
 
 def observe(state: HostState, history: History, price: Array | float) -> tuple[Array, Array]:
     """Features [features, hosts, resources, instances] and the reference level. Once a tick."""
-    pressure = history.pressure(1)[0]
-    usage, starved = np.maximum(history.usage(1)[0], 0) / TINY, pressure >= _STARVED
-    level = np.log1p(usage) + np.float32(_STARVED_LIFT) * starved
+    last_pressure, pressure = history.pressure(2)
+    starved = (pressure >= _STARVED).astype(np.float32)
+    level = level_of(history.usage(1)[0]) + _STARVED_LIFT * starved
     seen = history.kept("seen")
     seen += history.age > 0
     tape = periods.Tape(history, level, starved, new=seen <= 1)
     lags = tape.back(_LAGS)
     change = level - lags[0]
-    # Until a window has filled, its mean is the plain mean of what there is.
-    least_rate = 1 / np.maximum(seen, 1)
-    motion = _motion(history, change, lags[0] - lags[1], pressure, least_rate)
-    landings, phases = _phases(history, level, change)
-    echoes, signs = tape.echoes()
-    share, ceiling = np.log1p(np.array([state.share, state.ceiling], np.float32) / TINY)
+    tick = Tick(
+        history, level, change, starved, (seen <= 1).astype(np.float32), 1 / np.maximum(seen, 1)
+    )
+    echoes, period_signs = tape.echoes()
+    motion, surprise_signs = surprises.track(tick, lags[0] - lags[1], echoes[periods.NOW])
+    running = levels.track(tick, motion)
+    tops, burst_signs = bursts.track(tick)
+    share, ceiling = level_of(np.array([state.share, state.ceiling]))
 
-    features = np.empty((len(_AMOUNTS) + len(_OTHERS), *level.shape), np.float32)
-    amounts, others = features[: len(_AMOUNTS)], features[len(_AMOUNTS) :]
-    levels = [lags, *_trackers(history, level, motion[1], least_rate)]
-    levels += [_moments(history, usage, least_rate), landings, echoes]
-    levels.append(np.array([share, np.minimum(ceiling, share + 1)]))
-    count = sum(map(len, levels))
-    np.concatenate(levels, out=amounts[:count])
-    amounts[:count] -= level
-    amounts[count:-2] = -change.transpose(1, 0, 2)[:, :, None]
-    amounts[-2:] = motion[:2]
-    amounts *= 1 / FINE
-    np.arcsinh(amounts, out=amounts)
-    amounts *= 0.5
+    features = np.empty((len(_AMOUNTS) + len(_GAPS) + len(_SIGNS), *level.shape), np.float32)
+    amounts, gaps, signs = np.split(features, [len(_AMOUNTS), -len(_SIGNS)])
+    np.concatenate([lags, *running, tops, echoes, share[None]], out=amounts)
+    amounts -= level
+    gaps[:-2] = change.transpose(1, 0, 2)[:, :, None]
+    gaps[-2] = (level - levels.means(history)[2])[:, CPU, None]
+    gaps[-1] = 2 * (levels.highest(history) - level)[:, MEMORY, None]
+    _squeeze(features[: -len(_SIGNS)])
 
+    pool = np.maximum(state.pool, TINY)
     rest = (
-        motion[2] / (motion[1] + 0.01),
-        np.sqrt(motion[3]) * 2,
-        motion[4] * 2,
+        *surprise_signs,
+        *burst_signs,
+        *period_signs,
         starved,
+        starved[:, CPU, None],
+        2 * starved.mean(1, keepdims=True),
         pressure,
-        history.pressure(2)[0],
-        *phases,
-        *signs,
-        *_pool_features(state, history),
+        last_pressure,
+        np.minimum(ceiling - share, 1),
+        np.minimum(total(history.usage(1)[0] * state.managed) / pool, 1),
+        np.minimum(state.share * (state.headcount / pool), 2),
         _rescued(history, share),
-        np.log1p(np.minimum(seen, 1000)) / 4 - 1,
+        np.log(np.minimum(seen, 1000) + 1) / 4 - 1,
         ~COMPRESSIBLE,
         KERNEL_LENDS,
         state.hard_memory & ~COMPRESSIBLE,
         price_feature(price) * 2,
     )
-    for row, values in zip(others, rest, strict=True):
+    for row, values in zip(signs, rest, strict=True):
         row[...] = values
     return features, TINY * np.exp(level)
 
 
 def remember(history: History, proposed: Array, state: HostState) -> None:
     """Note what was asked for, so that the next tick can tell whether the guard gave more."""
-    history.kept("asked")[...] = np.log1p(np.fmax(proposed, state.share) / TINY)
+    history.kept("asked")[...] = level_of(np.fmax(proposed, state.share))
 
 
 def _rescued(history: History, share: Array) -> Array:
     """Near 1 where the guard has been acting lately, on any resource of this instance."""
     asked, rescued = history.kept("asked"), history.kept("rescued")
     raised = (share > asked + 0.15) & (asked > 2) & COMPRESSIBLE
-    np.maximum(rescued * 0.999, raised.any(1, keepdims=True), out=rescued)
+    np.maximum(rescued * 0.999 + 1e-12, raised.any(1, keepdims=True), out=rescued)
     return rescued
-
-
-def _trackers(history: History, level: Array, motion: Array, least_rate: Array) -> list[Array]:
-    """Running means, peaks, troughs and quantiles."""
-    means = history.kept("means", len(_MEAN_RATES))
-    peaks = history.kept("peaks", len(_PEAK_RATES))
-    troughs = history.kept("troughs", len(_TROUGH_RATES))
-    quantiles = history.kept("quantiles", len(_QUANTILES))
-    means += np.maximum(_MEAN_RATES, least_rate) * (level - means)
-    np.maximum(peaks + _PEAK_RATES * (level - peaks), level, out=peaks)
-    np.minimum(troughs + _TROUGH_RATES * (level - troughs), level, out=troughs)
-    rates = np.maximum(_QUANTILE_RATES, np.sqrt(least_rate))
-    quantiles += (_QUANTILES - (level < quantiles)) * rates * (motion + 0.005)
-    if (new := least_rate == 1).any():
-        troughs[:, new] = quantiles[:, new] = level[new]
-    return [means, peaks, troughs, quantiles]
-
-
-def _moments(history: History, usage: Array, least_rate: Array) -> Array:
-    """Means, means plus a deviation, and maxima, taken before the log so that spikes count."""
-    means, variances = history.kept("moments", 2, len(_MOMENT_RATES))
-    rates, surprise = np.maximum(_MOMENT_RATES, least_rate), usage + 1e-9 - means
-    means += rates * surprise
-    variances += rates * ((1 - rates) * surprise * surprise + 1e-9 - variances)
-    readings = history.usage(48)
-    lately = readings[-12:].max(0)
-    highest = np.array([lately, np.maximum(lately, readings[:-12].max(0))]) / TINY
-    levels: Array = np.log1p(np.concatenate([means, means + np.sqrt(variances), np.abs(highest)]))
-    return levels
-
-
-def _motion(
-    history: History, change: Array, last_change: Array, pressure: Array, least_rate: Array
-) -> Array:
-    """Running means of the size of changes (two), their reversal, jumps and pressure."""
-    size = np.abs(change)
-    now = np.array([size, size, change * np.sign(last_change), change > _JUMP, pressure])
-    motion = history.kept("motion", len(_MOTION_RATES))
-    # The offset keeps a mean of zeros from decaying into denormal numbers, which are slow.
-    motion += np.maximum(_MOTION_RATES, least_rate) * (now + 1e-9 - motion)
-    return motion
-
-
-def _phases(history: History, level: Array, change: Array) -> tuple[Array, list[Array]]:
-    """Where the last rise and fall led, how long ago, and how that compares with the last phase."""
-    landings, since = history.kept("landings", 2), history.kept("since", 2)
-    lasted = history.kept("lasted", 2)
-    jumped = np.array([change > _JUMP, change < -_JUMP])
-    np.copyto(landings, level, where=jumped | (landings == 0))
-    np.minimum(since + 1, 2000, out=since)
-    np.copyto(lasted, since, where=jumped[::-1] & (since <= since[::-1]))
-    since *= ~jumped
-    elapsed = np.log1p(since)
-    left = np.tanh(3 * (np.log(np.maximum(lasted, 1)) - elapsed))
-    return landings, [*(elapsed / 3 - 1), *left]
-
-
-def _pool_features(state: HostState, history: History) -> list[Array]:
-    pool, headcount = np.maximum(state.pool, TINY), state.headcount
-    return [
-        np.minimum(total(history.usage(1)[0] * state.managed) / pool, 1),
-        np.minimum(total(state.share) / pool, 1) ** 4,
-        total(history.pressure(1)[0] * state.managed) / headcount,
-        np.minimum(state.share * (headcount / pool), 2),
-    ]
 
 
 def observe_as_paper(
@@ -224,10 +161,11 @@ class FeatureSet:
 
     names: tuple[str, ...]
     observe: Callable[[HostState, History, Array | float], tuple[Array, Array]]
+    amounts: int = 0  # how many of the first features an actor may blend
 
 
 FEATURE_SETS = {
-    "history": FeatureSet(_AMOUNTS + _OTHERS, observe),
+    "history": FeatureSet(_AMOUNTS + _GAPS + _SIGNS, observe, len(_AMOUNTS)),
     "paper": FeatureSet(
         (
             *("utilisation", "allocation"),

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from evrm.calculator.features import FEATURE_SETS
+from evrm.calculator.features import FEATURE_SETS, to_action, to_log_multiple, unsqueezed
 from evrm.calculator.state import Array
 from evrm.errors import EvrmError
 from evrm.units import printable
@@ -19,6 +19,8 @@ from evrm.units import printable
 FORMAT_VERSION = 1
 MAX_MODEL_BYTES = 4 * 2**20
 SHIPPED_MODEL = Path(__file__).parents[1] / "models" / "default.safetensors"
+MOST_LOGIT = 20
+MARGIN = 0.85  # the part of the actions' range that the margin over a blend spans
 
 
 class ModelError(EvrmError):
@@ -27,7 +29,11 @@ class ModelError(EvrmError):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A perceptron with ReLU between its layers and tanh at the end."""
+    """A perceptron with ReLU between its layers.
+
+    Its first output is a margin, and alone it is the action. Any others are logits that blend the
+    amount features, beside a logit of 0 for the last use; the margin then comes on top of that.
+    """
 
     feature_set: str
     layers: tuple[tuple[Array, Array], ...]  # weight [out, in] and bias [out], float32
@@ -41,8 +47,13 @@ class Model:
                 np.maximum(values, 0, out=values)
             values = weight @ values
             values += bias[:, None]
-        actions: Array = np.tanh(values).reshape(features.shape[1:])
-        return actions
+        actions: Array = np.tanh(values[0])
+        if len(values) > 1:
+            weights = np.exp(np.clip(values[1:], -MOST_LOGIT, MOST_LOGIT))
+            amounts = unsqueezed(features[: len(weights)].reshape(weights.shape))
+            blend = np.einsum("cr,cr->r", weights, amounts) / (1 + weights.sum(0))
+            actions = np.clip(to_action(blend + to_log_multiple(MARGIN * actions)), -1, 1)
+        return actions.reshape(features.shape[1:])
 
     def save(self, path: Path) -> None:
         """Write it whole or not at all: a daemon may reload it at any moment."""
@@ -116,7 +127,7 @@ def _read(path: Path) -> Model:
         if not all(part.dtype == np.float32 and np.isfinite(part).all() for part in (weight, bias)):
             raise ModelError("has weights that are not finite 32-bit numbers")
         width = len(bias)
-    if width != 1:
+    if width not in (1, 1 + FEATURE_SETS[known[names]].amounts):
         raise ModelError("has layers that do not fit together")
     if header["checksum"] != _checksum(layers):
         raise ModelError("is damaged: its weights do not match their checksum")

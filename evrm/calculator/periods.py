@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from evrm.calculator.state import Array, History, Ints, Mask
+from evrm.calculator.state import Array, History, Ints, Mask, total
 
 # One period is sought in each band of lags, in ticks. The longest covers a five-minute job.
 _BANDS = ((2, 40), (41, 304))
@@ -11,11 +11,13 @@ _LONGEST = _BANDS[-1][1]
 _DEPTH = 1024  # three of the longest periods; a power of two, so that a mask wraps an index
 _EVERY = 16  # ticks between searches
 _KEPT = (0.97, 0.993)  # the part of each band's evidence that outlasts a search
+_SHARED = 2.0  # the weight of the instance's mean evidence, and of the host's, against a row's own
 
 # (periods back, ticks later): the coming tick in the last three periods, and its neighbours.
 _ECHOES = {"next": (1, 1), "now": (1, 0), "after": (1, 2), "next_2": (2, 1), "next_3": (3, 1)}
 _PERIODS_BACK, _TICKS_LATER = np.array(list(_ECHOES.values()), np.int32).T[..., None]
 AMOUNTS = tuple(f"{band}_period_{echo}" for band in ("short", "long") for echo in _ECHOES)
+NOW = [AMOUNTS.index(f"{band}_period_now") for band in ("short", "long")]
 SIGNS = tuple(
     f"{band}_period_{sign}" for sign in ("strength", "was_starved") for band in ("short", "long")
 )
@@ -27,14 +29,14 @@ class Tape:
     Levels are never negative, so the sign marks a reading that was capped: demand was higher still.
     """
 
-    def __init__(self, history: History, level: Array, starved: Mask, new: Mask) -> None:
+    def __init__(self, history: History, level: Array, starved: Array, new: Mask) -> None:
         self._history = history
         self._ring = history.kept("tape", _DEPTH)
         # Kept per slot like all else; a new slot's is 0, so the largest is the true one.
         clock = history.kept("tape_clock")
         self._now = (int(clock.max(initial=0)) + 1) % _DEPTH
         clock[...] = self._now
-        self._ring[self._now] = np.where(starved, -level, level)
+        self._ring[self._now] = level * (1 - 2 * starved)
         if (fill := new & (level != self._ring[self._now - 1])).any():
             self._ring[:, fill] = level[fill]
 
@@ -60,6 +62,7 @@ class Tape:
         levels = self.back(np.arange(_EVERY + _LONGEST + 1))
         changes = (levels[:-1] - levels[1:]).reshape(len(levels) - 1, -1)
         np.clip(changes, -1.5, 1.5, out=changes)
+        changes *= np.abs(changes)  # so that one burst a period outweighs the noise between
         windows = sliding_window_view(changes, _EVERY, axis=0)
         products = np.einsum("lrk,kr->lr", windows, changes[:_EVERY])
         products = products.reshape(len(products), *levels.shape[1:])
@@ -69,17 +72,22 @@ class Tape:
             evidence *= kept
             evidence += products[low : high + 1]
             energy[...] = energy * kept + products[0] + 1e-6
-            index, highest = _highest(evidence)
+            # An instance's resources tend to share a period, and so do neighbours on one clock.
+            score = evidence / energy
+            instance = score.mean(2, keepdims=True)
+            score += _SHARED * (instance + total(instance) / max(instance.shape[-1], 1))
+            index = _highest(score)
             period[band] = low + index
-            strength[band] = np.clip(2 * highest / energy, 0, 2)
+            found = np.take_along_axis(evidence, index[None], 0)[0]
+            strength[band] = np.clip(2 * found / energy, 0, 2)
 
 
-def _highest(values: Array) -> tuple[Ints, Array]:
-    """The argmax and max over the first axis, where positive. `argmax` itself is ten times slower.
+def _highest(values: Array) -> Ints:
+    """The argmax over the first axis, where positive. `argmax` itself is ten times slower.
 
     Positive floats sort as their bits do, so the index can ride in the lowest nine.
     """
     bits = values.view(np.int32) & ~511
     bits |= np.arange(511, 511 - len(values), -1, dtype=np.int32)[:, None, None, None]
-    best = bits.max(0)
-    return 511 - (best & 511), best.view(np.float32)
+    index: Ints = 511 - (bits.max(0) & 511)
+    return index

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evrm.calculator.features import TINY
+from evrm.calculator.levels import TINY
 from evrm.calculator.state import Array, History, HostState
 
 Number = Array | float

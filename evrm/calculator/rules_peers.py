@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evrm.calculator.features import TINY
+from evrm.calculator.levels import TINY
 from evrm.calculator.rules import Number, last_usage, recent_peak, running_mean
 from evrm.calculator.state import COMPRESSIBLE, Array, History, HostState, total
 

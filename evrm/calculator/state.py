@@ -100,7 +100,8 @@ class History:
 
         It is zero for a slot that is new, and moves with the slots when they are rearranged.
         """
-        if key not in self.arrays:
+        # A hand-over from another release may hold the key in another shape.
+        if key not in self.arrays or self.arrays[key].shape[:-3] != leading:
             self.arrays[key] = np.zeros((*leading, *self._shape), np.float32)
         return self.arrays[key]
 

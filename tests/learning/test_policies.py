@@ -6,14 +6,17 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from evrm.calculator import periods
-from evrm.calculator.features import FEATURE_SETS, TINY, observe
-from evrm.calculator.model import MAX_MODEL_BYTES, SHIPPED_MODEL, load_model
+from evrm.calculator import periods, scarcity
+from evrm.calculator.actor import Agent
+from evrm.calculator.features import FEATURE_SETS, observe
+from evrm.calculator.levels import TINY
+from evrm.calculator.model import MAX_MODEL_BYTES, SHIPPED_MODEL, Model, load_model
 from evrm.calculator.policies import ModelError, make_policy
 from evrm.calculator.rules import last_usage
 from evrm.calculator.rules_peers import percentiles
 from evrm.calculator.state import History, HostState
 from evrm.errors import EvrmError
+from evrm.resources import CLASSES
 
 
 def fed(use, cores, pressure=0.0, share=1.0):
@@ -84,6 +87,83 @@ def test_features_are_free_of_scale():
     assert small[:, 0, 0] == pytest.approx(large[:, 0, 0], abs=0.03)
 
 
+def test_a_neighbours_period_decides_what_one_row_cannot():
+    """The first instance's job comes every 100 ticks, and is lost among larger random bursts."""
+
+    def found(neighbours):
+        rng, history = np.random.default_rng(0), History(1, 1 + neighbours)
+        for tick in range(1500):
+            level = np.ones((1, 4, 1 + neighbours), "f") + 0.5 * (tick % 100 == 0)
+            level[..., 0] += 1.0 * (rng.random() < 0.1)
+            periods.Tape(history, level, 0 * level, np.full(level.shape, tick == 0)).echoes()
+        return history.kept("period", 2)[1, 0, 0, 0]
+
+    assert found(neighbours=0) % 100 != 0
+    assert found(neighbours=3) % 100 == 0
+
+
+def test_a_blend_gives_an_earlier_level_exactly():
+    features = FEATURE_SETS["history"]
+    bias = np.full(1 + features.amounts, -20, "f")
+    bias[0], bias[1 + features.names.index("lag_2")] = 0, 20
+    model = Model("history", ((np.zeros((len(bias), len(features.names)), "f"), bias),))
+    for cores in ([3, 1, 0.02], [0.2, 1, 7], [1.01, 1, 1]):
+        proposed = fed(Agent(model).propose, cores)[0, 0, 0]
+        assert proposed == pytest.approx(cores[0] + TINY[0, 0], rel=1e-3)
+
+
+def test_a_job_is_met_in_full_from_no_use_at_all():
+    proposed = fed(make_policy().propose, [3, 3, 0, 0, 0, 0] * 40, share=4)[0, 0, 0]
+    assert 3 <= proposed < 6
+
+
+def asked_in(pool, ranks):
+    """The agent's mean proposals for three instances of about 1 core each."""
+    rng, agent = np.random.default_rng(0), make_policy(objective="performance")
+    state, history = HostState.empty(1, 3), History(1, 3)
+    state.pool[0, 0], state.managed[0, 0], state.share[0, 0] = pool, True, 2
+    state.rank[0, 0] = [CLASSES.index(name) for name in ranks]
+    proposals = []
+    for _ in range(200):
+        state.usage[0, 0] = rng.lognormal(0, 0.25, 3)
+        history.push(state)
+        proposals.append(agent.propose(state, history)[0, 0])
+    return np.mean(proposals[100:], 0)
+
+
+def test_in_a_short_pool_the_standard_class_gives_up_head_room():
+    ranks = ["latency", "standard", "standard"]
+    roomy, short = asked_in(100, ranks), asked_in(5, ranks)
+    assert roomy.sum() > 5.3
+    assert short.sum() == pytest.approx(5, rel=0.05)
+    assert short[0] > 1.1 * short[1:].max()
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "asks", "expected"),
+    [
+        ("standard", 0.4, [0.05, 0.05]),
+        ("standard", 9, [0.2, 0.2]),
+        ("standard", np.nan, [0.2, 0.2]),
+        ("latency", 9, [0.2, 0.05]),
+        ("best-effort", 9, [0.05, 0.05]),
+    ],
+)
+def test_prices_beside_a_neighbour(neighbour, asks, expected):
+    state, history = HostState.empty(1, 2), History(1, 2)
+    state.pool[:], state.managed[:], state.rank[..., 1] = 1, True, CLASSES.index(neighbour)
+    for _ in range(5):
+        scarcity.adjust(0.05, np.array([0.5, asks]), state, history)
+    assert scarcity.prices(0.05, state, history)[0, 0] == pytest.approx(expected)
+
+
+def test_what_another_release_kept_in_another_shape_starts_afresh():
+    history = History(1, 2)
+    history.kept("peaks", 3)[...] = 1
+    assert history.kept("peaks", 3).all()
+    assert history.kept("peaks", 4).tolist() == np.zeros((4, 1, 4, 2)).tolist()
+
+
 def test_a_higher_price_asks_for_less():
     cores = np.random.default_rng(0).lognormal(-1, 0.3, 100)
     prices = (1e-5, 0.002, 0.05, 1, 100)
@@ -127,7 +207,7 @@ def rewritten(path, header=None, **tensors):
         (lambda path: rewritten(path, {"format": 2}), "has format 2"),
         (lambda path: rewritten(path, {"features": ["x"]}), "other features"),
         (lambda path: rewritten(path, **{"0.bias": np.zeros(3, "f")}), "do not fit"),
-        (lambda path: rewritten(path, **{"3.bias": np.full(1, np.nan, "f")}), "not finite"),
+        (lambda path: rewritten(path, **{"0.bias": np.full(128, np.nan, "f")}), "not finite"),
     ],
 )
 def test_unusable_models_are_refused_in_one_line(tmp_path, make, message):

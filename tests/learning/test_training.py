@@ -25,6 +25,8 @@ from evrm_envs.traces import read_traces
 ROOT = Path(__file__).parents[2]
 SMALL = {
     "hosts": 4,
+    "pattern_hosts": 2,
+    "trace_hosts": 8,
     "library_hosts": 8,
     "episode_ticks": 200,
     "batch_size": 256,
@@ -76,7 +78,7 @@ def test_training_learns_and_the_shipped_actor_beats_the_threshold_rule():
 def test_a_seed_gives_one_model_and_numpy_acts_as_torch_does():
     first, again, other = (trained(Recipe(**SMALL, updates=24), seed) for seed in (0, 0, 1))
     features = np.random.default_rng(0).standard_normal(
-        (first.learner.actor[0].in_features, 99), "f"
+        (first.learner.actor.linears[0].in_features, 99), "f"
     )
     actions = first.model().act(features)
     assert (actions == again.model().act(features)).all()

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from evrm.calculator.features import TINY
+from evrm.calculator.levels import TINY
 from evrm.calculator.state import COMPRESSIBLE, Array, History, HostState, Policy, total
 from evrm_envs.evaluation.panel import Panel
 from evrm_envs.host import Control, Hosts

@@ -1,0 +1,71 @@
+"""Series put together from random parts, so that an actor learns to read one it has never met.
+
+`generate` imitates programs. These only cover the ways in which monitored figures behave.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from evrm.calculator.state import Array
+from evrm.resources import MEMORY, RESOURCES
+from evrm_envs.generate import lifetimes, log_uniform, phases, wander
+from evrm_envs.replay import NEXT_TO_NONE, replay, timer_job
+from evrm_envs.workload import Workload
+
+_STEP_S = 60.0
+_SHORT_LIVED = 0.15
+
+
+def patterns(rng: Generator, hosts: int, instances: int, ticks: int) -> Workload:
+    count = hosts * instances
+    each = (len(RESOURCES), count)
+
+    def some(chance: float, low: float, high: float) -> Array:
+        """A size for each resource of the instances that have this part, and 0 for the rest."""
+        size = log_uniform(rng, low, high, count) * (rng.random(count) < chance)
+        sizes: Array = size * np.exp(0.8 * rng.standard_normal(each)) * (rng.random(each) < 0.85)
+        sizes[MEMORY] *= log_uniform(rng, 0.02, 0.7, count)
+        return sizes.astype(np.float32)
+
+    def spells(on: tuple[float, float], off: tuple[float, float]) -> Array:
+        lasting, apart = (log_uniform(rng, *span, count) for span in (on, off))
+        active, number = phases(rng, ticks, lasting, apart, rng.uniform(0.3, 1.2, count))
+        draws = rng.standard_normal((number.max() + 1, count)) * rng.uniform(0, 1, count)
+        heights: Array = active * np.exp(np.take_along_axis(draws, number, 0))
+        return heights.astype(np.float32)[:, None]
+
+    drift = np.log(wander(rng, ticks, np.ones(count), log_uniform(rng, 3, 1000, count)))
+    angle = 2 * np.pi * np.arange(ticks)[:, None] / log_uniform(rng, 8, 3000, count)
+    wave = np.sin(angle + rng.uniform(0, 2 * np.pi, count))
+    level = np.exp(drift.astype(np.float32)[:, None] * np.minimum(some(0.6, 0.01, 0.5), 1))
+    level *= np.exp(wave.astype(np.float32)[:, None] * np.minimum(some(0.25, 0.05, 0.7), 1))
+    level += spells((10, 1000), (30, 2000)) * some(0.35, 0.1, 30)
+    level += spells((0.7, 8), (20, 3000)) * some(0.6, 0.3, 30)
+    jobs = np.stack([timer_job(rng, ticks) for _ in range(count)], 1).astype(np.float32)
+    level += jobs[:, None] * some(0.35, 0.03, 3)
+    level *= _noise(rng, ticks, np.minimum(some(1, 0.02, 0.4), 0.8) + 1e-3)
+    dipped = rng.random(level.shape, np.float32) < np.minimum(some(0.4, 0.003, 0.15), 0.3)
+    level *= np.where(dipped, rng.random(level.shape, np.float32) ** 1.5 * 0.8, 1)
+
+    level *= NEXT_TO_NONE.astype(np.float32)[:, None] * 1000
+    workload = replay(list(level.transpose(2, 0, 1)), _STEP_S, rng, instances)
+    alive = lifetimes(rng, ticks, count, _SHORT_LIVED, (10, 300))
+    alive = alive.reshape(ticks, hosts, 1, instances).swapaxes(0, 1).copy()
+    return replace(workload, demand=workload.demand * alive, alive=alive)
+
+
+def _noise(rng: Generator, ticks: int, size: Array) -> Array:
+    """Factors around 1, from bounded to heavy-tailed, skewed either way, lingering or reversing."""
+    shape = size.shape
+    noise = rng.standard_normal((ticks + 1, *shape), np.float32)
+    together = rng.random(shape, np.float32)
+    noise = noise[:, :1] * together + noise * np.sqrt(1 - together**2)
+    noise = np.sign(noise) * np.abs(noise) ** log_uniform(rng, 0.5, 1.6, shape).astype(np.float32)
+    noise += rng.uniform(-0.15, 0.15, shape).astype(np.float32) * np.minimum(noise**2, 9)
+    carried = rng.uniform(-0.7, 0.7, shape) * (rng.random(shape) < 0.5)
+    noise = noise[1:] + carried.astype(np.float32) * noise[:-1]
+    noise *= size / noise.std(0)
+    factor: Array = np.where(rng.random(shape) < 0.5, np.maximum(1 + noise, 0), np.exp(noise))
+    return factor
