@@ -41,9 +41,9 @@ for second in itertools.count():
     time.sleep(1)
 """
 COMPILE = """
-import glob, random, time
+import glob, os, random, time
 while True:
-    files = random.sample(glob.glob("/usr/lib/python3*/*.py"), 100)
+    files = random.sample(list(filter(os.path.isfile, glob.glob("/usr/lib/python3*/*.py"))), 100)
     code = [compile(open(file, "rb").read(), file, "exec") for file in files]
     time.sleep(random.expovariate(1 / 10))
 """

@@ -146,12 +146,12 @@ def test_training_resumes_after_ctrl_c(tmp_path, recipe_file, monkeypatch, capsy
 
     monkeypatch.setattr(Trainer, "advance", interrupted)
     with pytest.raises(typer.Exit) as stopped:
-        train(out, recipe=recipe_file, updates=60)
+        train(out, recipe=recipe_file, updates=120)
     assert (stopped.value.exit_code, out.exists()) == (130, False)
     with pytest.raises(EvrmError, match="another recipe, seed or data"):
-        train(out, recipe=recipe_file, updates=60, seed=1)
-    train(out, recipe=recipe_file, updates=60)
-    assert "Resuming at update 30" in capsys.readouterr().err
+        train(out, recipe=recipe_file, updates=120, seed=1)
+    train(out, recipe=recipe_file, updates=120)
+    assert "Resuming at update 60" in capsys.readouterr().err
     torch.testing.assert_close(seen[20], seen[19])
     assert load_model(out).about["seed"] == 0
     assert not list(tmp_path.glob("*.progress"))
