@@ -31,8 +31,6 @@ class Agent:
         # Beyond the prices that it was trained on, the proposal is simply scaled.
         head_room = np.sqrt(np.sqrt(np.clip(price, LOW_PRICE, HIGH_PRICE) / price))
         proposed: Array = to_share(self.model.act(features), reference).astype(float) * head_room
-        # Where slack costs more than training ever charged, no more is asked than was used.
-        proposed = np.where(price > HIGH_PRICE, np.minimum(proposed, history.usage(1)[0]), proposed)
         # An idle instance stays at its floor: to follow its noise would cost a write a tick.
         idle = (history.usage(1)[0] < _FLOORS) & (state.pressure == 0)
         proposed *= ~(idle & (proposed < _SMALLEST_HEDGE * _FLOORS))

@@ -164,10 +164,6 @@ def test_what_another_release_kept_in_another_shape_starts_afresh():
     assert history.kept("peaks", 4).tolist() == np.zeros((4, 1, 4, 2)).tolist()
 
 
-def test_above_the_trained_prices_no_more_is_asked_than_was_used():
-    assert fed(make_policy("ddpg:price=5").propose, [3, 0.1] * 50)[0, 0, 0] <= np.float32(0.1)
-
-
 def test_a_higher_price_asks_for_less():
     cores = np.random.default_rng(0).lognormal(-1, 0.3, 100)
     prices = (1e-5, 0.002, 0.05, 1, 100)
