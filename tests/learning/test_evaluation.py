@@ -35,6 +35,11 @@ def test_the_envelope_is_the_lower_hull_and_the_curve_is_not():
     assert np.isnan(curve_at(slack + 0.15, unmet)[0])
 
 
+def test_prices_past_the_least_slack_are_no_part_of_the_curve():
+    slack, unmet = np.array([0.3, 0.1, 0.5]), np.array([0.95, 0.4, 0.0])
+    assert curve_at(slack, unmet) == pytest.approx([0.3, 0.2, 0.1])
+
+
 def test_ties_and_failures():
     found = ratios(np.array([0.1, 9e-4, np.nan, 0.1]), np.array([0.2, 1e-5, 0.1, np.nan]))
     np.testing.assert_equal(found, [0.5, 1, np.inf, np.nan])

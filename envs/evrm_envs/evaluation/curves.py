@@ -39,9 +39,18 @@ def best_at(slack: Array, unmet: Array, values: Array | None = None) -> Array:
     return np.where(np.less_equal(SLACKS, slack.max()), along, np.nan)
 
 
+def curve(slack: Array) -> Ints:
+    """The points of a sweep by falling price, in the order of their slack.
+
+    It begins at the least slack. Higher prices starve use, and so bring the slack back up.
+    """
+    first = int(np.argmin(slack))
+    return first + np.argsort(slack[first:])
+
+
 def curve_at(slack: Array, values: Array) -> Array:
-    """A swept policy's own curve at SLACKS, with no point left out. NaN where it does not reach."""
-    order = np.argsort(slack)
+    """A sweep's own curve at SLACKS, with no hull taken. NaN where it does not reach."""
+    order = curve(slack)
     return np.interp(SLACKS, slack[order], values[order], left=np.nan, right=np.nan)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from evrm.calculator.state import Array
 from evrm.resources import MEMORY, RESOURCES
 from evrm_envs.evaluation import grids
-from evrm_envs.evaluation.curves import SLACKS, best_at, curve_at, envelope, points, ratios
+from evrm_envs.evaluation.curves import SLACKS, best_at, curve, curve_at, envelope, points, ratios
 from evrm_envs.evaluation.sweep import Swept, best_settings
 from evrm_envs.evaluation.tally import POOLS, Tally
 from evrm_envs.workload import Workload
@@ -113,8 +113,9 @@ def _details(
     unmet, names = of_rules["unmet"], np.array(rules.names)
     hull = envelope(slack, unmet)
     nearest = hull[np.abs(slack[hull, None] - SLACKS).argmin(0)]
+    swept = curve(of_agents[0][0])
     curves = {
-        "ddpg": (of_agents[0][0], of_agents[0][1]["unmet"]),
+        "ddpg": (of_agents[0][0][swept], of_agents[0][1]["unmet"][swept]),
         "best rule": (slack[hull], unmet[hull]),
     }
     for name in dict.fromkeys(rules.names):
