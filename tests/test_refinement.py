@@ -286,6 +286,20 @@ def test_half_a_reserve_goes_to_a_guest_with_none_left(short_rank, pool_mib, exp
     assert memory_ceilings_mib(state, [0, 0])[0] == expected_mib
 
 
+def test_half_a_reserve_is_given_beside_a_containers_limit():
+    sizes = {"memory_share": [392, 608, 10], "memory_ceiling": [392, 608, 1000]}
+    state = host(memory_pool=2000 * MIB, ranks=[STANDARD] * 3, memory_usage=[200, 604, 10], **sizes)
+    state.hard_memory[..., :2], state.owner_limit[0, MEMORY, 2] = True, 1000 * MIB
+    assert memory_ceilings_mib(state, [0, 0, 0]) == [300, 608, 1000]
+
+
+def test_a_guest_that_could_not_grow_back_keeps_its_whole_reserve():
+    sizes = {"memory_share": [800, 608], "memory_ceiling": [800, 608]}
+    state = host(memory_pool=9 * GIB, ranks=[STANDARD] * 2, memory_usage=[500, 604], **sizes)
+    state.hard_memory[:], state.maximum[0, MEMORY, 0] = True, 400 * MIB
+    assert memory_ceilings_mib(state, [0, 0]) == [692, 796]
+
+
 def test_an_idle_containers_limit_is_handed_out_only_under_overcommit():
     limits = {"memory_ceiling": [1000, 200], "memory_owner_limit": [1000, 200]}
     state = host(memory_pool=1210 * MIB, ranks=[STANDARD] * 2, memory_usage=[10, 192], **limits)

@@ -27,6 +27,7 @@ _PEAK_RATES = column(0.2, 0.04, 0.005, 0.0005)
 _TROUGH_RATES = column(0.2, 0.02)
 _QUANTILES, _QUANTILE_RATES = column(0.5, 0.85, 0.97, 0.9, 0.98), column(0.4, 0.4, 0.4, 0.08, 0.12)
 _MOMENT_RATES = column(0.12, 0.004)
+_LARGEST = 1e15  # its square is still a 32-bit number
 
 
 def level_of(amount: Array) -> Array:
@@ -89,7 +90,7 @@ def track(tick: Tick, motion: Array) -> list[Array]:
 def _plain(tick: Tick) -> Array:
     """Means, means plus a deviation, and maxima, taken before the log so that spikes count."""
     readings = tick.history.usage(48)
-    usage = readings[-1] / TINY
+    usage = np.minimum(readings[-1] / TINY, _LARGEST)
     plain = tick.follow("plain_means", usage, _MOMENT_RATES)
     deviations = np.sqrt(tick.follow("variances", (usage - plain) ** 2, _MOMENT_RATES))
     lately = readings[-12:].max(0)

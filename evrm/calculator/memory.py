@@ -33,11 +33,13 @@ def floor_in_shortage(state: HostState, settings: Refinement) -> Array:
     Whole reserves beside a guest that has none left would kill it to spare others a risk. So its
     own class and those below may come down to the firm floor.
     """
-    firm = firm_floor(state, settings)
-    held_to = np.minimum(firm, state.maximum[MEMORY_ROW])
-    short = state.hard_memory & state.managed[MEMORY_ROW] & (state.ceiling[MEMORY_ROW] < held_to)
+    firm, whole = firm_floor(state, settings), memory_floor(state, settings)
+    maximum = state.maximum[MEMORY_ROW]
+    short = state.ceiling[MEMORY_ROW] < np.minimum(firm, maximum)
+    short &= state.hard_memory & state.managed[MEMORY_ROW]
     first = np.where(short, state.rank, len(CLASSES)).min(-1, keepdims=True, initial=len(CLASSES))
-    return np.where(state.rank >= first, firm, memory_floor(state, settings))
+    # One whose `max` is below its floor could never grow back.
+    return np.where((state.rank >= first) & (whole <= maximum), firm, whole)
 
 
 def limit_needed(usage: Array, state: HostState, settings: Refinement) -> Array:
@@ -82,7 +84,7 @@ def memory_ceilings(
     least = np.minimum(wanted, np.where(hard, floor, now))
     fitted = np.where(withheld > 0, np.maximum(_down(wanted - withheld, step), least), wanted)
     # When idle containers' limits are what fills the pool, a shrunken guest could never grow back.
-    no_way_back = (total(reserved) > pool) & (total(np.where(hard, reserved, usage)) <= pool)
+    no_way_back = (total(kept) > pool) & (total(np.where(hard, kept, usage)) <= pool)
     fitted = np.where(hard & no_way_back, np.maximum(fitted, now), fitted)
 
     growth = np.maximum(np.where(limited, fitted, 0) - before, 0)

@@ -164,6 +164,10 @@ def test_what_another_release_kept_in_another_shape_starts_afresh():
     assert history.kept("peaks", 4).tolist() == np.zeros((4, 1, 4, 2)).tolist()
 
 
+def test_a_huge_reading_does_not_spoil_later_proposals():
+    assert np.isfinite(fed(make_policy().propose, [1, 2.0**62, 1, 1])).all()
+
+
 def test_a_higher_price_asks_for_less():
     cores = np.random.default_rng(0).lognormal(-1, 0.3, 100)
     prices = (1e-5, 0.002, 0.05, 1, 100)
