@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from evrm.calculator.features import observe, to_share
+from evrm.calculator.model import load_model
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 from evrm_envs.task import Task, mean_reward
@@ -45,7 +46,8 @@ def theirs(seconds, **settings):
 
     def act(task):
         rows = task.features.reshape(len(task.features), -1).T
-        return agent.predict(rows, deterministic=True)[0].reshape(task.reference.shape)
+        actions = agent.predict(rows, deterministic=True)[0] * settings["reach"]
+        return actions.reshape(task.reference.shape)
 
     for check in range(1, 6):
         while spent_s < seconds * check / 5:
@@ -66,12 +68,22 @@ def baselines(seconds):
     from evrm_agents.training import Trainer
 
     torch.set_num_threads(1)
-    goal, their_s = max(theirs(seconds, learning_rate=rate) for rate in (1e-3, 3e-4))
+    shipped = load_model()
+    print(f"Always last use: {unseen_return(lambda task: 0 * task.reference):.4f}")
+    print(f"Shipped: {unseen_return(lambda task: shipped.act(task.features)):.4f}")
+    goal, their_s = max(theirs(seconds, reach=reach) for reach in (0.5, 0.7))
     # Our rates fall to zero over a run, so each length is a run of its own, set-up included.
     for updates in (150 * 2**doubling for doubling in range(7)):
         began_s = time.process_time()
         trainer = Trainer(
-            Recipe(updates=updates, hosts=8, library_hosts=24, episode_ticks=600, batch_size=512)
+            Recipe(
+                updates=updates,
+                hosts=8,
+                pattern_hosts=0,
+                library_hosts=24,
+                episode_ticks=600,
+                batch_size=512,
+            )
         )
         while not trainer.finished:
             trainer.advance()

@@ -19,15 +19,15 @@ from evrm_envs.gym import RowsEnv
 class Rows(VecEnv):
     """Stable-Baselines3 has a vector interface of its own."""
 
-    def __init__(self, env):
-        self.env = env
+    def __init__(self, env, reach):
+        self.env, self.reach = env, reach
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self):
         return self.env.reset(seed=self._seeds[0])[0]
 
     def step_async(self, actions):
-        self.actions = actions
+        self.actions = actions * self.reach
 
     def step_wait(self):
         rows, rewards, _, truncated, info = self.env.step(self.actions)
@@ -54,8 +54,9 @@ class Noise(ActionNoise):
         return np.random.normal(0, 0.1, 1)
 
 
-def make_agent(hosts=8, ticks=600, seed=0, **settings):
-    env = VecMonitor(Rows(RowsEnv(hosts, instances=8, ticks=ticks)))
+def make_agent(hosts=8, ticks=600, seed=0, reach=0.5, **settings):
+    """Its actions are scaled by `reach`: random ones over the whole range teach it little."""
+    env = VecMonitor(Rows(RowsEnv(hosts, instances=8, ticks=ticks), reach))
     defaults = {
         "gamma": 0.6,
         "batch_size": 512,
