@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from evrm.calculator.decision import Decision, Refinement
-from evrm.calculator.memory import firm_floor, limit_needed
+from evrm.calculator.memory import firm_floor, limit_needed, memory_floor
 from evrm.calculator.refine import refine
 from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask, total
 from evrm.resources import CPU, STANDARD
@@ -31,7 +31,7 @@ def alarms(state: HostState, settings: Refinement) -> Mask:
         nearing[:, CPU] &= state.ceiling[:, CPU] <= _DENSE_FLOORS * settings.floors[CPU]
     alarm = COMPRESSIBLE & (nearing | outgrown)
     # A guest sits right at its floor when the pool is tight, so half the reserve may go first.
-    hard_need = firm_floor(state, settings)
+    hard_need = firm_floor(memory_floor(state, settings), state, settings)
     need = np.where(state.hard_memory, hard_need, limit_needed(usage[MEMORY_ROW], state, settings))
     alarm[MEMORY_ROW] = need > state.ceiling[MEMORY_ROW]
     raised: Mask = (alarm | (state.pressure > _THROTTLED)) & state.managed & ~np.isnan(usage)

@@ -22,24 +22,24 @@ def memory_floor(state: HostState, settings: Refinement) -> Array:
     return state.usage[MEMORY_ROW] + margin * state.hard_memory
 
 
-def firm_floor(state: HostState, settings: Refinement) -> Array:
-    """The floor less half the reserve. A hard limit under this is short."""
-    return memory_floor(state, settings) - settings.reserve_bytes / 2 * state.hard_memory
+def firm_floor(whole: Array, state: HostState, settings: Refinement) -> Array:
+    """The `whole` floor less half the reserve. A hard limit under this is short."""
+    return whole - settings.reserve_bytes / 2 * state.hard_memory
 
 
-def floor_in_shortage(state: HostState, settings: Refinement) -> Array:
-    """The floor where the pool cannot hold every reserve.
+def memory_floors(state: HostState, settings: Refinement) -> Array:
+    """The floor where the pool cannot hold every reserve, and the whole floor.
 
     Whole reserves beside a guest that has none left would kill it to spare others a risk. So its
     own class and those below may come down to the firm floor.
     """
-    firm, whole = firm_floor(state, settings), memory_floor(state, settings)
-    maximum = state.maximum[MEMORY_ROW]
+    whole, maximum = memory_floor(state, settings), state.maximum[MEMORY_ROW]
+    firm = firm_floor(whole, state, settings)
     short = state.ceiling[MEMORY_ROW] < np.minimum(firm, maximum)
     short &= state.hard_memory & state.managed[MEMORY_ROW]
     first = np.where(short, state.rank, len(CLASSES)).min(-1, keepdims=True, initial=len(CLASSES))
     # One whose `max` is below its floor could never grow back.
-    return np.where((state.rank >= first) & (whole <= maximum), firm, whole)
+    return np.array([np.where((state.rank >= first) & (whole <= maximum), firm, whole), whole])
 
 
 def limit_needed(usage: Array, state: HostState, settings: Refinement) -> Array:
@@ -51,7 +51,7 @@ def limit_needed(usage: Array, state: HostState, settings: Refinement) -> Array:
 def memory_ceilings(
     share: Array, free: Mask, peak: Array, floors: Array, state: HostState, settings: Refinement
 ) -> Trail:
-    """The memory ceilings after each step. `floors` are the one in a shortage, and the whole."""
+    """The memory ceilings after each step. `floors` are from `memory_floors`."""
     share, free, pool = share[MEMORY_ROW], free[MEMORY_ROW], state.pool[MEMORY_ROW]
     usage, now = state.usage[MEMORY_ROW], state.ceiling[MEMORY_ROW]
     usage = np.where(np.isnan(usage), state.share[MEMORY_ROW], usage)  # unknown is not free

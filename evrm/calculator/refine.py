@@ -5,7 +5,7 @@ import numpy as np
 from evrm.calculator.decision import Decision, Reason, Refinement, Trail
 from evrm.calculator.fitting import fit
 from evrm.calculator.lending import compressible_ceilings
-from evrm.calculator.memory import floor_in_shortage, memory_ceilings, memory_floor
+from evrm.calculator.memory import memory_ceilings, memory_floors
 from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask
 
 # Built-in floors together take at most this part of a pool, however many instances there are.
@@ -27,7 +27,7 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
     minimum = np.minimum(np.maximum(state.minimum, base), maximum)
     # Grow-only CPU or bandwidth still yields in a short pool, or one burst would starve the rest.
     floor = np.where(state.grow_only & ~COMPRESSIBLE, np.maximum(minimum, state.share), minimum)
-    needed_bytes = np.array([floor_in_shortage(state, settings), memory_floor(state, settings)])
+    needed_bytes = memory_floors(state, settings)
     firm = floor.copy()
     firm[MEMORY_ROW], floor[MEMORY_ROW] = np.fmax(floor[MEMORY_ROW], needed_bytes)
     firm, floor = np.minimum(firm, maximum), np.minimum(floor, maximum)
