@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from evrm.resources import STANDARD
 
 if TYPE_CHECKING:
+    from evrm.monitor.cgroup import CgroupPaths
     from evrm.monitor.netdev import Port
 
 UNKNOWN = math.nan
@@ -66,6 +67,8 @@ class Limits:
     cpu_cores: float = math.inf
     memory_bytes: float = math.inf
     reservation_bytes: float = 0.0
+    weight: float = 1.0  # CPU weight as a multiple of the kernel's default
+    cpu_count: float = math.inf  # how many CPUs it is pinned to
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,9 @@ class Target:
     """What one instance should have. A resource that is absent must be left alone."""
 
     share: Mapping[int, float]
-    ceiling: Mapping[int, float]  # inf only for a container that has no memory limit
+    ceiling: Mapping[int, float]  # inf only where its owner has set no limit either
     rank: int = STANDARD
-    weight: float = 1.0  # CPU weight as a multiple of the engine's default, class included
+    weight: float = 1.0  # CPU weight as a multiple of its owner's; 1 is exactly the owner's
     cpus: tuple[int, ...] | None = None  # pin to these; None for the owner's setting
 
 
@@ -84,6 +87,7 @@ class Monitor(ABC):
 
     fault: str | None = None  # a lasting fault, such as a lost connection, while it lasts
     pinning = True  # whether this backend can pin instances to cores
+    weights = False  # whether its executor sets CPU weights, so that it can do without quotas
 
     @abstractmethod
     def instances(self) -> Sequence[Instance]:
@@ -100,6 +104,10 @@ class Monitor(ABC):
     def ports(self, instance: Instance) -> "tuple[Port, ...]":
         """Asked only when bandwidth is shaped, so a backend may put off finding them until now."""
         return instance.ports
+
+    def cgroup(self, instance: Instance) -> "CgroupPaths | None":
+        """The cgroup whose CPU weight the kernel compares with its siblings', if it is known."""
+        return None
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         """File descriptors, with their poll masks, that wake the guard for this instance."""

@@ -1,7 +1,8 @@
 """Changing one instance so that it can always be changed back: journal, write, read back."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from evrm.backend import DRIFT, Entry, Executor, Instance, Limits, Settings, Store, Target
@@ -21,6 +22,7 @@ class View:
     owner_limits: Limits
     limits: Limits
     owner_changes: int  # counts changes by hand
+    not_in_force: Mapping[int, str] = field(default_factory=dict)  # resource -> what is instead
 
 
 class Ledger:

@@ -17,6 +17,7 @@ from evrm.errors import DeferredError, EngineError
 from evrm.executor import cgroup as files
 from evrm.executor import scheduler
 from evrm.executor.cgroup import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
+from evrm.executor.docker_update import Updates
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.monitor.docker_stats import sample_from_stats
 from evrm.resources import CPU, LATENCY, MEMORY, MIB
@@ -40,12 +41,14 @@ class DockerExecutor(Executor):
         self._default_shares = 2598 if self._v2 and _converts_linearly(version) else 1024
         self._file_knobs: tuple[str, ...] = _FILE_KNOBS
         self._cgroups: dict[str, CgroupPaths] = {}
+        self._seen: dict[str, dict[str, Any]] = {}
+        self._updates = Updates(self._client, self.endpoint)
 
     def read(self, id: str, expected: Settings) -> Settings:
         self._cgroups.pop(id, None)
         with engine_errors(self.endpoint):
             attrs = self._client.inspect_container(id)
-        stored = attrs["HostConfig"]
+        stored = self._seen[id] = attrs["HostConfig"]
         shares = stored.get("CpuShares") or self._default_shares
         settings: Settings = {
             "cpu": [stored.get("NanoCpus") or 0, stored["CpuQuota"] or -1, stored["CpuPeriod"]],
@@ -91,11 +94,13 @@ class DockerExecutor(Executor):
         planned: Settings = {}
         if direct:
             planned[QUOTA] = [quota_us, period_us]
-            planned[WEIGHT] = scheduler.weight(target.weight, now[WEIGHT], self._v2)
+            planned[WEIGHT] = scheduler.weight(
+                target.weight, original[WEIGHT], now[WEIGHT], self._v2
+            )
         else:  # Docker takes v1 shares on v2 too
             by_nano_cpus = [quota_us * 10_000, *now["cpu"][1:]]
             planned["cpu"] = by_nano_cpus if nano_cpus else [0, quota_us, period_us]
-            shares = scheduler.weight(target.weight, now["weight"], False, self._default_shares)
+            shares = scheduler.weight(target.weight, original["weight"], now["weight"], False)
             planned["weight"] = shares
         if BURST in now:
             burst_us = _MOST_BURST_US if target.rank <= LATENCY else 0
@@ -141,13 +146,7 @@ class DockerExecutor(Executor):
             body["CpuShares"] = changes["weight"]
         if "memory" in changes:
             body["Memory"], body["MemorySwap"] = changes["memory"]
-        with engine_errors(self.endpoint):
-            # The SDK's own update call lacks NanoCpus.
-            url = self._client._url("/containers/{0}/update", id)
-            reply = self._client._result(self._client._post_json(url, data=body), json=True)
-        dropped = [text for text in reply.get("Warnings") or () if "discarded" in text]
-        if dropped:
-            raise EngineError(f"Docker dropped a setting: {dropped[0]}")
+        self._updates.post(id, body, self._seen.get(id), self._cgroups.get(id))
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
         changes = {k: v for k, v in original.items() if k in now and now[k] != v}
@@ -172,6 +171,7 @@ class DockerExecutor(Executor):
                 files.write_file(cgroup, "memory.reclaim", str(amount_bytes))
 
     def close(self) -> None:
+        self._updates.close()
         self._client.close()
 
     def _cgroup(self, id: str) -> CgroupPaths | None:

@@ -59,7 +59,7 @@ def plan(target: Target, original: Settings, now: Settings, cgroup_v2: bool) -> 
         return {}
     wanted: Settings = {knob: _NO_QUOTA for knob in _PART_QUOTAS if knob in now}
     wanted[QUOTA] = scheduler.quota_us(target.ceiling[CPU], now["global_period"])
-    wanted[WEIGHT] = scheduler.weight(target.weight, now[WEIGHT], cgroup_v2)
+    wanted[WEIGHT] = scheduler.weight(target.weight, original[WEIGHT], now[WEIGHT], cgroup_v2)
     for knob in (knob for knob in now if knob.startswith(_PIN)):
         # The owner's own pinning is only ever narrowed.
         owners = (now | original)[knob]

@@ -10,8 +10,15 @@ def quota_us(cores: float, period_us: int) -> int:
     return max(round(cores * period_us), _LEAST_QUOTA_US)
 
 
-def weight(multiple: float, now: int, v2: bool, default: int | None = None) -> int:
-    """The weight for a multiple of the default, or the one in force if that is close enough."""
-    usual, least, most = _WEIGHTS[v2]
-    wanted = min(max(round((default or usual) * multiple), least), most)
-    return now if now / COARSE < wanted < now * COARSE else wanted
+def weight(multiple: float, owners: int, now: int, v2: bool) -> int:
+    """A multiple of the owner's weight, or the weight in force if that is close enough."""
+    if multiple == 1:
+        return owners
+    _, least, most = _WEIGHTS[v2]
+    wanted = min(max(round(owners * multiple), least), most)
+    return now if now != owners and now / COARSE < wanted < now * COARSE else wanted
+
+
+def relative_weight(weight: int, v2: bool) -> float:
+    """A cgroup's weight as a multiple of the kernel's default."""
+    return weight / _WEIGHTS[v2][0]
