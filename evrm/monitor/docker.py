@@ -39,6 +39,8 @@ class _Details:
 class DockerMonitor(Monitor):
     """A thread follows the engine's events; figures come straight from the kernel."""
 
+    weights = True
+
     def __init__(self, config: DockerConfig, proc: Path = Path("/proc")) -> None:
         self._config, self._proc = config, proc
         self._url = config.url or DEFAULT_URL
@@ -77,6 +79,10 @@ class DockerMonitor(Monitor):
                 with contextlib.suppress(OSError, EngineError, GoneError):
                     details.ports = tuple(host_veths(details.pid))
         return details.ports
+
+    def cgroup(self, instance: Instance) -> CgroupPaths | None:
+        details: _Details = instance.details
+        return details.cgroup
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         reader = self._reader(instance)
