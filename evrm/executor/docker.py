@@ -60,9 +60,8 @@ class DockerExecutor(Executor):
                 self._cgroups.clear()
             self._cgroups[id] = cgroup
             # Until it is restored, a container stays with the way that it was first written.
-            direct = self._direct and expected.keys().isdisjoint(("cpu", "weight"))
-            direct |= QUOTA in expected or WEIGHT in expected
-            knobs = tuple(k for k in self._file_knobs if direct or k not in (QUOTA, WEIGHT))
+            direct = (self._direct and "cpu" not in expected) or QUOTA in expected
+            knobs = tuple(k for k in self._file_knobs if direct or k != QUOTA)
             settings |= files.read_knobs(cgroup, knobs)
             if drift := _drift(cgroup, settings):
                 settings[DRIFT] = drift
@@ -73,6 +72,10 @@ class DockerExecutor(Executor):
             cpu_cores=_cores([0, *settings[QUOTA]] if QUOTA in settings else settings["cpu"]),
             memory_bytes=settings["memory"][0] or math.inf,
             reservation_bytes=max(settings.get(RESERVATION, 0), 0),
+            weight=scheduler.relative_weight(settings[WEIGHT], self._v2)
+            if WEIGHT in settings
+            else settings["weight"] / self._default_shares,
+            cpu_count=len(settings.get(CPUSET, ())) or math.inf,
         )
 
     def plan(
@@ -87,26 +90,24 @@ class DockerExecutor(Executor):
         return {k: value for k, value in wanted.items() if value != now[k] or k in drifted}
 
     def _plan_cpu(self, target: Target, original: Settings, now: Settings) -> Settings:
-        cores = min(target.ceiling[CPU], self._cpu_count)
-        direct = QUOTA in now and WEIGHT in now
+        direct = QUOTA in now
         nano_cpus, _, period_us = [0, *now[QUOTA]] if direct else now["cpu"]
-        quota_us = scheduler.quota_us(cores, period_us or _DEFAULT_PERIOD_US)
+        cores, quota_us = min(target.ceiling[CPU], self._cpu_count), -1
+        if math.isfinite(target.ceiling[CPU]) or nano_cpus:
+            quota_us = scheduler.quota_us(cores, period_us or _DEFAULT_PERIOD_US)
         planned: Settings = {}
         if direct:
             planned[QUOTA] = [quota_us, period_us]
-            planned[WEIGHT] = scheduler.weight(
-                target.weight, original[WEIGHT], now[WEIGHT], self._v2
-            )
-        else:  # Docker takes v1 shares on v2 too
+        else:
             by_nano_cpus = [quota_us * 10_000, *now["cpu"][1:]]
             planned["cpu"] = by_nano_cpus if nano_cpus else [0, quota_us, period_us]
-            shares = scheduler.weight(target.weight, original["weight"], now["weight"], False)
-            planned["weight"] = shares
+        knob, v2 = (WEIGHT, self._v2) if WEIGHT in now else ("weight", False)
+        planned[knob] = scheduler.weight(target.weight, original[knob], now[knob], v2)
         if BURST in now:
             burst_us = _MOST_BURST_US if target.rank <= LATENCY else 0
             if direct:  # any `docker update` rewrites the stored quota, which a burst may not pass
                 burst_us = round(min(burst_us, _cores(now["cpu"]) * period_us))
-            planned[BURST] = min(max(burst_us, original[BURST]), quota_us)
+            planned[BURST] = min(max(burst_us, original[BURST]), max(quota_us, 0))
         if CPUSET in now:
             # The owner's own pinning is only ever narrowed.
             owners = original[CPUSET]

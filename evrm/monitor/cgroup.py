@@ -22,6 +22,15 @@ class CgroupPaths:
     """A cgroup's folder in each tree. A host can have v1 trees and the v2 tree at once."""
 
     folders: Mapping[str, Path]
+    outer: "CgroupPaths | None" = None  # the systemd scope, where crun keeps the limits below it
+
+    @property
+    def scope(self) -> "CgroupPaths":
+        """The group whose CPU weight the kernel compares with other instances'."""
+        return self.outer or self
+
+    def folder(self, controller: str) -> Path | None:
+        return self.folders.get(_UNIFIED if self.v2 else controller)
 
     @property
     def v2(self) -> bool:
