@@ -50,6 +50,7 @@ class Network:
         self.backoff = Backoff()
         self.refusals: dict[str, str] = {}
         self.not_in_force: dict[str, str] = {}  # member key -> why its rates do not hold
+        self.warnings: dict[str, str] = {}  # about the whole host, by subject
         self.meters: dict[str, Meter] = {}  # shaped traffic alone, where some is exempt
         journal.put(JOURNAL_ENTRY)  # even the probe makes a device
         if why := self._thread.submit(self._shaper.probe).result():

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import functools
 import os
+import re
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,12 @@ from pyroute2 import IPRoute, NetlinkError
 from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
 from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 from pyroute2.netlink.rtnl import RTM_GETLINK
-from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOOPBACK, ifinfmsg
 
 from evrm.errors import EngineError, GoneError
 
 _NO_NAMESPACE_ID = 0xFFFFFFFF
+_ENGINE_NAMES = re.compile(r"(eth|net)\d+")  # Docker, Podman and CNI; Multus
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Port:
 
     name: str
     index: int
+    # The instance's own names for its devices whose traffic passes none of its ports.
+    bypasses: tuple[str, ...] = field(default=(), compare=False)
 
 
 def read_devices(path: Path | str) -> dict[str, tuple[int, int]]:
@@ -45,6 +50,33 @@ def read_devices(path: Path | str) -> dict[str, tuple[int, int]]:
     return devices
 
 
+def namespace_traffic(pid: int, proc: Path | str = "/proc") -> tuple[int, int]:
+    """Bytes (received, sent) that have entered and left the network namespace of process `pid`.
+
+    Tunnels, bridges and other devices on top of its uplinks carry the same bytes again, and are
+    left out. It costs one file read until the devices change. Raises OSError if `pid` has ended.
+    """
+    devices = read_devices(f"{proc}/{pid}/net/dev")
+    names = tuple(name for name, counters in devices.items() if any(counters))
+    if len(names) > 1:
+        names = _uplink_names(pid, names)
+    return sum(devices[name][0] for name in names), sum(devices[name][1] for name in names)
+
+
+@functools.lru_cache(maxsize=8192)
+def _uplink_names(pid: int, names: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        uplinks = _uplinks(pid)
+    except (EngineError, GoneError):
+        uplinks = {}
+    # The kernel tells nothing without CAP_NET_ADMIN, or of a rootless engine's namespaces.
+    return (
+        tuple(name for name in names if name in uplinks)
+        or tuple(filter(_ENGINE_NAMES.fullmatch, names))
+        or names[:1]
+    )
+
+
 def port_by_name(name: str) -> Port:
     """The device of that name in our network namespace, such as a guest's tap."""
     try:
@@ -59,22 +91,52 @@ def host_veths(pid: int) -> list[Port]:
     Empty for host, none, macvlan and ipvlan networking. Processes that share a namespace share
     its ports. This costs milliseconds, so ask when an instance or its devices change.
     """
+    uplinks = _uplinks(pid)
+    bypasses = tuple(name for name, port in uplinks.items() if port is None)
+    ports = [Port(port.name, port.index, bypasses) for port in uplinks.values() if port]
+    return sorted(ports, key=lambda port: port.index)
+
+
+def _uplinks(pid: int) -> dict[str, Port | None]:
+    """The devices by which traffic leaves a process's namespace, and our end of each, if any."""
     with netlink_errors(f"find the network devices of process {pid}"):
         try:
             if Path(f"/proc/{pid}/ns/net").samefile("/proc/thread-self/ns/net"):
-                return []
+                return {}
         except (FileNotFoundError, ProcessLookupError):
             raise GoneError(f"process {pid} has ended") from None
         with open_route() as route:
             # The kernel numbers a namespace as soon as a device of ours has a peer in it.
             namespace_id = route.get_netnsid(pid=pid)["nsid"]
             if namespace_id == _NO_NAMESPACE_ID:
-                return []
-            request = ifinfmsg()
-            request["attrs"] = [("IFLA_IF_NETNSID", namespace_id)]
-            inside = list(route.nlm_request(request, RTM_GETLINK, NLM_F_REQUEST | NLM_F_DUMP))
-            peers = [_peer(route, link, namespace_id) for link in inside]
-    return sorted(filter(None, peers), key=lambda port: port.index)
+                return {}
+            return {
+                link.get("IFLA_IFNAME"): port
+                for link in _links(route, namespace_id)
+                if (port := _peer(route, link, namespace_id)) or _leads_out(route, link)
+            }
+
+
+def _links(route: IPRoute, namespace_id: int, index: int = 0) -> list[Any]:
+    """Another namespace's devices, or the one with this index."""
+    request = ifinfmsg()
+    request["index"], request["attrs"] = index, [("IFLA_IF_NETNSID", namespace_id)]
+    flags = NLM_F_REQUEST | (0 if index else NLM_F_DUMP)
+    return list(route.nlm_request(request, RTM_GETLINK, flags))
+
+
+def _leads_out(route: IPRoute, link: Any) -> bool:
+    """Whether a device that has no peer of ours is an uplink all the same."""
+    kind, far_namespace_id = link_kind(link), link.get("IFLA_LINK_NETNSID")
+    if far_namespace_id is None:
+        return kind is None and not link["flags"] & IFF_LOOPBACK  # hardware
+    if kind != "veth":
+        return True  # such as a macvlan on the host's card
+    # A veth leads out to a bridge, as in an overlay network. One to a nested container does not.
+    return not link.get("IFLA_MASTER") and any(
+        far.get("IFLA_MASTER")
+        for far in _links(route, far_namespace_id, link.get("IFLA_LINK", link["index"]))
+    )
 
 
 def _peer(route: IPRoute, inner: Any, namespace_id: int) -> Port | None:
