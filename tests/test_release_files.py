@@ -1,0 +1,68 @@
+"""What the first release stored still opens whole."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+from evrm.backend import Backend
+from evrm.calculator.policies import make_policy
+from evrm.config.load import load_config
+from evrm.daemon import handover
+from evrm.daemon.controller import Controller
+from evrm.daemon.journal import FILES, Journal
+from evrm.daemon.writer import Writer
+from evrm.resources import CPU, GIB, MIB
+from tests.test_controller import Fake
+
+RELEASE = Path(__file__).parent / "fixtures/release-1"
+MODES = ["engine", "cgroup"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_its_config_loads(mode):
+    config = load_config(RELEASE / mode / "evrm.toml")
+    assert (config.docker.cpu_writes, config.pool.cpu, config.pool.memory) == (mode, 1.5, 2 * GIB)
+    assert config.guard.interval == {"engine": 0.1, "cgroup": 2}[mode]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("lost", [None, *FILES])
+def test_its_journal_has_the_owners_settings_in_either_file(tmp_path, mode, lost):
+    folder = shutil.copytree(RELEASE / mode, tmp_path / "state")
+    for path in folder.glob(f"{lost}*"):
+        path.unlink()
+    with contextlib.closing(Journal(folder)) as journal:
+        assert journal.damaged == []
+        entries = {entry.name: entry for entry in journal.entries()}
+    owners = {n: [e.original[k] for k in ("cpu", "weight", "memory")] for n, e in entries.items()}
+    assert owners == {
+        "bare": [[0, -1, 0], 1024, [0, 0]],
+        "cpus": [[200_000_000, -1, 0], 1024, [64 * MIB, 128 * MIB]],
+        "quota": [[0, 15_000, 50_000], 300, [64 * MIB, 96 * MIB]],
+        "latency": [[0, -1, 0], 2048, [96 * MIB, 192 * MIB]],
+    }
+    knob = {"engine": "cpu", "cgroup": "file:quota"}[mode]
+    assert all(entry.ours[knob][-1] != entry.original[knob] for entry in entries.values())
+
+
+def test_its_hand_over_gives_history_shares_and_pauses(tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "_GOOD_FOR_S", float("inf"))
+    folder = shutil.copytree(RELEASE / "engine", tmp_path / "state")
+    arrays = safetensors.numpy.load_file(shutil.copy(RELEASE / handover.FILE, folder))
+    config = load_config(folder / "evrm.toml")
+    with contextlib.closing(Journal(folder)) as journal:
+        fake = Fake({entry.id: 0.1 for entry in journal.entries()}, {})
+        backends, writer = [Backend("docker", fake, fake)], Writer(inline=True)
+        controller = Controller(
+            config, make_policy("ddpg"), backends, journal, writer, clock=lambda: fake.now_s
+        )
+        controller.roster.update(config)
+        handover.load(controller, folder)
+        assert controller.paused == {"bare"}
+        assert controller.slots.keys() == controller.roster.members.keys()
+        assert all(member.share[CPU] > 0 for member in controller.roster.members.values())
+        assert all((controller.history.arrays[key] == kept).all() for key, kept in arrays.items())
+        assert controller.history.age[0, CPU].min() > 5
