@@ -13,18 +13,27 @@ from typing import Any
 from evrm.backend import UNKNOWN, Instance, Monitor, Sample
 from evrm.config.docker import DockerConfig
 from evrm.docker_client import DEFAULT_URL, connect, engine_errors
-from evrm.errors import EngineError, GoneError
+from evrm.docker_events import REMOVALS, EventStream
+from evrm.errors import EngineError, EvrmError, GoneError
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
+from evrm.monitor.docker_gpu import has_gpu
 from evrm.monitor.docker_stats import StatsStream
-from evrm.monitor.netdev import Port, host_veths, read_devices
+from evrm.monitor.netdev import Port, host_veths, namespace_traffic
 from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT
 
 log = logging.getLogger(__name__)
 
-_EVENTS = [
-    *("start", "die", "destroy", "pause", "unpause", "rename", "update"),
-    *("connect", "disconnect"),
-]
+_FILTERS = {
+    "type": ["container", "network"],
+    "event": [
+        *("start", "die", "pause", "unpause", "rename", "update", *REMOVALS),
+        *("connect", "disconnect"),
+        *("checkpoint", "restore"),  # Podman stops and starts a container with these
+    ],
+}
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 60.0
+_SHARED_NETWORKS = ("host", "none", "container", "ns")  # a member of a pod has `container`
+_USER_NETWORKS = ("pasta", "slirp4netns")  # counted, but with no device on the host to shape
 _STATS_NOTE = "cgroup files are out of reach: reading the docker stats stream, without the guard"
 
 
@@ -48,8 +57,14 @@ class DockerMonitor(Monitor):
         self._instances: dict[str, Instance] = {}
         self._readers: dict[str, tuple[float, CgroupReader | StatsStream]] = {}
         self._closed = threading.Event()
-        self._events = self._subscribe()
-        threading.Thread(target=self._follow, name="docker-events", daemon=True).start()
+        self._retries: dict[str, threading.Timer] = {}
+        self._events = EventStream(self._client, self._url, _FILTERS, self._handle, self._list)
+        self._events.subscribe()
+        self._events.start()
+
+    @property
+    def fault(self) -> str | None:  # type: ignore[override]
+        return self._events.fault
 
     def instances(self) -> Sequence[Instance]:
         return list(self._instances.values())
@@ -61,9 +76,8 @@ class DockerMonitor(Monitor):
             sample.net_in_bytes = sample.net_out_bytes = UNKNOWN
         elif sample and isinstance(reader, CgroupReader):
             with contextlib.suppress(OSError, GoneError):
-                devices = read_devices(f"{self._proc}/{instance.details.pid}/net/dev")
-                sample.net_in_bytes = sum(received for received, _ in devices.values())
-                sample.net_out_bytes = sum(sent for _, sent in devices.values())
+                traffic = namespace_traffic(instance.details.pid, self._proc)
+                sample.net_in_bytes, sample.net_out_bytes = traffic
         return sample
 
     def glance(self, instance: Instance) -> Sample | None:
@@ -100,8 +114,9 @@ class DockerMonitor(Monitor):
 
     def close(self) -> None:
         self._closed.set()
-        with contextlib.suppress(Exception):  # the stream may be broken in any way by now
-            self._events.close()
+        self._events.close()
+        for retry in list(self._retries.values()):
+            retry.cancel()
         for _, reader in self._readers.values():
             reader.close()
         self._client.close()
@@ -115,76 +130,67 @@ class DockerMonitor(Monitor):
             opened = self._readers[instance.id] = (instance.started_at_s, reader)
         return opened[1]
 
-    def _subscribe(self) -> Any:
-        """Subscribe first and list second, so that nothing falls between the two."""
-        with engine_errors(self._url):
-            self._info = self._client.info()
-            filters = {"type": ["container", "network"], "event": _EVENTS}
-            events = self._client.events(decode=True, filters=filters)
-            try:
-                running = {row["Id"] for row in self._client.containers()}
-            except BaseException:
-                events.close()
-                raise
+    def _list(self) -> None:
+        self._info = self._client.info()
+        running = {row["Id"] for row in self._client.containers()}
         for container_id in running | set(self._instances):
             self._inspect(container_id)
-        return events
-
-    def _follow(self) -> None:
-        while not self._closed.is_set():
-            try:
-                with engine_errors(self._url):
-                    for event in self._events:
-                        self._handle(event)
-                    if not self._closed.wait(0.5):
-                        self._events = self._subscribe()
-                        self.fault = None
-            except (EngineError, GoneError, ValueError) as error:
-                self.fault = str(error)
-                self._events = iter(())
 
     def _handle(self, event: dict[str, Any]) -> None:
         actor = event.get("Actor") or {}
         container_id = actor.get("ID", "")
         if event.get("Type") == "network":
-            container_id = (actor.get("Attributes") or {}).get("container", "")
+            # Docker's actor is the network, and Podman's the container.
+            container_id = (actor.get("Attributes") or {}).get("container", container_id)
             if container_id not in self._instances:
                 return
         known = self._instances.get(container_id)
-        if event.get("Action") == "destroy":
+        if event.get("Action") in REMOVALS:
             self._instances.pop(container_id, None)
         elif event.get("Action") == "update" and known:
             self._instances[container_id] = replace(known, revision=known.revision + 1)
         else:
             self._inspect(container_id)
 
-    def _inspect(self, container_id: str, tries: int = 3) -> None:
+    def _inspect(self, container_id: str, retry_s: float = _FIRST_RETRY_S) -> None:
+        if waiting := self._retries.pop(container_id, None):
+            waiting.cancel()
         try:
             with engine_errors(self._url):
                 attrs = self._client.inspect_container(container_id)
+            if attrs["State"]["Running"] and not attrs["State"]["Restarting"]:
+                self._instances[container_id] = self._describe(attrs)
+            else:
+                self._instances.pop(container_id, None)
         except GoneError:
-            attrs = None
-        except EngineError as error:
-            # One container that hangs the engine's inspect must not hide the others.
-            log.warning("cannot inspect a container", extra={"id": container_id, "error": error})
-            if tries > 1 and not self._closed.is_set():
-                retry = threading.Timer(5, self._inspect, (container_id, tries - 1))
-                retry.daemon = True
-                retry.start()
-            return
-        if attrs and attrs["State"]["Running"] and not attrs["State"]["Restarting"]:
-            self._instances[container_id] = self._describe(attrs)
-        else:
             self._instances.pop(container_id, None)
+        except Exception as error:
+            # One container that hangs the engine, or that it describes oddly, must not hide others.
+            if not self._closed.is_set():
+                self._retry(container_id, error, retry_s)
+
+    def _retry(self, container_id: str, error: Exception, wait_s: float) -> None:
+        expected = isinstance(error, EvrmError)
+        reason = str(error) if expected else repr(error)
+        if wait_s == _FIRST_RETRY_S:
+            fields = {"id": container_id, "error": reason}
+            log.warning("cannot inspect a container", extra=fields, exc_info=not expected)
+        if known := self._instances.get(container_id):
+            self._instances[container_id] = replace(known, on_hold=f"cannot inspect it: {reason}")
+        later = (container_id, min(2 * wait_s, _LONGEST_RETRY_S))
+        retry = self._retries[container_id] = threading.Timer(wait_s, self._inspect, later)
+        retry.daemon = True
+        retry.start()
 
     def _describe(self, attrs: dict[str, Any]) -> Instance:
         state, host_config = attrs["State"], attrs["HostConfig"]
         cgroup = find_cgroup(state["Pid"], attrs["Id"], self._proc)
         mode = host_config.get("NetworkMode") or "default"
-        own_network = mode not in ("host", "none") and not mode.startswith("container:")
-        refusals = self._refusals(host_config)
-        if not own_network:
-            refusals |= dict.fromkeys((NET_IN, NET_OUT), f"network mode {mode.split(':')[0]}")
+        mode = mode.split(":")[0]
+        own_network = mode not in _SHARED_NETWORKS
+        refusals = self._refusals(attrs)
+        if not own_network or mode in _USER_NETWORKS:
+            refusals |= dict.fromkeys((NET_IN, NET_OUT), f"network mode {mode}")
         return Instance(
             id=attrs["Id"],
             name=attrs["Name"].removeprefix("/"),
@@ -201,11 +207,8 @@ class DockerMonitor(Monitor):
             details=_Details(state["Pid"], cgroup, own_network),
         )
 
-    def _refusals(self, host_config: dict[str, Any]) -> dict[int, str]:
-        has_gpu = host_config.get("DeviceRequests") or "nvidia" in (
-            host_config.get("Runtime") or ""
-        )
-        if has_gpu and not self._config.update_gpu_containers:
+    def _refusals(self, attrs: dict[str, Any]) -> dict[int, str]:
+        if has_gpu(attrs) and not self._config.update_gpu_containers:
             why = "an update can cut it off from its GPU; see docker.update_gpu_containers"
             return {CPU: why, MEMORY: why}
         return {

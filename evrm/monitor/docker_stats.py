@@ -1,6 +1,6 @@
 """A container's figures from the engine's stats stream, for when its cgroup is out of reach."""
 
-import contextlib
+import logging
 import threading
 import time
 from typing import Any
@@ -8,6 +8,10 @@ from typing import Any
 from evrm.backend import UNKNOWN, Sample
 from evrm.docker_client import engine_errors
 from evrm.errors import EvrmError
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 2.0
 
 
 def sample_from_stats(stats: dict[str, Any], time_s: float) -> Sample | None:
@@ -40,13 +44,21 @@ class StatsStream:
         threading.Thread(target=self._follow, args=(client, container_id), daemon=True).start()
 
     def _follow(self, client: Any, container_id: str) -> None:
+        logged = False
         while not self._closed.is_set():
-            with contextlib.suppress(EvrmError, ValueError), engine_errors(client.base_url):
-                for stats in client.stats(container_id, decode=True, stream=True):
-                    if self._closed.is_set():
-                        return
-                    self._latest = sample_from_stats(stats, time.monotonic())
-            self._closed.wait(2)
+            try:
+                with engine_errors(client.base_url):
+                    for stats in client.stats(container_id, decode=True, stream=True):
+                        if self._closed.is_set():
+                            return
+                        self._latest = sample_from_stats(stats, time.monotonic())
+            except EvrmError:
+                pass  # the monitor reports an engine that is away, and drops a lost container
+            except Exception:
+                if not (logged or self._closed.is_set()):
+                    log.exception("cannot read a container's stats", extra={"id": container_id})
+                logged = True
+            self._closed.wait(_RETRY_S)
 
     def sample(self) -> Sample | None:
         return self._latest
