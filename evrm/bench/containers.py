@@ -6,26 +6,24 @@ import os
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from evrm.bench import java, web
-from evrm.bench.images import HOST_FOLDERS, busybox_tar, starting
+from evrm.bench.engine import LABEL, Engine
+from evrm.bench.images import starting
 from evrm.bench.scenario import STATIC, UNLIMITED, Contender, Job, Scenario, Tenant
 from evrm.bench.stage import Interruption, Options, Outcome, Reading
-from evrm.docker_client import DEFAULT_URL, connect, engine_errors
+from evrm.docker_client import engine_errors
 from evrm.errors import EvrmError, GoneError
 from evrm.executor.cgroup import LIMIT, QUOTA, read_knobs
 from evrm.executor.tc import Shaper
-from evrm.monitor.cgroup import CgroupReader, find_cgroup
+from evrm.monitor.cgroup import CgroupReader
 from evrm.monitor.netdev import host_veths, read_devices
 from evrm.resources import STANDARD
 
-LABEL = "org.evrm.bench"
 _GRACE_S = 120  # beyond a run's timeout, after which a container ends by itself
 
 
@@ -45,14 +43,14 @@ class Containers:
     def __init__(
         self, scenario: Scenario, prefix: str, folder: Path, options: Options, stop: Interruption
     ) -> None:
-        self.url = os.environ.get("DOCKER_HOST") or DEFAULT_URL
         self._scenario, self._prefix, self._folder, self._stop = scenario, prefix, folder, stop
         # All policies get the same CPUs, so that "no limits" is the pool on any size of host.
         wanted, cpus = math.ceil(scenario.pool.cpu or 1), sorted(os.sched_getaffinity(0))
         if wanted > len(cpus):
             raise EvrmError(f"the pool needs {wanted} CPUs and this host has {len(cpus)}; lower it")
         self._cpus = cpus[:wanted]
-        self._image = busybox_tar()
+        self._engine = Engine(prefix)
+        self.url = self._engine.url
         self._java = {
             job: java.prepare(job.java, folder / f"job{number}", wanted, options)
             for number, job in enumerate(dict.fromkeys(scenario.jobs))
@@ -71,18 +69,14 @@ class Containers:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        if not self.url.startswith("unix:"):
-            raise EvrmError(f"{self.url} is not a local engine; run evrm bench on its host")
         with contextlib.ExitStack() as undo:
-            self._api = api = undo.enter_context(connect(self.url))
-            api.timeout = self._scenario.timeout + _GRACE_S
+            undo.enter_context(self._engine.open(self._scenario.timeout + _GRACE_S))
+            self._api = api = self._engine.api
             with engine_errors(self.url):
-                api.import_image_from_data(self._image, self._prefix, changes=[f"LABEL {LABEL}=1"])
-                undo.callback(self._remove, api.remove_image, self._prefix)
                 made = api.create_network(
                     self._prefix, "bridge", internal=True, labels={LABEL: "1"}
                 )
-                undo.callback(self._remove, api.remove_network, made["Id"])
+                undo.callback(self._engine.discard, api.remove_network, made["Id"])
             # Without the bridge here, a container's address could be some other machine's.
             if f"br-{made['Id'][:12]}" not in dict(socket.if_nameindex()).values():
                 raise EvrmError(
@@ -90,10 +84,6 @@ class Containers:
                     " namespace of an engine that runs as root"
                 )
             yield
-
-    def _remove(self, remove: Callable[..., Any], name: str, **options: bool) -> None:
-        with contextlib.suppress(GoneError), engine_errors(self.url):
-            remove(name, **options)
 
     @contextlib.contextmanager
     def occupied(self, contender: Contender) -> Iterator[None]:
@@ -110,43 +100,28 @@ class Containers:
             yield
 
     def _start(self, tenant: Tenant, contender: Contender) -> None:
-        pool, count, api = self._scenario.pool, len(self._scenario.tenants), self._api
+        pool, count = self._scenario.pool, len(self._scenario.tenants)
         limits = {
             "cpu_quota": max(round((pool.cpu or 0) / count * 100_000), 1000),
             "mem_limit": int(pool.memory / count),
             "memswap_limit": int(pool.memory / count),
         }
-        paths = {*map(Path, HOST_FOLDERS), self._folder}
-        paths.update(path for job in self._java.values() for path in job.mounts)
-        mounts = [
-            {"Type": "bind", "Source": str(path), "Target": str(path), "ReadOnly": True}
-            for path in sorted(paths)
-            if path.exists()
-        ]
         life_s = self._scenario.timeout + self._scenario.settle + _GRACE_S
         script = f"{self._server} & " * tenant.serves_web + f"exec sleep {life_s:.0f}"
-        with engine_errors(self.url):
-            host_config = api.create_host_config(
-                **({} if contender.policy == UNLIMITED else limits),
-                cpuset_cpus=",".join(map(str, self._cpus)),
-                mounts=mounts,
-                network_mode=self._prefix,
-            )
-            container_id = api.create_container(
-                self._prefix,
-                ["/bin/sh", "-c", script],
-                name=f"{self._prefix}-{tenant.name}",
-                hostname="localhost",
-                labels={LABEL: "1"},
-                host_config=host_config,
-            )["Id"]
-            api.start(container_id)
-            attrs = api.inspect_container(container_id)
-        pid = attrs["State"]["Pid"]
-        if not (cgroup := find_cgroup(pid, container_id)):
-            raise EvrmError("the containers' cgroups are out of reach; run evrm bench on the host")
-        address = attrs["NetworkSettings"]["Networks"][self._prefix]["IPAddress"]
-        self._running[tenant.name] = _Running(container_id, pid, address, CgroupReader(cgroup))
+        started = self._engine.start(
+            tenant.name,
+            ["/bin/sh", "-c", script],
+            [self._folder, *(path for job in self._java.values() for path in job.mounts)],
+            environment=None,
+            cpuset_cpus=",".join(map(str, self._cpus)),
+            network_mode=self._prefix,
+            **({} if contender.policy == UNLIMITED else limits),
+        )
+        pid = started.attrs["State"]["Pid"]
+        address = started.attrs["NetworkSettings"]["Networks"][self._prefix]["IPAddress"]
+        self._running[tenant.name] = _Running(
+            started.id, pid, address, CgroupReader(started.cgroup)
+        )
 
     def _await_server(self, running: _Running) -> None:
         def listening() -> bool:
@@ -155,9 +130,8 @@ class Containers:
                 return probe.connect_ex((running.address, web.PORT)) == 0
 
         if not self._stop.wait(20, listening):
-            with engine_errors(self.url):
-                said = " ".join(self._api.logs(running.id).decode(errors="replace").split())
-            raise EvrmError(f"nginx does not answer: {said[-200:] or 'check the host firewall'}")
+            said = self._engine.last_words(running.id)
+            raise EvrmError(f"nginx does not answer: {said or 'check the host firewall'}")
 
     def _shape(self, shaper: Shaper, contender: Contender) -> None:
         """The pool stands for the link, so it holds under "no limits" too, shared evenly."""
@@ -177,12 +151,7 @@ class Containers:
             client.kill()
         for each in running.values():
             each.cgroup.close()
-        names = [f"{self._prefix}-{tenant.name}" for tenant in self._scenario.tenants]
-        remove = partial(self._remove, self._api.remove_container, force=True)
-        with ThreadPoolExecutor(4) as pool:  # not `map`, which cancels the rest when one fails
-            removals = [pool.submit(remove, name) for name in names]
-        for removal in removals:
-            removal.result()
+        self._engine.remove(tenant.name for tenant in self._scenario.tenants)
 
     def tool(self, job: Job) -> str:
         prepared = self._java.get(job) or self._web.get(job)

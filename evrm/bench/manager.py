@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from evrm.bench.engine import Engine
+from evrm.bench.mixes.draw import Mix
 from evrm.bench.scenario import Contender, Scenario
 from evrm.bench.stage import Interruption, Stage
 from evrm.daemon.control import NotRunningError, ask
@@ -18,16 +20,17 @@ from evrm.errors import EvrmError
 _START_S = 90
 
 
-def config_text(scenario: Scenario, contender: Contender, prefix: str) -> str:
+def config_text(scenario: Scenario | Mix, contender: Contender, prefix: str) -> str:
     # Tenants stand for instances that have long been running, so they get no start-up head-room.
     settings = {"refinement.startup": "0s", **contender.settings}
-    settings |= {f"pool.{key}": size for key, size in scenario.pool if size}
+    settings |= {f"pool.{key}": size for key, size in scenario.pool_sizes.items()}
     # The first table shuts out every other instance, even one labelled evrm.enable=true.
     tables: list[dict[str, Any]] = [{"match": "*", "enable": False}]
-    for tenant in scenario.tenants:
-        table = {"match": f"{prefix}-{tenant.name}", "enable": True}
-        table["class"] = contender.service_class or tenant.service_class
-        tables.append(table | ({"cpu.enable": False} if scenario.guests else {}))
+    for name, own in scenario.opted_in.items():
+        table = {"match": f"{prefix}-{name}", "enable": True} | own
+        tables.append(
+            table | ({"class": contender.service_class} if contender.service_class else {})
+        )
     return "\n[[instances]]\n".join(
         "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
         for table in (settings, *tables)
@@ -56,9 +59,9 @@ class Manager:
 
 @contextlib.contextmanager
 def managing(
-    scenario: Scenario,
+    scenario: Scenario | Mix,
     contender: Contender,
-    stage: Stage,
+    stage: Stage | Engine,
     prefix: str,
     model: Path | None,
     log: Path,
@@ -73,7 +76,7 @@ def managing(
         argv = [*evrm, "run", *where, f"--manage={prefix}-*"]
         argv += [f"--policy={contender.policy}", *([f"--model={model}"] if model else [])]
         # It ends by itself if we are killed.
-        argv.append(f"--duration={_START_S + scenario.settle + scenario.timeout:.0f}s")
+        argv.append(f"--duration={_START_S + scenario.longest_s:.0f}s")
         # A service manager's variables are about us, not about this child.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
         apart: dict[str, Any] = {
@@ -85,7 +88,7 @@ def managing(
         process = subprocess.Popen(argv, **apart)
         try:
             manager = Manager(process, state, log, prefix)
-            pooled = ["net_out" if key == "net" else key for key, size in scenario.pool if size]
+            pooled = ["net_out" if key == "net" else key for key in scenario.pool_sizes]
 
             def ready() -> bool:
                 try:
@@ -94,9 +97,9 @@ def managing(
                     if process.poll() is not None:
                         raise
                     return False  # before its first tick
-                rows = [each[resource] for each in seen.values() for resource in pooled]
+                rows = [each[resource] for each in seen.values() for resource in pooled or ["cpu"]]
                 known = all(row["managed"] and row["usage"] is not None for row in rows)
-                return known and len(seen) == len(scenario.tenants)
+                return known and len(seen) == len(scenario.opted_in)
 
             if not stop.wait(_START_S, ready):
                 raise EvrmError(f"evrm run does not manage every tenant; see {log}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from evrm.bench.mixes import tables
 from evrm.bench.results import Run
 from evrm.bench.summary import METRICS, Summary, by_scenario, notes_of, summarise, table_of
 from evrm.observe import plot
@@ -24,9 +25,11 @@ _LEGEND = (
 def write_report(folder: Path, runs: Sequence[Run]) -> Summary:
     """Write results.json and report.html."""
     summary, grouped = summarise(runs), by_scenario(runs)
-    body = [f"<p class=soft>{_LEGEND}</p>"]
+    body = [f"<p class=soft>{_LEGEND}</p>"] if summary["scenarios"] else []
     for scenario in summary["scenarios"]:
         body += _section(scenario, grouped[scenario["scenario"]])
+    for mixes in summary["mixes"]:
+        body += _mixes_section(mixes)
     (folder / "results.json").write_text(json.dumps(summary, indent=1) + "\n")
     (folder / "report.html").write_text(plot.page("EVRM benchmarks", body), "utf-8")
     return summary
@@ -61,6 +64,14 @@ def _section(scenario: Summary, policies: dict[str, list[Run]]) -> Iterator[str]
         yield f"<h3>{plot.escape(name)} <small>the median run, round {run.round}</small></h3>"
         resources = dict.fromkeys(key for tracks in run.tracks.values() for key in tracks)
         yield plot.grid(_chart(run, key) for key in _UNITS if key in resources)
+
+
+def _mixes_section(mixes: Summary) -> Iterator[str]:
+    yield f"<h2>{plot.escape(tables.title(mixes))}</h2><p>{plot.escape(mixes['about'])}</p>"
+    yield plot.table(*tables.verdicts(mixes))
+    notes = map(plot.escape, [*tables.notes(mixes), f"host: {mixes['host']}"])
+    yield f"<p><small>{'<br>'.join(notes)}</small></p>"
+    yield plot.table(*tables.instances(mixes["instances"]), text_columns=3)
 
 
 def median_run(runs: Sequence[Run]) -> Run:

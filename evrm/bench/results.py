@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from evrm.bench.mixes.draw import Member
 from evrm.errors import EvrmError
 
 
@@ -35,6 +36,15 @@ class JobRecord(Record):
     problem: str | None
 
 
+class MemberRecord(Record):
+    """How a container of a mix did in the window."""
+
+    member: Member
+    cores: float
+    seconds: float | None  # the mean for a request or a burst
+    over_quota: bool
+
+
 class Measures(Record):
     """A run with a problem has no figures."""
 
@@ -46,6 +56,7 @@ class Measures(Record):
     jobs: list[JobRecord] = []
     time_s: list[float] = []
     tracks: dict[str, dict[str, Track]] = {}
+    members: list[MemberRecord] = []
 
 
 class Setting(Record):
@@ -53,11 +64,16 @@ class Setting(Record):
 
     scenario: str
     about: str
-    metric: Literal["seconds", "p99_s", "short_s"]
+    metric: Literal["seconds", "p99_s", "short_s", "time_ratio"]
     workload: str  # a digest of the scenario, less its list of policies
     scale: float
     tools: list[str]
     host: str
+    mix: int = 0  # counted from 1; each mix is a scenario of its own, named FAMILY/MIX
+
+    @property
+    def family(self) -> str:
+        return self.scenario.partition("/")[0]
 
 
 class Run(Measures):
@@ -71,7 +87,8 @@ class Run(Measures):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Run":
-        if self.figures if self.problem else self.setting.metric not in self.figures:
+        measured = self.members if self.setting.mix else self.setting.metric in self.figures
+        if self.figures if self.problem else not measured:
             raise ValueError("a run has either a problem or a figure for its metric")
         return self
 

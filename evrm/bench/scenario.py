@@ -4,7 +4,7 @@ import os
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
@@ -16,7 +16,9 @@ from evrm.errors import EvrmError
 from evrm.resources import CLASSES, GIB, MIB, ServiceClass
 from evrm.units import parse_bytes
 
-STATIC, UNLIMITED = "static", "unlimited"  # these two run without EVRM
+STATIC, UNLIMITED = "static", "unlimited"
+OWNER, CONTROL = "owner", "control"  # for mixes; both are the owners' settings
+_WITHOUT_EVRM = (STATIC, UNLIMITED, OWNER, CONTROL)
 # Settings that cannot widen what the daemon manages.
 _SETTINGS = ("objective", "interval", "refinement.", "guard.", "docker.cpu_writes")
 
@@ -99,6 +101,9 @@ class Pool(Section):
 
 
 class Scenario(Section):
+    baselines: ClassVar = (STATIC, UNLIMITED)
+    rounds: ClassVar = 3
+
     version: Literal[1] = 1
     about: str = ""
     metric: Literal["seconds", "p99_s", "short_s"] = "seconds"
@@ -116,6 +121,22 @@ class Scenario(Section):
     @property
     def jobs(self) -> list[Job]:
         return [job for tenant in self.tenants for job in tenant.jobs]
+
+    @property
+    def pool_sizes(self) -> dict[str, float]:
+        return {key: size for key, size in self.pool if size}
+
+    @property
+    def opted_in(self) -> dict[str, dict[str, Any]]:
+        """The daemon's settings for each tenant."""
+        only_memory = {"cpu.enable": False} if self.guests else {}
+        return {
+            tenant.name: {"class": tenant.service_class} | only_memory for tenant in self.tenants
+        }
+
+    @property
+    def longest_s(self) -> float:
+        return self.settle + self.timeout
 
     @model_validator(mode="after")
     def _consistent(self) -> "Scenario":
@@ -146,6 +167,30 @@ class Scenario(Section):
         return self
 
 
+class Mixes(Section):
+    count: Annotated[int, Field(ge=1, le=1000)] = 20
+    seed: int = 1
+    rounds: Annotated[int, Field(ge=1, le=1000)] = 5
+    settle: Annotated[Seconds, Field(le=60)] = 1.2
+    window: Annotated[Seconds, Field(ge=1, le=600)] = 3.0
+
+
+class MixScenario(Section):
+    """Tenants are drawn at random, and the pool is the daemon's default."""
+
+    baselines: ClassVar = (OWNER, CONTROL)
+
+    version: Literal[1] = 1
+    about: str = ""
+    policies: Annotated[tuple[str, ...], Field(min_length=1)]
+    settings: tuple[str, ...] = ()
+    mixes: Mixes
+
+    @property
+    def rounds(self) -> int:
+        return self.mixes.rounds
+
+
 @dataclass(frozen=True)
 class Contender:
     """A policy and the config that goes with it, as in `captain:target=0.02 guard.enable=false`."""
@@ -157,12 +202,16 @@ class Contender:
 
     @property
     def managed(self) -> bool:
-        return self.policy not in (STATIC, UNLIMITED)
+        return self.policy not in _WITHOUT_EVRM
 
 
-def parse_contender(text: str, scenario: Scenario, model: Path | None = None) -> Contender:
+def parse_contender(
+    text: str, scenario: Scenario | MixScenario, model: Path | None = None
+) -> Contender:
     policy, *words = text.split() or [""]
-    if policy in (STATIC, UNLIMITED):
+    if policy in _WITHOUT_EVRM:
+        if policy not in scenario.baselines:
+            raise EvrmError(f"this scenario has no {policy}; use {' or '.join(scenario.baselines)}")
         if words:
             raise EvrmError(f"{policy} runs without EVRM; remove {words[0]}")
         return Contender(policy, policy, {})
@@ -206,14 +255,16 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def load_scenario(name: str) -> tuple[str, Scenario]:
+def load_scenario(name: str) -> tuple[str, Scenario | MixScenario]:
     """A shipped scenario by its name, or a file."""
     path = shipped().get(name, Path(name))
     if not os.access(path, os.F_OK):  # `exists` raises for a closed folder or a long name
         raise EvrmError(
             f"there is no scenario {name!r}; name a file, or one of {', '.join(shipped())}"
         )
+    data = read_toml(path, "the scenario's name")
+    kind = MixScenario if "mixes" in data else Scenario
     try:
-        return path.stem, Scenario.model_validate(read_toml(path, "the scenario's name"))
+        return path.stem, kind.model_validate(data)
     except ValidationError as error:
-        raise EvrmError(f"{path}: {describe(error, Scenario)}") from None
+        raise EvrmError(f"{path}: {describe(error, kind)}") from None

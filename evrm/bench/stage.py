@@ -24,6 +24,7 @@ class Options:
     guest_kernel: Path | None = None
     guest_partition: str | None = None
     emulate: bool = False
+    mixes: tuple[int, ...] = ()  # none stands for all
 
 
 @dataclass

@@ -3,29 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
 
+from evrm.bench.mixes.verdict import summarise_mixes
 from evrm.bench.results import Run
 from evrm.bench.scenario import STATIC, UNLIMITED
+from evrm.bench.statistics import spread
 from evrm.units import show
 
 Summary = dict[str, Any]
 # A metric's heading, and what its values are multiplied by to be shown.
 METRICS = {"seconds": ("time, s", 1), "p99_s": ("p99, ms", 1000), "short_s": ("short, s", 1)}
-
-
-def spread(values: Sequence[float]) -> dict[str, float] | None:
-    """The median and its 95% interval by ranks, which up to eight values is their whole range."""
-    if not values:
-        return None
-    ordered, count = sorted(values), len(values)
-    left_out = 0
-    while 40 * sum(math.comb(count, k) for k in range(left_out + 2)) <= 2**count:
-        left_out += 1
-    return {"median": median(ordered), "low": ordered[left_out], "high": ordered[-1 - left_out]}
 
 
 def by_scenario(runs: Sequence[Run]) -> dict[str, dict[str, list[Run]]]:
@@ -37,14 +27,15 @@ def by_scenario(runs: Sequence[Run]) -> dict[str, dict[str, list[Run]]]:
 
 def summarise(runs: Sequence[Run]) -> Summary:
     scenarios = []
-    for policies in by_scenario(runs).values():
+    for policies in by_scenario([run for run in runs if not run.setting.mix]).values():
         setting = next(iter(policies.values()))[0].setting
         first = {STATIC: 0, UNLIMITED: 1}
         order = sorted(policies, key=lambda name: (first.get(name, 2), name[:4] == "ddpg", name))
         rows = [_policy_summary(name, policies, setting.metric) for name in order]
         rivalry = {"cpu_vs_captain_at_same_p99": at_same_p99(rows, "captain")}
-        scenarios.append(setting.model_dump() | {"policies": rows} | rivalry)
-    return {"version": 1, "scenarios": scenarios}
+        scenarios.append(setting.model_dump(exclude={"mix"}) | {"policies": rows} | rivalry)
+    mixes = summarise_mixes([run for run in runs if run.setting.mix])
+    return {"version": 1, "scenarios": scenarios, "mixes": mixes}
 
 
 def _policy_summary(name: str, policies: dict[str, list[Run]], metric: str) -> Summary:
@@ -147,6 +138,8 @@ def notes_of(scenario: Summary) -> list[str]:
 def describe_run(run: Run) -> str:
     if run.problem:
         return f"failed: {run.problem}"
+    if run.members:
+        return f"{sum(each.cores for each in run.members):.2f} cores used"
     heading, factor = METRICS[run.setting.metric]
     name, _, unit = heading.partition(", ")
     return f"{name} {_short(run.figures[run.setting.metric] * factor)} {unit}"

@@ -43,7 +43,14 @@ def run(
         list[str] | None,
         typer.Option(metavar="SPEC", help="May be repeated. By default, the scenario's list."),
     ] = None,
-    repeat: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each policy.")] = 3,
+    repeat: Annotated[
+        int | None,
+        typer.Option(min=1, max=1000, help="Runs of each policy. By default 3, and 5 for mixes."),
+    ] = None,
+    mix: Annotated[
+        list[int] | None,
+        typer.Option(metavar="NUMBER", help="Only this one of the mixes. May be repeated."),
+    ] = None,
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Runs that it already holds are not made again.")
     ] = Path("bench-results"),
@@ -76,6 +83,7 @@ def run(
     \b
     evrm bench taking-turns all-busy --dacapo dacapo-23.11-chopin.jar
     evrm bench short --policy static --policy 'ddpg guard.enable=false'
+    evrm bench mixes --mix 3 --mix 8 --repeat 15
     """
     from evrm.bench.session import run_session
     from evrm.bench.stage import Options
@@ -86,9 +94,8 @@ def run(
         budget_s = parse_seconds(budget) if budget else math.inf
     except ValueError as error:
         raise EvrmError(f"--budget: {error}") from None
-    options = Options(
-        scale, model, dacapo, java, http_load, traces, guest_kernel, guest_partition, emulate
-    )
+    tools = (dacapo, java, http_load, traces, guest_kernel, guest_partition, emulate)
+    options = Options(scale, model, *tools, tuple(mix or ()))
     try:
         missing = run_session(scenarios, policy or (), repeat, out, options, budget_s)
     except KeyboardInterrupt:
@@ -107,6 +114,7 @@ def report(
     format: FormatOption = Format.table,
 ) -> None:
     """Summarise a results folder, and write its results.json and report.html again."""
+    from evrm.bench.mixes import tables
     from evrm.bench.report import write_report
     from evrm.bench.results import load_runs
     from evrm.bench.summary import notes_of, table_of
@@ -125,6 +133,13 @@ def report(
             print(printable(scenario["scenario"]))
             print_table(*table_of(scenario))
             print(*map(printable, notes_of(scenario)), "", sep="\n")
+        for mixes in summary["mixes"]:
+            print(printable(tables.title(mixes)))
+            print_table(*tables.verdicts(mixes))
+            if worse := tables.worse(mixes):
+                print()
+                print_table(*tables.instances(worse))
+            print(*map(printable, tables.notes(mixes)), "", sep="\n")
         print(printable(f"Charts: {folder / 'report.html'}"))
     if failed := sum(bool(run.problem) for run in runs):
         raise EvrmError(f"{failed} of {len(runs)} runs failed; see {folder / 'logs'}")
