@@ -18,7 +18,8 @@ from evrm.bench.results import Run, Setting, Track, load_runs, save_run
 from evrm.bench.scenario import Fetch, Java, Requests, load_scenario, parse_contender, shipped
 from evrm.bench.session import interleaved, run_session
 from evrm.bench.stage import Interruption, Options, Outcome, Reading
-from evrm.bench.summary import at_same_p99, spread, summarise
+from evrm.bench.statistics import spread
+from evrm.bench.summary import at_same_p99, summarise
 from evrm.bench.trial import Trial
 from evrm.config.instance import terms_for
 from evrm.config.load import load_config
@@ -52,7 +53,7 @@ def make_run(policy, round=1, problem=None, model=None, metric="seconds", scale=
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped()) - {"short"}))
+@pytest.mark.parametrize("name", sorted(set(shipped()) - {"short", "mixes"}))
 def test_shipped_scenarios_compare_with_every_baseline(name):
     _, scenario = load_scenario(name)
     policies = {parse_contender(t, scenario).policy.partition(":")[0] for t in scenario.policies}

@@ -21,7 +21,7 @@ from evrm.errors import EvrmError, GoneError
 from evrm.executor.cgroup import LIMIT, QUOTA, read_knobs
 from evrm.executor.tc import Shaper
 from evrm.monitor.cgroup import CgroupReader
-from evrm.monitor.netdev import host_veths, read_devices
+from evrm.monitor.netdev import host_veths, namespace_traffic
 from evrm.resources import STANDARD
 
 _GRACE_S = 120  # beyond a run's timeout, after which a container ends by itself
@@ -202,8 +202,7 @@ class Containers:
         if self._scenario.pool.net:
             counters["net_out"] = math.nan  # every track needs a value at every moment
             with contextlib.suppress(OSError):
-                devices = read_devices(f"/proc/{running.pid}/net/dev")
-                counters["net_out"] = sum(sent for _, sent in devices.values())
+                _, counters["net_out"] = namespace_traffic(running.pid)
         limits = {
             "cpu": quota_us / period_us if quota_us > 0 else math.inf,
             "memory": knobs[LIMIT] or math.inf,

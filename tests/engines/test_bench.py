@@ -16,7 +16,6 @@ pytestmark = pytest.mark.engine
 
 
 def start(lab, *arguments):
-    require_programs("nginx", "ab")
     return lab.namespace.popen(
         [*EVRM, "bench", *arguments, "--format", "json"],
         env=os.environ | lab.env,
@@ -39,6 +38,7 @@ def inventory(lab):
 
 
 def test_the_short_scenario_survives_an_interruption(docker_lab, tmp_path):
+    require_programs("nginx", "ab")
     lab = docker_lab
     bystander = lab.run("bystander", labels=OPT_IN, nano_cpus=300_000_000, mem_limit="64m")
     before, limits = inventory(lab), lab.limits(bystander)
@@ -72,3 +72,32 @@ def test_the_short_scenario_survives_an_interruption(docker_lab, tmp_path):
     # 200 files of 64 KiB cannot cross the whole link of 100 Mbit/s in less.
     assert json.loads(stored)["jobs"][0]["seconds"] > 1.05
     assert (tmp_path / "report.html").read_text().count("<figure>") == 6
+
+
+def test_a_mix_survives_an_interruption(docker_lab, tmp_path):
+    lab, before = docker_lab, inventory(docker_lab)
+    # It has a managed job under a quota, and an unmanaged bursty container.
+    arguments = ("mixes", "--mix", "15", "--repeat", "1", "--scale", "0.5", "--out", tmp_path)
+
+    process = start(lab, *arguments)
+    wait_for(lambda: process.poll() is not None or any(tmp_path.glob("runs/*.json")), 120, "a run")
+    process.send_signal(signal.SIGINT)
+    assert "interrupted" in process.communicate(timeout=120)[1]
+    assert inventory(lab) == before
+
+    process = start(lab, *arguments)
+    output, progress = process.communicate(timeout=240)
+    assert process.returncode == 0, progress
+    assert "[1/1]" in progress
+    assert inventory(lab) == before
+    (summary,) = json.loads(output)["mixes"]
+    assert (summary["decided_by"], summary["all"]["instances"]) == (["ddpg"], 3)
+    log = next(tmp_path.glob("logs/*/evrm.log")).read_text()
+    assert "c-multi-threaded" in log
+    assert "a-bursty" not in log
+    bursty, light, job = summary["instances"]
+    for row in (bursty, light):
+        assert row["owner_seconds"]["median"] >= row["work_s"]
+    assert 0 < job["owner_cores"]["median"] < 1.2 * job["quota_cores"]
+    owners = json.loads(next(tmp_path.glob("runs/*owner*")).read_text())
+    assert not any(record["over_quota"] for record in owners["members"])
