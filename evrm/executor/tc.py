@@ -7,7 +7,6 @@ device per direction. Directions are named from the instance's side; rates are b
 import contextlib
 import errno
 import itertools
-import logging
 import math
 import socket
 from collections.abc import Iterable, Sequence
@@ -16,21 +15,9 @@ from dataclasses import dataclass, field
 from pyroute2 import NetlinkError
 
 from evrm.errors import EngineError, EvrmError, GoneError
-from evrm.executor.tc_kernel import (
-    IN,
-    MAX_PORTS,
-    MIN_RATE,
-    OUT,
-    POOL,
-    PROBE,
-    Kernel,
-    Network,
-    Rates,
-    Tree,
-)
+from evrm.executor.tc_kernel import IN, OUT, PROBE, Kernel
+from evrm.executor.tc_tree import MAX_PORTS, MIN_RATE, POOL, Network, Rates, Tree
 from evrm.monitor.netdev import Port, find_link, netlink_errors
-
-log = logging.getLogger(__name__)
 
 _LAST_RANK = 4
 _MAX_RATE = 10**12
@@ -42,6 +29,7 @@ class _Member:
     rates: list[Rates]  # in, out
     ports: Sequence[Port] = ()
     entries: dict[Port, int] = field(default_factory=dict)  # each port's place in the filter table
+    earlier_bytes: tuple[int, ...] = (0, 0)  # sent by the classes that it had before
 
 
 class Shaper:
@@ -57,6 +45,7 @@ class Shaper:
         self._pool: Rates | None = None
         self._trees: list[Tree] = []  # in, out; made for the first member
         self._members: dict[str, _Member] = {}
+        self._damage: str | None = None  # what made us rebuild, since the last audit
 
     @property
     def _kernel(self) -> Kernel:
@@ -135,9 +124,8 @@ class Shaper:
                 if not self._trees:
                     self._build()
                 if key not in self._members:
-                    number = _first_free(POOL + 1, (m.number for m in self._members.values()))
                     rates = Rates(MIN_RATE, self._pool.ceiling, _LAST_RANK)
-                    self._members[key] = _Member(number, [rates, rates])
+                    self._members[key] = _Member(self._free_number(), [rates, rates])
                     self._add_classes(self._members[key])
                 self._members[key].ports = tuple(ports)
                 self._connect(self._members[key], ports)
@@ -157,29 +145,66 @@ class Shaper:
         with netlink_errors("set a bandwidth share"):
             if not self._trees:
                 self._build()
+            stuck = False
             for side, tree in enumerate(self._trees):
-                if wanted[side] != member.rates[side]:
-                    tree.write_class(member.number, wanted[side])
+                if wanted[side] != (before := member.rates[side]):
+                    held = tree.write_class(member.number, wanted[side])
                     member.rates[side] = wanted[side]
+                    # HTB keeps a class's debt as time, up to a minute of it, through any raise.
+                    # And a class keeps its old rank until its queue has been empty.
+                    stuck |= held.overdrawn or (rank != before.rank and held.queued_packets > 0)
+            if stuck:
+                self._replace_classes(member)
 
     def sent_bytes(self) -> dict[str, tuple[int, int]]:
         """Bytes (in, out) that each instance's classes have passed; exempt traffic is not in them.
 
-        Call it every tick: it also rebuilds trees that somebody damaged, which could otherwise
-        drop all traffic. The counts then start again from zero.
+        It also rebuilds classes that somebody damaged. The counts then start again from zero.
         """
         if not self._members:
             return {}
         with netlink_errors("read the bandwidth classes"):
             held = [tree.classes() for tree in self._trees if tree.is_up()]
-            if [{n: rates for n, (rates, _) in side.items()} for side in held] != self._wanted():
-                log.warning("EVRM's traffic classes were changed from outside; rebuilding them")
+            if [{n: each.rates for n, each in side.items()} for side in held] != self._wanted():
+                self._damage = "EVRM's devices or classes were removed or changed"
                 self._build()
                 return dict.fromkeys(self._members, (0, 0))
         return {
-            key: (held[0][member.number][1], held[1][member.number][1])
+            key: (
+                member.earlier_bytes[0] + held[0][member.number].sent_bytes,
+                member.earlier_bytes[1] + held[1][member.number].sent_bytes,
+            )
             for key, member in self._members.items()
         }
+
+    def audit(self) -> dict[str, str]:
+        """The instances that the kernel was not shaping as set, and why.
+
+        What all share is rebuilt here, since damage to it can drop all traffic. A port that has
+        lost its qdisc needs another `attach`.
+        """
+        if not self._members:
+            return {}
+        self.sent_bytes()
+        with netlink_errors("check the bandwidth filters"):
+            hooked = set(self._kernel.hooked())
+            if not all(
+                tree.has_its_filters() and (tree.is_redirected_to() or not self._kernel.hooked())
+                for tree in self._trees
+            ):
+                self._damage = "EVRM's filters were removed or changed"
+                self._build()
+            if damage := self._damage:
+                self._damage = None
+                return dict.fromkeys(self._members, damage)
+            return {
+                key: f"EVRM's qdisc was removed from {port.name}"
+                for key, member in self._members.items()
+                for port in member.ports
+                if port.index not in hooked
+                and self._exists(port)
+                and not self._kernel.is_hooked(port.index)
+            }
 
     def detach(self, key: str) -> None:
         """Stop shaping an instance. Its ports may be gone, and `key` may be unknown."""
@@ -205,7 +230,7 @@ class Shaper:
             for resource in (self._connection, self._lock):
                 if resource is not None:
                     resource.close()
-            self._connection = self._lock = self._pool = None
+            self._connection = self._lock = self._pool = self._damage = None
             self._members.clear()
 
     def _exists(self, port: Port) -> bool:
@@ -247,6 +272,7 @@ class Shaper:
                 tree.write_class(POOL, self._pool)
             for member in self._members.values():
                 member.entries.clear()
+                member.earlier_bytes = (0, 0)
             for member in self._members.values():
                 self._add_classes(member)
                 with contextlib.suppress(GoneError), netlink_errors("shape a device"):
@@ -259,6 +285,28 @@ class Shaper:
             tree.write_class(member.number, rates)
             tree.add_leaf_queue(member.number)
 
+    def _replace_classes(self, member: _Member) -> None:
+        """Move an instance to fresh classes, with no moment unshaped. Queued packets are lost."""
+        old_number, member.number = member.number, self._free_number()
+        self._add_classes(member)
+        for port, old_entry in list(member.entries.items()):
+            member.entries[port] = self._free_entry()
+            for tree in self._trees:
+                tree.add_port(member.entries[port], port, member.number)
+                tree.remove_port(old_entry)
+        member.earlier_bytes = tuple(
+            earlier + tree.read_class(old_number).sent_bytes
+            for earlier, tree in zip(member.earlier_bytes, self._trees, strict=True)
+        )
+        for tree in self._trees:
+            tree.remove_class(old_number)
+
+    def _free_number(self) -> int:
+        return _first_free(POOL + 1, (member.number for member in self._members.values()))
+
+    def _free_entry(self) -> int:
+        return _first_free(1, (e for m in self._members.values() for e in m.entries.values()))
+
     def _connect(self, member: _Member, ports: Sequence[Port]) -> None:
         for port in [port for port in member.entries if port not in ports]:
             self._kernel.unhook(port.index)
@@ -267,8 +315,7 @@ class Shaper:
             del member.entries[port]
         for port in ports:
             if port not in member.entries:
-                used = (entry for m in self._members.values() for entry in m.entries.values())
-                member.entries[port] = _first_free(1, used)
+                member.entries[port] = self._free_entry()
                 for tree in self._trees:
                     tree.add_port(member.entries[port], port, member.number)
             if not self._kernel.is_hooked(port.index):

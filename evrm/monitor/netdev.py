@@ -133,10 +133,11 @@ def _leads_out(route: IPRoute, link: Any) -> bool:
     if kind != "veth":
         return True  # such as a macvlan on the host's card
     # A veth leads out to a bridge, as in an overlay network. One to a nested container does not.
-    return not link.get("IFLA_MASTER") and any(
-        far.get("IFLA_MASTER")
-        for far in _links(route, far_namespace_id, link.get("IFLA_LINK", link["index"]))
-    )
+    if not link.get("IFLA_MASTER"):
+        with contextlib.suppress(NetlinkError):  # the far end has just gone
+            (far,) = _links(route, far_namespace_id, link.get("IFLA_LINK", link["index"]))
+            return bool(far.get("IFLA_MASTER"))
+    return False
 
 
 def _peer(route: IPRoute, inner: Any, namespace_id: int) -> Port | None:

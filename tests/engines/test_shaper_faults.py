@@ -1,0 +1,204 @@
+"""Rates that HTB accepts and does not keep, and shaping that another program undoes."""
+
+import contextlib
+import socket
+import time
+
+import pytest
+
+from evrm.config.schema import PoolConfig
+from evrm.daemon.journal import Journal
+from evrm.daemon.network import Network, Wish
+from evrm.executor.tc import Shaper
+from evrm.monitor.netdev import host_veths
+from tests.engines.test_uplinks import address, ip, overlay, pid
+from tests.lab.base import Namespace, wait_for
+
+pytestmark = pytest.mark.engine
+MBIT = 125_000
+POOL = 100 * MBIT
+SLOWEST = (1000, 1000)
+
+
+@pytest.fixture
+def host():
+    with Namespace() as made, made.entered():
+        yield made
+
+
+@pytest.fixture
+def tenant(host):
+    """A namespace at 10.0.0.2 behind the host's `port`, which takes packets of 60 kB whole."""
+    with Namespace() as made:
+        peer = f"peer name eth0 address 02:00:00:00:00:02 mtu 65000 netns {pid(made)}"
+        ip(host, f"link add port mtu 65000 type veth {peer}")
+        address(host, "port", "10.0.0.1")
+        address(made, "eth0", "10.0.0.2")
+        ip(host, "neigh add 10.0.0.2 lladdr 02:00:00:00:00:02 dev port")
+        yield made
+
+
+@pytest.fixture
+def shaper(tenant):
+    with contextlib.closing(Shaper()) as made:
+        made.set_pool(POOL)
+        made.attach("tenant", host_veths(pid(tenant)))
+        yield made
+
+
+@pytest.fixture
+def link(tenant):
+    """Connected sockets: the host's and the tenant's."""
+    with tenant.entered():
+        receiver = socket.socket(type=socket.SOCK_DGRAM)
+    with receiver, socket.socket(type=socket.SOCK_DGRAM) as sender:
+        receiver.bind(("10.0.0.2", 0))
+        receiver.settimeout(10)
+        sender.connect(receiver.getsockname())
+        yield sender, receiver
+
+
+def tc(host, command):
+    return host.run(["tc", *command.split()]).stdout
+
+
+def leaf(host):
+    """The kernel's account of the one instance's class for what it receives."""
+    (text,) = (c for c in tc(host, "-s class show dev evrm-in").split("class htb") if "leaf" in c)
+    return text
+
+
+def test_a_debt_from_a_low_ceiling_does_not_outlast_a_raise(shaper, link):
+    sender, receiver = link
+    shaper.set("tenant", 4, SLOWEST, SLOWEST)
+    sender.send(bytes(60_000))  # a minute's worth
+    receiver.recv(1)
+    counted_bytes = shaper.sent_bytes()["tenant"][0]
+    shaper.set("tenant", 4, (POOL, POOL), SLOWEST)
+    sender.send(b"!")
+    assert receiver.recv(1) == b"!"
+    assert shaper.sent_bytes()["tenant"][0] > counted_bytes >= 60_000
+    assert shaper.audit() == {}
+
+
+def test_a_debt_from_a_low_share_does_not_outlast_a_raise(host, shaper, link):
+    sender, receiver = link
+    sender.send(bytes(60_000))
+    receiver.recv(1)
+    shaper.set("tenant", 4, (POOL / 2, POOL), (POOL / 2, POOL))
+    sender.send(b"!")
+    receiver.recv(1)
+    assert " borrowed: 0 " in leaf(host), "it had to borrow what is its own"
+
+
+def test_a_new_rank_holds_for_an_instance_whose_queue_never_empties(host, shaper, link):
+    """The kernel shows only the rank that was written, so this looks for a queue begun anew."""
+    sender, receiver = link
+    shaper.set("tenant", 4, SLOWEST, SLOWEST)
+    for _ in range(2):
+        sender.send(bytes(60_000))
+    receiver.recv(1)
+    assert " backlog 0b" not in leaf(host)
+    shaper.set("tenant", 3, SLOWEST, SLOWEST)
+    assert " prio 3 " in leaf(host)
+    assert " backlog 0b" in leaf(host)
+
+
+def test_an_ordinary_change_keeps_the_queue(host, shaper, link):
+    sender, receiver = link
+    shaper.set("tenant", 4, SLOWEST, SLOWEST)
+    for _ in range(2):
+        sender.send(bytes(60_000))
+    receiver.recv(1)
+    shaper.set("tenant", 4, (1100, 1100), SLOWEST)
+    assert " backlog 0b" not in leaf(host)
+
+
+@pytest.fixture
+def network(tenant, tmp_path, monkeypatch):
+    monkeypatch.setattr("evrm.daemon.network._AUDIT_S", 0.2)
+    with (
+        contextlib.closing(Journal(tmp_path)) as journal,
+        contextlib.closing(Network(PoolConfig(), journal)) as made,
+    ):
+        yield made
+
+
+def run_until(network, tenant, condition, what, pool=POOL):
+    wish = Wish(tuple(host_veths(pid(tenant))), 3, ((MBIT, 10 * MBIT), (MBIT, 10 * MBIT)))
+
+    def tick():
+        network.submit(pool, {"tenant": wish})
+        return condition()
+
+    return wait_for(tick, 30, lambda: f"{what}; not in force: {network.not_in_force}")
+
+
+def is_shaped(host, link):
+    """Whether a packet passes the instance's class, with its ceiling."""
+    with contextlib.suppress(RuntimeError, ValueError):  # no device, or no class
+        before = leaf(host)
+        link[0].send(bytes(1000))
+        time.sleep(0.05)
+        sent = [int(text.split("Sent ")[1].split()[0]) for text in (before, leaf(host))]
+        return "ceil 10Mbit" in before and sent[1] >= sent[0] + 1000
+    return False
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        ("tc qdisc del dev port clsact", "qdisc was removed from port"),
+        ("tc filter del block 1702261249", "filters"),
+        ("tc filter del dev evrm-in", "filters"),
+        ("tc filter add dev evrm-in prio 1 u32 match u32 0 0 flowid 1:", "filters"),
+        ("tc class change dev evrm-in classid 1:2 htb rate 1gbit", "classes"),
+        ("tc qdisc del dev evrm-in root", "classes"),
+        ("ip link del evrm-in", "devices"),
+    ],
+)
+def test_damage_is_said_and_repaired(host, tenant, network, link, damage, named):
+    run_until(network, tenant, lambda: is_shaped(host, link), "shaping")
+    assert network.not_in_force == {}
+    host.run(damage.split())
+    assert named in run_until(network, tenant, lambda: network.not_in_force, "a word")["tenant"]
+    run_until(network, tenant, lambda: is_shaped(host, link), "the repair")
+
+
+def test_a_qdisc_that_is_always_removed_is_said_until_that_ends(
+    host, tenant, network, link, monkeypatch
+):
+    monkeypatch.setattr("evrm.daemon.network._LAPSE_S", 0.0)
+    removals, said = [], []
+
+    def remove():
+        if not host.run(["tc", "qdisc", "del", "dev", "port", "clsact"], check=False).returncode:
+            removals.append(None)
+        said.append(bool(network.not_in_force))
+        return len(removals) >= 3
+
+    run_until(network, tenant, remove, "three repairs")
+    assert all(said[said.index(True) :])
+    run_until(network, tenant, lambda: not network.not_in_force, "the all-clear")
+    assert is_shaped(host, link)
+
+
+def test_another_programs_qdisc_is_said(host, tenant, network):
+    tc(host, "qdisc add dev port ingress")
+    said = run_until(network, tenant, lambda: network.not_in_force, "a word")
+    assert "another program's ingress qdisc" in said["tenant"]
+
+
+def test_an_overlay_network_is_said_not_to_be_shaped(host, tenant, network, link):
+    with Namespace() as sandbox:
+        overlay(host, tenant, sandbox)
+        said = run_until(network, tenant, lambda: network.not_in_force, "a word")
+    assert "traffic on eth1 is not shaped" in said["tenant"]
+    assert is_shaped(host, link)
+
+
+def test_a_pool_beyond_one_core_draws_a_warning(network):
+    network.submit(10_000 * MBIT, {})
+    assert "one core" in network.warnings["bandwidth pool"]
+    network.submit(1000 * MBIT, {})
+    assert network.warnings == {}
