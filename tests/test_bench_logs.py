@@ -2,12 +2,16 @@
 
 import gzip
 import json
+import zipfile
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from evrm.bench import java
 from evrm.bench.logs import parse_log, read_log
+from evrm.bench.scenario import Java
+from evrm.bench.stage import Options
 from evrm.cli import app
 from evrm.errors import EvrmError
 
@@ -174,3 +178,34 @@ def test_real_logs():
     }
     failed = {"all-403": 1018, "overloaded": 3889, "few-dropped": 33, "old-version-no-codes": None}
     assert {name: runs[name][0].details["failed"] for name in failed} == failed
+
+
+THREADS = "The {} number of threads (16) is outside the range [1,8]"
+NO_CODEC = "Caused by: java.lang.NoClassDefFoundError: com/sun/image/codec/jpeg/TruncatedFile\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "benchmark", "problem"),
+    [
+        ('No such size: "large" for benchmark fop\n', "fop", "no such size"),
+        (THREADS.format("specified"), "unknown", "at most 8 threads"),
+        (dacapo("starting", name="batik") + NO_CODEC, "batik", "use the size small"),
+    ],
+)
+def test_a_dacapo_run_that_cannot_work_says_why(text, benchmark, problem):
+    (run,) = parse_log(text)
+    assert (run.seconds, run.details["benchmark"]) == (None, benchmark)
+    assert problem in run.problem
+
+
+def test_dacapo_may_cap_the_threads_itself():
+    (run,) = parse_log(THREADS.format("derived") + "; rescaling to match thread limit.\n" + PASSED)
+    assert run.seconds == 1.25
+
+
+def test_dacapo_takes_its_threads_from_the_jvm(tmp_path):
+    zipfile.ZipFile(jar := tmp_path / "dacapo.jar", "w").close()
+    job = Java(program="lusearch", dacapo_size="small")  # it takes at most 8
+    script = java.prepare(job, tmp_path, 16, Options(dacapo=jar, java="true")).script
+    assert "-XX:ActiveProcessorCount=16 " in script
+    assert script.endswith(f"-jar {jar} -s small lusearch")

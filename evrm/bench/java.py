@@ -15,7 +15,6 @@ from evrm.errors import EvrmError
 from evrm.resources import MIB
 
 _DACAPO_NAMES = {"lucene": "luindex"}
-_ONE_THREAD = ("avrora", "batik", "eclipse", "fop", "jython", "luindex", "pmd")  # they refuse -t
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,11 @@ def prepare(job: Java, folder: Path, threads: int, options: Options) -> JavaJob:
         jar, name = options.dacapo.resolve(), _DACAPO_NAMES.get(job.program, job.program)
         if not zipfile.is_zipfile(jar):
             raise EvrmError(f"{jar} is not a jar; pass DaCapo's jar to --dacapo")
-        flags = f"-s {job.dacapo_size}" + f" -t {threads}" * (name not in _ONE_THREAD)
+        # No -t: above a benchmark's limit it runs nothing. Without it, DaCapo starts a thread
+        # for each of the JVM's processors, up to that limit.
+        flags = f"-s {job.dacapo_size}"
         script = f"{enter} && {command} -jar {shlex.quote(str(jar))} {flags} {name}"
-        tool = f"DaCapo {name} ({jar.name}, {flags}, {_version(java)})"
+        tool = f"DaCapo {name} ({jar.name}, {flags}, {threads} CPUs, {_version(java)})"
         # From 23.11 on, its data is in a folder beside the jar.
         return JavaJob(tool, script, (*mounts, jar, jar.with_suffix("")), dacapo=True)
 

@@ -23,7 +23,11 @@ _ITERATION = re.compile(
     rf"|(?:completed (warmup) \d+|PASSED) in {_COUNT} msec )="
 )
 _LATENCY = re.compile(r"= DaCapo (?:(\w+) tail latency|tail latency, ([\w ]+)): (.*) events =")
-_REFUSED = re.compile(r"No configuration size, \S+, for benchmark (\S+)\.")
+_NO_SIZE = re.compile(
+    r'No configuration size, \S+, for benchmark (\S+)\.|No such size: "\S*" for benchmark (\S+)'
+)
+_THREAD_LIMIT = re.compile(r"specified number of threads \(\d+\) is outside the range \[1,(\d+)")
+_NO_JPEG_CODEC = re.compile(r"NoClassDefFoundError: com/sun/image/codec/jpeg")
 _TOTALS = re.compile(
     rf"(?<![\d.,]){_COUNT} fetches, {_COUNT} max parallel, {_NUMBER} bytes, in {_NUMBER} seconds"
 )
@@ -128,9 +132,15 @@ def _dacapo(text: str) -> list[LoggedRun]:
                 run.warmups_s.append(int(msec) / 1000)
             elif not starting:
                 run.seconds, run.ended = int(msec) / 1000, True
-        elif found := _REFUSED.search(line):
-            run = _Invocation(found[1], problem="it has no such size", ended=True)
+        elif found := _NO_SIZE.search(line):
+            run = _Invocation(found[1] or found[2], problem="it has no such size", ended=True)
             runs.append(run)
+        elif found := _THREAD_LIMIT.search(line):  # the line does not name the benchmark
+            problem = f"it takes at most {found[1]} threads; leave out -t"
+            runs.append(run := _Invocation("unknown", problem=problem, ended=True))
+        elif "batik" in latest and _NO_JPEG_CODEC.search(line):
+            run = latest["batik"]
+            run.problem, run.ended = "this Java lacks its JPEG codec; use the size small", True
         elif found := re.search(r"Validation FAILED for (\S+)", line):
             if not (run := latest.get(found[1])):
                 runs.append(run := _Invocation(found[1]))
