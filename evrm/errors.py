@@ -14,7 +14,11 @@ class GoneError(EvrmError):
 
 
 class DeferredError(EngineError):
-    """A write was put off, to spare the engine. It is planned again later and is no fault."""
+    """A write was put off, or gave way to the owner's. It is planned again and is no fault."""
+
+    def __init__(self, text: str = "", landed: bool = False) -> None:
+        super().__init__(text)
+        self.landed = landed  # it went through, and some of its values may remain
 
 
 class RefusedError(EngineError):

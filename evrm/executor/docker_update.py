@@ -101,12 +101,11 @@ class Updates:
         container.shares_clock = cgroup is not None
         with container.lock:
             # The last write's evidence would be gone after this one.
-            crossed = self._review(id, container)
-            if not crossed:
-                self._send(id, container, body, planned_on, cgroup)
-                crossed = self._review(id, container, wait=True)
-        if crossed:
-            raise DeferredError("its owner changed it at the same moment")
+            if self._review(id, container):
+                raise DeferredError("its owner has just changed it")
+            self._send(id, container, body, planned_on, cgroup)
+            if self._review(id, container, wait=True):
+                raise DeferredError("its owner changed it at the same moment", landed=True)
 
     def warning(self, id: str) -> str | None:
         """That an owner's update may be lost. It lasts until their next one."""
@@ -191,7 +190,7 @@ class Updates:
             except GoneError:
                 raise
             except Exception as error:
-                self._warn(container, f"{error}")
+                self._warn(container, str(error))
                 return True
         self._warn(container, "its settings keep changing")
         return True

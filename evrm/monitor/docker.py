@@ -43,6 +43,7 @@ class _Details:
     cgroup: CgroupPaths | None
     own_network: bool
     ports: tuple[Port, ...] | None = None  # finding them takes 5 ms, so it waits until asked
+    ports_due_s: float = 0.0
 
 
 class DockerMonitor(Monitor):
@@ -86,13 +87,14 @@ class DockerMonitor(Monitor):
 
     def ports(self, instance: Instance) -> tuple[Port, ...]:
         details: _Details = instance.details
-        if details.ports is None:
-            details.ports = ()
-            # The cgroup proves that the process id is still this container's.
-            if details.own_network and find_cgroup(details.pid, instance.id, self._proc):
-                with contextlib.suppress(OSError, EngineError, GoneError):
-                    details.ports = tuple(host_veths(details.pid))
-        return details.ports
+        if details.ports is None and time.monotonic() >= details.ports_due_s:
+            try:
+                # The cgroup proves that the process id is still this container's.
+                own = details.own_network and find_cgroup(details.pid, instance.id, self._proc)
+                details.ports = tuple(host_veths(details.pid)) if own else ()
+            except (OSError, EngineError, GoneError):  # such as a passing lack of descriptors
+                details.ports_due_s = time.monotonic() + _FIRST_RETRY_S
+        return details.ports or ()
 
     def cgroup(self, instance: Instance) -> CgroupPaths | None:
         details: _Details = instance.details
