@@ -63,6 +63,7 @@ asyncio.run(main())
 """
 
 Figures = dict[str, float]
+Case = Callable[[DockerLab, Path], dict[str, Callable[[], Figures]]]
 
 
 def of_class(name: str) -> dict[str, str]:
@@ -172,29 +173,30 @@ def memory(lab: DockerLab, directory: Path) -> dict[str, Callable[[], Figures]]:
     return {name: lambda name=name: run(name) for name in ("evrm", "the owner's limit")}
 
 
-CASES = {case.__name__: case for case in (latency_burst, standard_burst, nginx, memory)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=3)
+def main(*all_cases: Case, about: str | None = __doc__) -> None:
+    cases = {case.__name__: case for case in all_cases}
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("cases", nargs="*", help=", ".join(cases))
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
         Namespace() as namespace,
         DockerLab(namespace, Path(folder, "docker")) as lab,
     ):
-        for case in options.cases or CASES:
-            variants = CASES[case](lab, Path(folder))
+        for case in options.cases or cases:
+            variants = cases[case](lab, Path(folder))
             rounds = [{n: run() for n, run in variants.items()} for _ in range(options.rounds)]
             for name in variants:
                 for key in rounds[0][name]:
                     values = [figures[name][key] for figures in rounds]
                     each = " ".join(f"{value:.3g}" for value in values)
-                    print(f"{case}, {name}: {key} {statistics.median(values):.3g} ({each})")
+                    print(
+                        f"{case}, {name}: {key} {statistics.median(values):.3g} ({each})",
+                        flush=True,
+                    )
             lab.clear()
 
 
 if __name__ == "__main__":
-    main()
+    main(latency_burst, standard_burst, nginx, memory)

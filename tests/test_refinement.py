@@ -219,8 +219,8 @@ def test_an_instance_whose_weight_makes_it_yield_is_not_held_by_a_quota():
     shares = [1.0, 1.0]
     state = host(ranks=[LATENCY, BEST_EFFORT], cpu_usage=[1, 1.1], cpu_share=shares)
     assert cpu_decision(state, shares).ceiling[0, CPU, 1] == 1
-    state.yields_cpu = state.rank == BEST_EFFORT
-    assert cpu_decision(state, shares).ceiling[0, CPU, 1] == 2
+    state.open_cores = np.array([[[np.nan, np.inf]]])
+    assert cpu_decision(state, shares).ceiling[0, CPU].tolist() == [2, np.inf]
 
 
 def test_one_busy_instance_does_not_rewrite_the_idle_ones():

@@ -60,6 +60,14 @@ groups:
           summary: "Changes to {{ $labels.name }} fail"
           description: evrm status gives the engine's answer.
 
+      - alert: EvrmLimitNotInForce
+        expr: evrm_instance_not_in_force == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.resource }} limit of {{ $labels.name }} is not in force"
+          description: evrm status says what the kernel holds instead.
+
       - alert: EvrmInstanceRefused
         expr: evrm_refused_instances > 0
         for: 10m

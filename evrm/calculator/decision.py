@@ -6,6 +6,9 @@ from enum import StrEnum
 from evrm.calculator.state import Array
 from evrm.resources import MIB, TABLE
 
+# With less, starting a process in a busy instance, as `docker exec` does, takes many seconds.
+LEAST_CORES = 0.08
+
 
 @dataclass(frozen=True)
 class Refinement:
@@ -19,6 +22,7 @@ class Refinement:
     hold_pressure: float = 0.2  # no shrinking above this pressure
     reserve_bytes: float = 192 * MIB  # kept free in a guest, or under a hard-shrunk limit
     horizon_s: float = 2.0  # memory ceilings cover present growth for this long
+    least_cores: float = 0.0  # no CPU ceiling is lower, while the pool allows
     floors: tuple[float, ...] = tuple(resource.floor for resource in TABLE)
     steps: tuple[float, ...] = tuple(resource.step for resource in TABLE)
 
@@ -38,6 +42,8 @@ class Reason(StrEnum):
     FOLLOWS_SHARE = "ceiling follows the share"
     LENT = "spare capacity lent"
     STARTING = "start-up head-room"
+    RESPONSIVE = "kept responsive"
+    BY_WEIGHT = "weights divide the CPUs, so no quota has to"
     NEAR_LIMIT = "use is nearing the limit"
     RAISE_RETURNED = "returning to the owner's limit"
     CLAIMED = "the pool's memory is claimed"

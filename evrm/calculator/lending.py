@@ -4,8 +4,10 @@ import numpy as np
 
 from evrm.calculator.decision import Reason, Refinement, Trail
 from evrm.calculator.fitting import fit
-from evrm.calculator.state import COMPRESSIBLE, KERNEL_LENDS, Array, HostState, Mask, total
+from evrm.calculator.state import COMPRESSIBLE, CPU_ROW, KERNEL_LENDS, Array, HostState, Mask, total
+from evrm.resources import CPU, TABLE
 
+_IS_CPU = np.arange(len(TABLE))[:, None] == CPU
 # An instance that does not need a higher ceiling gets one only when it is this much higher.
 _COARSE_STEP = 1.25
 _FINE_STEP = 1.08
@@ -18,18 +20,36 @@ def compressible_ceilings(
     share: Array, free: Mask, base: Array, maximum: Array, state: HostState, settings: Refinement
 ) -> Trail:
     """The ceilings after each step. Memory, and what is not `free` to change, stay as they are."""
-    changeable = free & COMPRESSIBLE
+    changeable, ceiling = free & COMPRESSIBLE, state.ceiling
+    trail: Trail = []
+
+    def step(reason: Reason, where: Mask, values: Array) -> Array:
+        trail.append((reason, np.where(where, values, ceiling)))
+        return trail[-1][1]
+
+    by_weight = np.False_ if state.open_cores is None else _IS_CPU & ~np.isnan(state.open_cores)
+    by_quota = changeable & ~by_weight
     if settings.lend_spare:
-        reason, ceiling = Reason.LENT, _lent(share, base, maximum, state)
-        if state.yields_cpu is not None:
-            ceiling = np.where(state.yields_cpu, maximum, ceiling)
+        ceiling = step(Reason.LENT, by_quota, _lent(share, base, maximum, state))
     else:
-        reason, ceiling = Reason.FOLLOWS_SHARE, share
-    ceiling = np.where(changeable, ceiling, state.ceiling)
-    trail = [(reason, ceiling)]
+        ceiling = step(Reason.FOLLOWS_SHARE, by_quota, share)
+    if settings.least_cores:
+        least = np.maximum(ceiling, np.minimum(least_cores(state, settings), maximum))
+        ceiling = step(Reason.RESPONSIVE, by_quota & _IS_CPU, least)
     if state.starting.any():
-        trail.append((Reason.STARTING, np.where(changeable & state.starting, maximum, ceiling)))
+        ceiling = step(Reason.STARTING, by_quota & state.starting, maximum)
+    if state.open_cores is not None:
+        step(Reason.BY_WEIGHT, changeable & by_weight, state.open_cores)
     return trail
+
+
+def least_cores(state: HostState, settings: Refinement) -> Array:
+    """The CPU that keeps an instance responsive. The active ones' take at most half the pool."""
+    active = state.managed[CPU_ROW] & (state.usage[CPU_ROW] >= _BOUND * settings.floors[CPU])
+    least: Array = np.minimum(
+        settings.least_cores, state.pool[CPU_ROW] / 2 / np.maximum(total(active * 1.0), 1)
+    )
+    return least
 
 
 def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:

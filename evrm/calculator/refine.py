@@ -4,9 +4,9 @@ import numpy as np
 
 from evrm.calculator.decision import Decision, Reason, Refinement, Trail
 from evrm.calculator.fitting import fit
-from evrm.calculator.lending import compressible_ceilings
+from evrm.calculator.lending import compressible_ceilings, least_cores
 from evrm.calculator.memory import memory_ceilings, memory_floors
-from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask
+from evrm.calculator.state import COMPRESSIBLE, CPU_ROW, MEMORY_ROW, Array, HostState, Mask
 
 # Built-in floors together take at most this part of a pool, however many instances there are.
 _FLOORS_PART = 0.1
@@ -24,6 +24,9 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
         np.array(settings.floors)[:, None], state.pool * _FLOORS_PART / state.headcount
     )
     base = np.minimum(base, maximum)
+    if settings.least_cores:  # no ceiling goes under this, so the pool pays for what is used of it
+        used = np.minimum(least_cores(state, settings), np.fmax(state.usage[CPU_ROW], 0))
+        base[CPU_ROW] = np.clip(used, base[CPU_ROW], maximum[CPU_ROW])
     minimum = np.minimum(np.maximum(state.minimum, base), maximum)
     # Grow-only CPU or bandwidth still yields in a short pool, or one burst would starve the rest.
     floor = np.where(state.grow_only & ~COMPRESSIBLE, np.maximum(minimum, state.share), minimum)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from evrm.resources import MEMORY, STANDARD, TABLE
+from evrm.resources import CPU, MEMORY, STANDARD, TABLE
 
 Array = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
@@ -18,6 +18,7 @@ Ints = NDArray[np.integer[Any]]
 
 COMPRESSIBLE = np.array([[resource.compressible] for resource in TABLE])
 KERNEL_LENDS = np.array([[resource.kernel_lends] for resource in TABLE])
+CPU_ROW = np.s_[:, CPU : CPU + 1]
 MEMORY_ROW = np.s_[:, MEMORY : MEMORY + 1]
 
 
@@ -47,7 +48,7 @@ class HostState:
     hard_memory: Mask  # the memory ceiling follows the share: a balloon, or hard shrinking
     held_bytes: Array  # the memory ceiling as last seen in force, such as a balloon's real size
     growth_bytes_s: Array  # how fast memory use is rising
-    yields_cpu: Mask | None = None  # its weight alone makes it give way, so it needs no quota
+    open_cores: Array | None = None  # its CPU ceiling if weights alone divide the CPUs, else NaN
 
     @classmethod
     def empty(cls, hosts: int, instances: int) -> "HostState":
@@ -150,10 +151,20 @@ class History:
 
     def unrolled(self) -> dict[str, Array]:
         """The arrays as a new `History` would lay them out, for a hand-over."""
-        return {
-            key: np.roll(values, -self._cursor, 0) if key in ("usage", "pressure") else values
-            for key, values in self.arrays.items()
-        }
+        return {key: self._turned(key, values, -1) for key, values in self.arrays.items()}
+
+    def copy_of(self, slot: int) -> dict[str, Array]:
+        """All that is kept of one slot, for `put_back` in a later tick."""
+        return {k: self._turned(k, v[..., slot], -1).copy() for k, v in self.arrays.items()}
+
+    def put_back(self, slot: int, kept: dict[str, Array]) -> None:
+        for key, values in kept.items():
+            if self.arrays[key].shape[:-1] == values.shape:
+                self.arrays[key][..., slot] = self._turned(key, values, 1)
+
+    def _turned(self, key: str, values: Array, direction: int) -> Array:
+        ring = key in ("usage", "pressure")
+        return np.roll(values, direction * self._cursor, 0) if ring else values
 
     def _ring(self, key: str) -> Array:
         # Every reading is stored twice, DEPTH apart, so that any window is one slice.

@@ -106,6 +106,8 @@ def _resource(name: str, figures: Json, now_s: float) -> Iterator[str]:
     )
     yield f"  seen      {_seen(name, figures)}"
     yield f"  proposed  {show(name, figures['proposed'])}"
+    if weight := figures.get("weight"):
+        yield f"  weight    {weight['times_owners']:.3g} times its owner's: {weight['reason']}"
     if "confirmed" in figures:
         yield f"  engine    reports a limit of {show_ceiling(name, figures['confirmed'])}"
     if not figures["changes"]:

@@ -58,9 +58,21 @@ def _rows(instance: dict[str, Any], pool: dict[str, float]) -> list[list[str]]:
             name,
             show(name, figures["usage"]),
             show(name, figures["share"]),
-            show_ceiling(name, figures["ceiling"]),
-            figures["reason"],
+            show_ceiling(name, figures["ceiling"]) + " (not in force)" * _unenforced(figures),
+            _reason(figures),
         ]
         for name in RESOURCES
         if name in pool and (figures := instance[name])
     ]
+
+
+# `get`, since the daemon may be of an earlier release.
+def _unenforced(figures: dict[str, Any]) -> bool:
+    return bool(figures.get("not_in_force"))
+
+
+def _reason(figures: dict[str, Any]) -> str:
+    weight = figures.get("weight")
+    if not weight or weight["times_owners"] == 1:
+        return str(figures["reason"])
+    return f"weight x{weight['times_owners']:.3g}, {weight['reason']}; {figures['reason']}"

@@ -17,15 +17,12 @@ from evrm.daemon.member import Member
 from evrm.daemon.network import Network, Wish
 from evrm.daemon.snapshot import Change
 from evrm.daemon.writer import Job, Kind, Writer
+from evrm.executor.scheduler import COARSE
 from evrm.resources import BEST_EFFORT, CPU, LATENCY, MEMORY, MIB, NET_IN, NET_OUT, RESOURCES
 from evrm.units import show
 
 log = logging.getLogger(__name__)
 
-# Weights: a share counts for at most 6 equal parts, so that the class above always outweighs it.
-_MOST_PARTS = 6.0
-_ABOVE_STANDARD = 16.0
-_BEST_EFFORT = 2 / 1024
 _RECLAIM_FROM = 0.95  # of the pool
 _RECLAIM_STEP_BYTES = 64 * MIB
 
@@ -77,7 +74,6 @@ def write(
 ) -> None:
     """Queue a write for every member whose settings differ from what it should have."""
     jobs, now_s = [], time.monotonic()
-    equal_part = float(state.pool[0, CPU, 0] / state.headcount[0, CPU, 0])
     confined = _confined(members, float(state.pool[0, CPU, 0]))
     known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
     for member, resources in zip(members, known, strict=True):
@@ -95,7 +91,7 @@ def write(
             {r: member.share[r] for r in chosen},
             {r: member.ceiling[r] for r in chosen},
             member.rank,
-            _weight(member.rank, member.share[CPU], equal_part),
+            member.weight,
             confined.get(member, member.cpus),
         )
         if not _differs(member, target):
@@ -138,20 +134,13 @@ def _differs(member: Member, target: Target) -> bool:
         return True  # the job plans again, and keeps the failure to this instance
 
 
-def _weight(rank: int, share_cores: float, equal_part: float) -> float:
-    """An idle instance keeps the weight of an equal part: what it is due the moment it wakes."""
-    if rank == BEST_EFFORT:
-        return _BEST_EFFORT
-    parts = min(max(share_cores / max(equal_part, 1e-9), 1.0), _MOST_PARTS)
-    return parts * (_ABOVE_STANDARD if rank <= LATENCY else 1.0)
-
-
 def _kind(member: Member, rescue: bool) -> Kind:
     assert member.decided_on is not None
     limits = (member.ledger.view or member.decided_on).limits
     if member.ceiling[MEMORY] > limits.memory_bytes:
         return Kind.MEMORY_GROWTH
-    if member.ceiling[CPU] < limits.cpu_cores:
+    lighter = member.weight * member.decided_on.owner_limits.weight * COARSE < limits.weight
+    if member.ceiling[CPU] < limits.cpu_cores or lighter:
         return Kind.RESCUE_SHRINK if rescue else Kind.SHRINK
     return Kind.RESCUE_GROWTH if rescue else Kind.GROWTH
 

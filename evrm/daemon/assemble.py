@@ -13,7 +13,6 @@ from evrm.daemon.member import Member
 from evrm.daemon.network import Network
 from evrm.monitor import host
 from evrm.resources import (
-    BEST_EFFORT,
     CPU,
     EXCLUSIVE,
     LATENCY,
@@ -102,25 +101,21 @@ def assemble(
         held_bytes=held,
         growth_bytes_s=growth,
     )
-    if _weights_suffice(members, pool[CPU], config):
-        state.yields_cpu = state.rank == BEST_EFFORT
+    state.open_cores = np.array([[[_open_cores(member) for member in members]]], float)
     _add_unthrottled_pressure(state, [member.meter.cpu_stall < _NO_STALL for member in members])
     return state
 
 
-def _weights_suffice(members: Sequence[Member], pool_cores: float, config: Config) -> bool:
-    """Whether best-effort work can go without a quota, whose every rewrite costs its betters CPU.
-
-    It can when the pool is the whole host, and every weight is compared with every other.
-    """
-    reserve_cores = 0.0 if config.pool.cpu else config.pool.cpu_reserve
-    low = [member for member in members if member.rank == BEST_EFFORT]
-    return (
-        bool(low)
-        and pool_cores >= host.cpu_count() - reserve_cores
-        and {member.backend.name for member in members} == {"docker"}
-        and not any(member.terms.resources[CPU].minimum for member in low)
-    )
+def _open_cores(member: Member) -> float:
+    """Its CPU ceiling where weights do the dividing: its bound, or else as good as none."""
+    assert member.decided_on is not None
+    if member.needs_quota:
+        return math.nan
+    bound, owners = member.terms.resources[CPU].maximum, member.decided_on.owner_limits.cpu_cores
+    if bound is None and owners == math.inf:
+        return math.inf
+    # Docker cannot take away a quota that was set with --cpus.
+    return min(bound or math.inf, member.instance.maximums.get(CPU, host.cpu_count()))
 
 
 def _add_unthrottled_pressure(state: HostState, never_waited: Sequence[bool]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from evrm.backend import Backend, Sample, Store
 from evrm.calculator import guard, shortage
-from evrm.calculator.decision import Decision, Refinement
+from evrm.calculator.decision import LEAST_CORES, Decision, Refinement
 from evrm.calculator.policies import Threshold
 from evrm.calculator.refine import refine
 from evrm.calculator.state import KERNEL_LENDS, Array, History, HostState, Mask, Policy
@@ -24,10 +24,11 @@ from evrm.daemon.member import Member
 from evrm.daemon.network import Network
 from evrm.daemon.pool import Pool
 from evrm.daemon.roster import Roster
-from evrm.daemon.snapshot import Change, Row, Snapshot
+from evrm.daemon.snapshot import Change, Row, Snapshot, Weight
+from evrm.daemon.weighing import Weighing
 from evrm.daemon.writer import Job, Kind, Writer
 from evrm.monitor import host
-from evrm.resources import CPU, MEMORY, NET_IN, RESOURCES
+from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT, RESOURCES
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,12 @@ class Controller:
         self.policy_fault: str | None = None
         self.missed_ticks = 0
         self._pool, self._cores, self._faults = Pool(backends), host.cores(), Faults()
+        self._weighing = Weighing()
+        self._unseated: dict[str, dict[str, Array]] = {}  # history of members that are not ready
         self._ready: list[Member] = []
         self._state: HostState | None = None
         self._rescued: set[tuple[Member, int]] = set()
-        self._beyond_help: set[Member] = set()  # short of CPU, with none to give until a tick
+        self._beyond_help: set[Member] = set()  # no CPU that the guard could give would help
         self._changes: list[Change] = []
         self._short: dict[str, str] = {}
         self._ticks = 0
@@ -76,6 +79,7 @@ class Controller:
             memory_shrink_step=rules.memory_shrink_step,
             reserve_bytes=rules.reserve,
             horizon_s=max(2 * config.interval, 2.0),
+            least_cores=LEAST_CORES,
         )
         self.roster.reconsider()
 
@@ -101,6 +105,7 @@ class Controller:
             paused = not self.paused.isdisjoint((EVERYTHING, member.instance.name))
             hold = member.instance.on_hold or member.backend.monitor.fault
             member.on_hold = "paused; `evrm resume` goes on" if paused else hold
+        self._weighing.read(members)
         return members
 
     def tick(self) -> Snapshot:
@@ -111,6 +116,7 @@ class Controller:
         self._seat(ready)
         pool = self._pool.sizes(config.pool, members)
         pin(ready, self._cores)
+        self._weighing.judge(ready, pool[CPU], config, self._clock())
         seen = assemble(ready, pool, config, self.network, now_unix_s)
         state = self._as_if_applied(seen)
         self.history.push(state)
@@ -122,7 +128,7 @@ class Controller:
             if resource != MEMORY and (slot := self.slots.get(member.key)) is not None:
                 pressure[0, resource, slot] = 1.0
         self._rescued.clear()
-        self._beyond_help.clear()
+        self._beyond_help = {member for member in ready if not member.needs_quota}
         decision = refine(
             proposed, replace(state, pressure=pressure), self.history.peak, self._settings
         )
@@ -138,12 +144,14 @@ class Controller:
 
         self._ticks += 1
         changes, self._changes = self._changes, []
-        self._faults.update(self._current_faults(state, takeover) | _about("shortage of", short))
+        rows = [_row(*each, self.network) for each in zip(ready, deciders, takeover, strict=True)]
+        faults = self._current_faults(state, takeover) | _not_in_force(rows)
+        self._faults.update(faults | _about("shortage of", short))
         return Snapshot(
             now_unix_s,
             self.policy.name,
             config.dry_run,
-            [_row(*each) for each in zip(ready, deciders, takeover, strict=True)],
+            rows,
             seen,
             proposed,
             decided.share,
@@ -161,12 +169,14 @@ class Controller:
         """Look at the last moments, and rescue whoever cannot wait for the next tick."""
         self.writer.submit()
         now_s, stirring, outgrown, used_cores = self._clock(), False, False, 0.0
+        stale_after_s, favour_lost = max(_STALE_TICKS * self.config.guard.interval, 1.0), False
         for member in self._ready:
             meter = member.fast_meter
             sample = _safely(member.backend.monitor.glance, member)
             if meter.skip_if_still(sample, now_s):
                 continue
-            meter.update(sample, now_s, 1.0)
+            meter.update(sample, now_s, stale_after_s)
+            favour_lost |= bool(sample and member.standing.observe(sample.time_s, sample.cpu_s))
             cores = meter.usage[CPU]
             used_cores += cores if cores > 0 else 0
             stirring |= meter.growth_bytes_s > 0 or meter.pressure[MEMORY] > 0
@@ -175,6 +185,10 @@ class Controller:
                 outgrown |= cores > member.share[CPU]
         # On a quiet host this is all, and it costs one small read per instance.
         if (state := self._state) is not None:
+            if favour_lost:
+                self._weighing.reweigh(now_s)
+                if not self.config.dry_run:
+                    applier.write(self._ready, state, self.writer, rescue=True)
             full = used_cores >= guard.NEARLY * state.pool[0, CPU, 0]
             if stirring or (outgrown and full):
                 self._look_closely(state)
@@ -239,9 +253,17 @@ class Controller:
 
     def _seat(self, members: Sequence[Member]) -> None:
         keys = [member.key for member in members]
-        if keys != list(self.slots):
-            self.history.rearrange([self.slots.get(key, -1) for key in keys])
-            self.slots = {key: slot for slot, key in enumerate(keys)}
+        if keys == list(self.slots):
+            return
+        before, self.slots = self.slots, {key: slot for slot, key in enumerate(keys)}
+        # After a restart, a member can have a history before it has figures.
+        self._unseated |= {k: self.history.copy_of(before[k]) for k in before.keys() - set(keys)}
+        self.history.rearrange([before.get(key, -1) for key in keys])
+        for key in list(self._unseated):
+            if key in self.slots:
+                self.history.put_back(self.slots[key], self._unseated.pop(key))
+            elif key not in self.roster.members:
+                del self._unseated[key]
 
     def _propose(self, state: HostState) -> tuple[Array, list[int]]:
         """The proposal, and for each instance why the rule decides for it instead (or 0)."""
@@ -285,12 +307,23 @@ class Controller:
             if cause:
                 name = member.instance.name
                 faults[f"policy of {name}"] = f"the rule decides for {name}: {CAUSES[cause]}"
+        faults |= self.network.warnings if self.network else {}
         faults |= _about("minimums of", shortage.warnings(state))
         return {subject: text for subject, text in faults.items() if text}
 
 
 def _about(prefix: str, texts: dict[str, str]) -> dict[str, str]:
     return {f"{prefix} {resource}": text for resource, text in texts.items()}
+
+
+def _not_in_force(rows: Sequence[Row]) -> dict[str, str]:
+    return {
+        f"{RESOURCES[resource]} of {row.name}": (
+            f"{row.name}: its {RESOURCES[resource]} limit is not in force: {why}"
+        )
+        for row in rows
+        for resource, why in row.not_in_force.items()
+    }
 
 
 def _safely(read: Callable[..., Sample | None], member: Member) -> Sample | None:
@@ -301,10 +334,12 @@ def _safely(read: Callable[..., Sample | None], member: Member) -> Sample | None
         return None
 
 
-def _row(member: Member, policy: str, takeover: int) -> Row:
+def _row(member: Member, policy: str, takeover: int, network: Network | None) -> Row:
     view, instance = member.ledger.view or member.decided_on, member.instance
     assert view is not None
     notes = (*instance.notes, *member.terms.notes, member.pin_refusal, CAUSES.get(takeover))
+    unshaped = network.not_in_force.get(member.key) if network else None
+    weighed = member.backend.monitor.weights and CPU not in member.left_alone
     return Row(
         instance.id,
         instance.name,
@@ -319,4 +354,6 @@ def _row(member: Member, policy: str, takeover: int) -> Row:
         member.fault,
         view.limits,
         view.owner_limits,
+        {**view.not_in_force, **(dict.fromkeys((NET_IN, NET_OUT), unshaped) if unshaped else {})},
+        Weight(member.weight, member.weight_reason) if weighed else None,
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from evrm.backend import Backend, Instance, Target
+from evrm.calculator.standing import Standing
 from evrm.config.instance import Terms
 from evrm.daemon.faults import Backoff
 from evrm.daemon.ledger import Ledger, View
 from evrm.daemon.meter import Meter
 from evrm.errors import DeferredError, EvrmError, GoneError
 from evrm.monitor.netdev import Port
-from evrm.resources import RESOURCES
+from evrm.resources import CLASSES, RESOURCES, STANDARD
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,9 @@ class Member:
     on_hold: str | None = None  # why nothing is changed just now
     rank: int = 0  # its class, or the one below if pinning was refused
     cpus: tuple[int, ...] | None = None
+    standing: Standing = field(default_factory=Standing)
+    weight: float = 1.0  # CPU weight as a multiple of its owner's
+    needs_quota: bool = True  # False where weights alone divide the CPUs
     pin_refusal: str | None = None
     decided_on: View | None = None
     restarted: bool = False  # since its settings were last read
@@ -59,6 +63,20 @@ class Member:
     @property
     def fault(self) -> str | None:
         return self.backoff.fault or self.read_backoff.fault
+
+    @property
+    def weight_reason(self) -> str:
+        causes = [f"class {CLASSES[self.rank]}"] * (self.rank != STANDARD)
+        causes += ["favoured for staying under its fair part"] * self.standing.favoured
+        if causes or self.weight == 1:
+            return ", ".join(causes) or "as its owner set it"
+        return "to win its min" if self.weight > 1 else "giving way to busy higher classes"
+
+    def reweigh(self, weight: float) -> None:
+        before, self.weight = self.weight, weight
+        if weight != before and log.isEnabledFor(logging.DEBUG):
+            fields = {"instance": self.instance.name, "weight": f"{before:.3g}->{weight:.3g}"}
+            log.debug("change", extra=fields | {"reason": self.weight_reason})
 
     def attempt(self, call: Callable[[], object], reading: bool = False) -> None:
         """Run an engine call, keeping whatever goes wrong to this instance."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from evrm.backend import Limits
@@ -40,6 +40,15 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
+class Weight:
+    times_owners: float
+    reason: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"times_owners": self.times_owners, "reason": self.reason}
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     id: str
     name: str
@@ -51,6 +60,8 @@ class Row:
     fault: str | None
     confirmed: Limits  # as the engine last reported
     owner: Limits
+    not_in_force: Mapping[int, str] = field(default_factory=dict)  # resource -> what is instead
+    weight: Weight | None = None  # None where EVRM sets no CPU weight
 
 
 @dataclass(frozen=True)
@@ -100,10 +111,12 @@ class Snapshot:
                 described[name] = {key: finite(values[key][index][resource]) for key in arrays} | {
                     "managed": bool(state.managed[0, resource, index]),
                     "reason": row.reasons[resource],
+                    "not_in_force": row.not_in_force.get(resource),
                 }
             for key, limits in (("confirmed", row.confirmed), ("owner_limit", row.owner)):
                 described[RESOURCES[CPU]][key] = finite(limits.cpu_cores)
                 described[RESOURCES[MEMORY]][key] = finite(limits.memory_bytes)
+            described[RESOURCES[CPU]]["weight"] = row.weight and row.weight.to_json()
             instances.append(described)
         return {
             "time": self.time_unix_s,

@@ -54,11 +54,26 @@ def cores(settings: Settings, vcpus: int) -> float:
     return min(caps, default=math.inf)
 
 
+def relative_weight(settings: Settings, cgroup_v2: bool) -> float:
+    return scheduler.relative_weight(settings[WEIGHT], cgroup_v2) if WEIGHT in settings else 1.0
+
+
+def pinned_count(settings: Settings) -> float:
+    """How many of the host's CPUs its vCPUs may run on."""
+    pins = (v for knob, v in settings.items() if knob.startswith(_PIN) and knob != _EMULATOR_PIN)
+    return len(set().union(*pins)) or math.inf
+
+
 def plan(target: Target, original: Settings, now: Settings, cgroup_v2: bool) -> Settings:
     if QUOTA not in now:
         return {}
     wanted: Settings = {knob: _NO_QUOTA for knob in _PART_QUOTAS if knob in now}
-    wanted[QUOTA] = scheduler.quota_us(target.ceiling[CPU], now["global_period"])
+    ceiling_cores = target.ceiling[CPU]
+    wanted[QUOTA] = (
+        scheduler.quota_us(ceiling_cores, now["global_period"])
+        if ceiling_cores < math.inf
+        else _NO_QUOTA
+    )
     wanted[WEIGHT] = scheduler.weight(target.weight, original[WEIGHT], now[WEIGHT], cgroup_v2)
     for knob in (knob for knob in now if knob.startswith(_PIN)):
         # The owner's own pinning is only ever narrowed.

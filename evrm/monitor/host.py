@@ -17,6 +17,13 @@ def busy_cpu_s(proc: Path = Path("/proc")) -> float:
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
+def idle_cpu_s(proc: Path = Path("/proc")) -> float:
+    """CPU time that nobody has wanted since boot."""
+    with (proc / "stat").open() as file:
+        idle, iowait = map(int, file.readline().split()[4:6])
+    return (idle + iowait) / os.sysconf("SC_CLK_TCK")
+
+
 def memory_bytes(proc: Path = Path("/proc")) -> tuple[float, float]:
     """The host's total and available memory."""
     with (proc / "meminfo").open() as file:

@@ -166,21 +166,23 @@ def _state(folder: Path) -> Iterator[Check]:
         yield Check("state", "warn", f"{text}; a full disk stops changes, so make room")
     else:
         yield Check("state", "ok", text)
-    yield _daemon(folder)
+    yield from _daemon(folder)
 
 
-def _daemon(folder: Path) -> Check:
+def _daemon(folder: Path) -> list[Check]:
     try:
         status = ask(folder, "status")
     except NotRunningError:
-        return _leftovers(folder) or Check("daemon", "ok", "not running")
+        return [_leftovers(folder) or Check("daemon", "ok", "not running")]
     except EvrmError as error:
-        return Check("daemon", "fail", str(error))
+        return [Check("daemon", "fail", str(error))]
     mode = "dry run" if status["dry_run"] else "live"
     text = f"version {status['version']}, {mode}, {len(status['instances'])} instances"
-    if status["warnings"]:
-        return Check("daemon", "warn", f"{text}; it warns: {status['warnings'][0]}")
-    return Check("daemon", "ok", text)
+    warnings = status["warnings"]
+    return [
+        Check("daemon", "warn" if warnings else "ok", text),
+        *(Check("daemon", "warn", f"it warns: {warning}") for warning in warnings),
+    ]
 
 
 def _leftovers(folder: Path) -> Check | None:
@@ -221,6 +223,8 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
     notes = [*instance.notes, *member.terms.notes, member.pin_refusal, member.on_hold]
     if MEMORY not in left_alone and member.decided_on.owner_limits.memory_bytes == float("inf"):
         notes.append("has no memory limit and is not given one; set one to contain a leak")
+    view = member.ledger.view or member.decided_on
+    notes += [f"{RESOURCES[r]} not in force: {why}" for r, why in view.not_in_force.items()]
     verdict.notes = [note for note in (*notes, member.fault) if note]
     return verdict
 

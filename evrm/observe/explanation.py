@@ -32,6 +32,7 @@ def from_status(status: Json, name: str) -> Json | None:
         described[resource] |= {"pool": status["pool"][resource], "changes": []}
         if resource in _READ_BACK:
             described[resource]["confirmed"] = now["confirmed"]
+    described["cpu"]["weight"] = found["cpu"].get("weight")
     return described | {"warnings": status["warnings"]}
 
 
@@ -125,6 +126,7 @@ def _add_state(described: Json, latest: dict[str, Event]) -> None:
     described["warnings"] = list(latest.get("warnings", {}).get("warnings", {}).values())
     if state := latest.get("state"):
         described |= {"fault": state["fault"], "notes": state["notes"]}
+        described["cpu"]["weight"] = state.get("weight")
         for resource in RESOURCES:
             described[resource]["reason"] = state["left_alone"].get(resource)
         for resource in _READ_BACK:

@@ -164,6 +164,18 @@ def _instances(snapshot: Snapshot) -> Iterator[Metric]:
     for key, about in (("fault", "1 while writes to it fail."), ("on_hold", "1 while paused.")):
         flags = ((who, bool(getattr(rows[i], key))) for who, i in index_of)
         yield _gauge(f"instance_{key}", about, _WHO, flags)
+    yield _gauge(
+        "instance_not_in_force",
+        "1 while the kernel does not hold the limit that EVRM has set.",
+        [*_WHO, "resource"],
+        (
+            ((*who, name), resource in rows[i].not_in_force)
+            for resource, name in enumerate(RESOURCES)
+            for who, i in index_of
+        ),
+    )
+    weights = ((who, weight.times_owners) for who, i in index_of if (weight := rows[i].weight))
+    yield _gauge("instance_cpu_weight_factor", "Its CPU weight over its owner's.", _WHO, weights)
     for key, about, array in (
         ("pressure_ratio", "How much it is throttled or stalled.", state.pressure),
         ("managed", "0 where the resource is left alone.", state.managed),

@@ -127,7 +127,8 @@ class Recorder:
         if snapshot.warnings != self._told.get(""):
             yield {"time": now_s, "kind": "warnings", "warnings": dict(snapshot.warnings)}
         for row, managed in zip(snapshot.rows, snapshot.state.managed[0].T.tolist(), strict=True):
-            told[row.id] = (row.name, row.confirmed, row.fault, row.on_hold, row.notes, managed)
+            why = row.weight and row.weight.reason
+            told[row.id] = row.name, row.confirmed, row.fault, row.on_hold, row.notes, managed, why
             if told[row.id] != self._told.get(row.id):
                 yield _state(row, managed, now_s)
         self._told = told
@@ -183,6 +184,7 @@ def _state(row: Row, managed: list[bool], now_s: float) -> dict[str, Any]:
         "kind": "state",
         "instance": printable(row.name),
         "confirmed": _limits(row.confirmed),
+        "weight": row.weight and row.weight.to_json(),
         "fault": row.fault,
         "notes": row.notes,
         "left_alone": {name: why for name, is_managed, why in reasons if not is_managed},

@@ -98,6 +98,7 @@ TROUBLE = {
     "EvrmInstanceStarved": {"evrm_instance_pressure_ratio": "0.9x30"},
     "EvrmMemoryNearCeiling": {"evrm_instance_memory_usage_bytes": "530000000x30"},
     "EvrmWritesFailing": {"evrm_instance_fault": "1x30"},
+    "EvrmLimitNotInForce": {"evrm_instance_not_in_force": "1x30"},
     "EvrmInstanceRefused": {"evrm_refused_instances": "1x30"},
     "EvrmMissingTicks": {"evrm_missed_ticks_total": "0+10x30"},
     "EvrmModelFallback": {"evrm_model_fallback": "1x30"},

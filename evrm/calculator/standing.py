@@ -1,0 +1,48 @@
+"""Whether one instance stays under its fair part of the CPUs."""
+
+import math
+
+_SMOOTHING_S = 1.0
+# Of its fair part. The gap keeps an instance near one mark from going back and forth.
+_LIGHT, BUSY = 1 / 2, 2 / 3
+# Each burst runs favoured until it is noticed, so one that comes in bursts must not regain
+# the favour between them.
+_PROBATION_S = 10.0
+
+
+class Standing:
+    def __init__(self) -> None:
+        self.favoured = False
+        self._fair_cores = math.inf
+        self._recent_cores = math.nan
+        self._clock = (math.nan, math.nan)  # monotonic time, and CPU time
+        self._busy_at_s = -math.inf
+
+    def busy(self, now_s: float) -> bool:
+        return now_s - self._busy_at_s < _PROBATION_S
+
+    def observe(self, time_s: float, cpu_s: float) -> bool:
+        """Follow its use. True when that has just cost it the favour."""
+        elapsed_s, used_s = time_s - self._clock[0], cpu_s - self._clock[1]
+        if elapsed_s <= 0:
+            return False
+        self._clock = (time_s, cpu_s)
+        if not used_s >= 0:
+            return False
+        kept = math.exp(-elapsed_s / _SMOOTHING_S)
+        cores = used_s / elapsed_s
+        known = not math.isnan(self._recent_cores)
+        self._recent_cores = cores + (self._recent_cores - cores) * kept if known else cores
+        lost = self.favoured and self._recent_cores > BUSY * self._fair_cores
+        if lost:
+            self.favoured, self._busy_at_s = False, time_s
+        return lost
+
+    def judge(self, used_cores: float, fair_cores: float, now_s: float) -> None:
+        """Once a tick, with its use over that tick."""
+        self._fair_cores = fair_cores
+        cores = max(used_cores, self._recent_cores)  # which passes over a NaN in second place
+        if cores > BUSY * fair_cores:
+            self.favoured, self._busy_at_s = False, now_s
+        elif cores <= _LIGHT * fair_cores and not self.busy(now_s):
+            self.favoured = True

@@ -1,0 +1,98 @@
+"""CPU weights: the owner's, times a factor for the class and for staying under a fair part.
+
+Arrays here have one value for each of a set of rivals, whose weights the kernel compares.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evrm.calculator.state import Array, Ints, Mask
+from evrm.resources import BEST_EFFORT, STANDARD
+
+_FAVOUR = 16.0  # for an instance that stays under its fair part
+_ABOVE_STANDARD = 16.0
+_BEST_EFFORT = 1 / 32
+_MOST_FAVOURED = 32.0
+_MOST_FOR_A_MINIMUM = 64.0
+# Busy instances together gain at most this many default weights for each CPU, since the engine
+# and the host's own services may be their siblings.
+_MOST_ADDED_PER_CPU = 8.0
+_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """An unmanaged one is `standard`, never favoured, and is guaranteed nothing."""
+
+    managed: Mask
+    owner_weight: Array  # as a multiple of the kernel's default
+    rank: Ints
+    used_cores: Array
+    cpu_count: Array  # how many CPUs each may run on
+    minimum_cores: Array  # asked for by its owner or the operator
+    least_cores: Array  # what it needs to stay responsive
+    spare_cores: float  # what they could have used, and did not
+
+    @property
+    def capacity_cores(self) -> float:
+        return float(self.used_cores.sum()) + self.spare_cores
+
+    @property
+    def class_factor(self) -> Array:
+        low = np.where(self.rank == BEST_EFFORT, _BEST_EFFORT, 1.0)
+        return np.where(self.rank < STANDARD, _ABOVE_STANDARD, low)
+
+
+def fair_parts(rivals: Rivals) -> Array:
+    """The cores that each would get, unfavoured, if it wanted all and the rest no more than now."""
+    weight, used = rivals.owner_weight * rivals.class_factor, rivals.used_cores
+    order = np.argsort(used / weight)
+    levels = (used / weight)[order]  # in cores for each unit of weight
+    used_below = np.concatenate([[0], np.cumsum(used[order])])
+    weight_above = np.concatenate([np.cumsum(weight[order][::-1])[::-1], [0]])
+    # Where the others run is not known, so a pinned one counts them all as on its own CPUs.
+    room = np.minimum(rivals.capacity_cores, rivals.cpu_count) + used
+    level = np.zeros_like(used)
+    for _ in range(_STEPS):  # Newton's method, which nears the answer from below
+        served = np.searchsorted(levels, level, side="right")
+        level = (room - used_below[served]) / (weight + weight_above[served])
+    parts: Array = np.minimum(level * weight, rivals.cpu_count)
+    return parts
+
+
+def factors(rivals: Rivals, busy: Mask, favoured: Mask, host_cpus: int) -> Array:
+    """Each weight as a multiple of its owner's. `busy` are those that take their fair part."""
+    scaled = rivals.class_factor * _scale_for_the_host(rivals, busy, host_cpus)
+    factor = np.where(rivals.managed, scaled, 1.0)
+    unfavoured = _with_guarantees(factor, rivals, busy)
+    favour = np.minimum(factor * _FAVOUR, _MOST_FAVOURED) * (favoured & rivals.managed)
+    result: Array = np.maximum(unfavoured, favour)
+    return result
+
+
+def _scale_for_the_host(rivals: Rivals, busy: Mask, host_cpus: int) -> float:
+    """When the top classes would add too much weight, all classes come down together."""
+    top_weight = float(rivals.owner_weight[busy & (rivals.rank < STANDARD)].sum())
+    if not top_weight:
+        return 1.0
+    return min((1 + _MOST_ADDED_PER_CPU * host_cpus / top_weight) / _ABOVE_STANDARD, 1.0)
+
+
+def _with_guarantees(factor: Array, rivals: Rivals, busy: Mask) -> Array:
+    """Raise the weights that would not win their minimum against the busy ones."""
+    owner = rivals.owner_weight
+    contested = max(rivals.capacity_cores - float(rivals.used_cores[~busy].sum()), 1e-3)
+    raised = factor
+    for _ in range(_STEPS):  # each raise makes the others' harder to win
+        others = float((raised * owner)[busy].sum()) - raised * owner * busy
+        for_least, for_minimum = (
+            cores * others / np.maximum(contested - cores, 1e-3) / owner
+            for cores in (rivals.least_cores, rivals.minimum_cores)
+        )
+        # Staying responsive is no reason to pass a low weight that the owner chose.
+        needed = np.maximum(np.minimum(for_least, 1), np.minimum(for_minimum, _MOST_FOR_A_MINIMUM))
+        before, raised = raised, np.maximum(factor, needed)
+        if np.array_equal(before, raised):
+            break
+    return raised

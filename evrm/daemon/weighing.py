@@ -1,0 +1,151 @@
+"""Finding each member's rivals for the CPUs, and from them its weight and its need of a quota."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from evrm.calculator import weights
+from evrm.calculator.decision import LEAST_CORES
+from evrm.calculator.standing import BUSY
+from evrm.config.schema import Config, PoolConfig
+from evrm.daemon.member import Member
+from evrm.monitor import host
+from evrm.monitor.cgroup import CgroupPaths
+from evrm.monitor.siblings import Sibling, Siblings
+from evrm.resources import CLASSES, CPU, STANDARD
+
+
+@dataclass
+class _Group:
+    """Members whose weights the kernel compares, and the unmanaged cgroups beside them."""
+
+    members: list[Member] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)  # of the members' cgroups
+    reader: Siblings | None = None
+    siblings: list[Sibling] = field(default_factory=list)
+    rivals: weights.Rivals | None = None
+    busy_siblings: list[bool] = field(default_factory=list)
+
+
+class Weighing:
+    def __init__(self) -> None:
+        self._cpu_count = host.cpu_count()
+        self._groups: dict[str, _Group] = {}
+        self._idle = (time.monotonic(), host.idle_cpu_s())
+        self._idle_cores = 0.0
+
+    def read(self, members: Sequence[Member]) -> None:
+        """Take the figures of whatever the members compete with, at the same moment as theirs."""
+        (before_s, idle_before_s), self._idle = self._idle, (time.monotonic(), host.idle_cpu_s())
+        self._idle_cores = (self._idle[1] - idle_before_s) / max(self._idle[0] - before_s, 0.01)
+        earlier, self._groups = self._groups, {}
+        for member in members:
+            if not member.backend.monitor.weights:
+                continue
+            if sample := member.meter.last:
+                member.standing.observe(sample.time_s, sample.cpu_s)
+            cgroup = member.backend.monitor.cgroup(member.instance)
+            folder = cgroup.scope.folder("cpu") if cgroup else None
+            parent, _, name = str(folder or f"{member.backend.name}/").rpartition("/")
+            if parent not in self._groups:
+                reader = earlier[parent].reader if parent in earlier else None
+                if cgroup and folder and not reader:
+                    above = {tree: path.parent for tree, path in cgroup.scope.folders.items()}
+                    reader = Siblings(CgroupPaths(above))
+                self._groups[parent] = _Group(reader=reader)
+            self._groups[parent].members.append(member)
+            self._groups[parent].names.add(name)
+        for group in self._groups.values():
+            group.siblings = group.reader.read(group.names) if group.reader else []
+
+    def judge(
+        self, ready: Sequence[Member], pool_cores: float, config: Config, now_s: float
+    ) -> None:
+        """Set `weight` and `needs_quota` of the members that are ready."""
+        whole_host, spare_cores = _has_the_whole_host(config.pool), self._idle_cores
+        if not whole_host:
+            unused_cores = pool_cores - sum(map(_used_cores, ready))
+            spare_cores = min(spare_cores, max(unused_cores, 0))
+        seated = set(ready)
+        for member in ready:
+            member.needs_quota = True
+        for group in self._groups.values():
+            group.members = [member for member in group.members if member in seated]
+            if not group.members:
+                continue
+            lowest_rank = _lowest_rank_served_by_weight(seated - set(group.members))
+            for member in group.members:
+                member.needs_quota = not (
+                    whole_host and config.refinement.lend_spare and member.rank <= lowest_rank
+                )
+            remote = group.members[0].backend.monitor.pool(frozenset()) is not None
+            self._judge(group, 0.0 if remote else spare_cores, now_s)
+        self.reweigh(now_s)
+
+    def _judge(self, group: _Group, spare_cores: float, now_s: float) -> None:
+        rows = [_row(member) for member in group.members]
+        rows += [(0, s.weight, STANDARD, s.used_cores, math.inf, 0) for s in group.siblings]
+        managed, weight, rank, used_cores, cpu_count, minimum_cores = np.array(rows, float).T
+        rivals = group.rivals = weights.Rivals(
+            managed=managed > 0,
+            owner_weight=weight,
+            rank=rank.astype(int),
+            used_cores=used_cores,
+            cpu_count=cpu_count,
+            minimum_cores=minimum_cores,
+            least_cores=LEAST_CORES * managed,
+            spare_cores=spare_cores,
+        )
+        fair_cores = weights.fair_parts(rivals)
+        for member, cores in zip(group.members, fair_cores.tolist(), strict=False):
+            if member.meter.usage[CPU] >= 0:
+                member.standing.judge(member.meter.usage[CPU], cores, now_s)
+        busy = rivals.used_cores > BUSY * fair_cores
+        group.busy_siblings = busy[len(group.members) :].tolist()
+
+    def reweigh(self, now_s: float) -> None:
+        """Set the weights from the members' standing, which the guard changes between ticks."""
+        for group in self._groups.values():
+            if group.rivals is None:
+                continue
+            standings = [member.standing for member in group.members]
+            busy = np.array([each.busy(now_s) for each in standings] + group.busy_siblings)
+            favoured = np.array(
+                [each.favoured for each in standings] + [False] * len(group.siblings)
+            )
+            factors = weights.factors(group.rivals, busy, favoured, self._cpu_count)
+            for member, factor in zip(group.members, factors.tolist(), strict=False):
+                member.reweigh(factor)
+
+
+def _has_the_whole_host(pool: PoolConfig) -> bool:
+    """The default reserve only sizes shares: the host's own work wins its CPU by weight."""
+    if pool.cpu:
+        return pool.cpu >= host.cpu_count()
+    return pool.cpu_reserve <= PoolConfig().cpu_reserve
+
+
+def _lowest_rank_served_by_weight(outsiders: set[Member]) -> int:
+    """A weight makes no room for a higher class, or a minimum, in another group."""
+    if any(member.terms.resources[CPU].minimum for member in outsiders):
+        return -1
+    return min((member.rank for member in outsiders), default=len(CLASSES))
+
+
+def _used_cores(member: Member) -> float:
+    cores = member.meter.usage[CPU]
+    return cores if cores > 0 else 0.0
+
+
+def _row(member: Member) -> tuple[float, ...]:
+    view = member.ledger.view or member.decided_on
+    assert view is not None
+    owner, used_cores = view.owner_limits, _used_cores(member)
+    cpu_count = min(owner.cpu_count, len(member.cpus) if member.cpus else math.inf)
+    if CPU in member.instance.refusals or not member.terms.resources[CPU].enable:
+        return 0, owner.weight, STANDARD, used_cores, cpu_count, 0
+    minimum_cores = max(member.terms.resources[CPU].minimum, member.instance.minimums.get(CPU, 0))
+    return 1, owner.weight, member.rank, used_cores, cpu_count, minimum_cores

@@ -1,0 +1,67 @@
+"""The unmanaged cgroups beside managed ones: other containers, and the host's own services."""
+
+import os
+import time
+from collections.abc import Container
+from dataclasses import dataclass
+
+from evrm.monitor.cgroup import CgroupPaths
+
+_NEGLIGIBLE_CORES = 0.002
+
+
+@dataclass(frozen=True)
+class Sibling:
+    used_cores: float
+    weight: float  # as a multiple of the kernel's default
+
+
+class Siblings:
+    """Follows the children of one cgroup."""
+
+    def __init__(self, parent: CgroupPaths) -> None:
+        self._parent = parent
+        self._read_s = time.monotonic()
+        self._cpu_s: dict[str, float] = {}
+
+    def read(self, managed_names: Container[str]) -> list[Sibling]:
+        """Those that have used CPU since the last call."""
+        before_s, self._read_s = self._read_s, time.monotonic()
+        before, self._cpu_s = self._cpu_s, {}
+        active = []
+        for name in self._names():
+            if name in managed_names or (cpu_s := self._clock_s(name)) is None:
+                continue
+            self._cpu_s[name] = cpu_s
+            used_s, elapsed_s = cpu_s - before.get(name, cpu_s), self._read_s - before_s
+            if used_s > _NEGLIGIBLE_CORES * elapsed_s:
+                active.append(Sibling(used_s / elapsed_s, self._weight(name)))
+        return active
+
+    def _names(self) -> list[str]:
+        try:
+            with os.scandir(self._parent.folder("cpu") or "") as entries:
+                return [entry.name for entry in entries if entry.is_dir()]
+        except OSError:
+            return []
+
+    def _clock_s(self, name: str) -> float | None:
+        if self._parent.v2:
+            words = self._words("cpu", name, "cpu.stat")
+            return int(words[words.index(b"usage_usec") + 1]) / 1e6 if words else None
+        words = self._words("cpuacct", name, "cpuacct.usage")
+        return int(words[0]) / 1e9 if words else None
+
+    def _weight(self, name: str) -> float:
+        file, default = ("cpu.weight", 100) if self._parent.v2 else ("cpu.shares", 1024)
+        words = self._words("cpu", name, file)
+        return max(int(words[0]), 1) / default if words else 1.0
+
+    def _words(self, controller: str, name: str, file: str) -> list[bytes]:
+        folder = self._parent.folder(controller)
+        try:
+            # Without a Path or a buffer, each of which would cost more than the read.
+            with open(f"{folder}/{name}/{file}", "rb", buffering=0) as opened:  # noqa: PTH123
+                return opened.read(4096).split()
+        except OSError:  # it has just ended
+            return []
