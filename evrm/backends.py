@@ -20,6 +20,7 @@ BackendName = Literal[EngineName, "sim"]
 ENGINES: tuple[str, ...] = get_args(EngineName)
 _EXTRAS = {"libvirt": "kvm", "kubernetes": "k8s"}
 _DOCKER_SOCKET, _PODMAN_SOCKET = Path("/var/run/docker.sock"), Path("/run/podman/podman.sock")
+_LIBVIRT_SOCKETS = (Path("/run/libvirt/libvirt-sock"), Path("/run/libvirt/virtqemud-sock"))
 
 
 def detect(config: "Config") -> list[str]:
@@ -28,8 +29,7 @@ def detect(config: "Config") -> list[str]:
         return list(dict.fromkeys(config.backends))
     signs = {
         "docker": config.docker.url or _sockets(),
-        "libvirt": config.libvirt.url
-        or any(Path("/run/libvirt", name).exists() for name in ("libvirt-sock", "virtqemud-sock")),
+        "libvirt": config.libvirt.url or any(path.exists() for path in _LIBVIRT_SOCKETS),
         # A kubeconfig alone is common on workstations; only a node agent has a node's name.
         "kubernetes": os.environ.get("NODE_NAME")
         and (config.kubernetes.url or os.environ.get("KUBERNETES_SERVICE_HOST")),
