@@ -19,6 +19,8 @@ UNKNOWN = math.nan
 Settings = dict[str, Any]
 # Not a knob: the knobs whose value in the kernel differs from the one that the engine reports.
 DRIFT = "drift"
+# Not a knob either: what else an executor has read from the kernel, for its own use.
+KERNEL = "kernel"
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,7 @@ class Executor(ABC):
 
     endpoint: str = ""  # the engine's address, so that a restore asks the same engine
     store: Store | None = None  # used instead of the journal on disk
+    soft_knobs: frozenset[str] = frozenset()  # a miss is reported, and holds back no other write
 
     @abstractmethod
     def read(self, id: str, expected: Settings) -> Settings:
@@ -187,6 +190,18 @@ class Executor(ABC):
     def owners_value(self, knob: str, original: Any, ours: Any, now: Any) -> Any:
         """The new original after a change by hand, which may have touched only part of a knob."""
         return now
+
+    def implied(self, knob: str, owners: Any, now: Settings) -> Settings:
+        """What the owner's value of an engine's knob comes to in knobs that bypass the engine."""
+        return {}
+
+    def not_in_force(self, original: Settings, now: Settings) -> Mapping[int, str]:
+        """Per resource whose settings the kernel does not enforce, what it enforces instead."""
+        return {}
+
+    def warning(self, id: str) -> str | None:
+        """What the operator must know about this instance, while it lasts."""
+        return None
 
     def reclaim(self, id: str, amount_bytes: int) -> None:  # noqa: B027
         """Ask the kernel to take back idle memory, where it can do so without any risk."""

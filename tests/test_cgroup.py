@@ -2,11 +2,14 @@
 
 import contextlib
 import math
+import os
+import resource
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evrm.errors import EngineError
 from evrm.executor import cgroup as files
 from evrm.monitor import host
 from evrm.monitor.cgroup import CgroupReader, find_cgroup
@@ -90,6 +93,65 @@ def test_a_controller_that_is_not_delegated_is_unknown_and_has_no_knob(tmp_path)
     with contextlib.closing(CgroupReader(paths)) as reader:
         assert math.isnan(reader.sample().memory_bytes)
     assert files.read_knobs(paths, (files.QUOTA, files.RESERVATION)) == {files.RESERVATION: 0}
+
+
+def test_crun_keeps_the_limits_inside_the_scope_that_has_the_weight(tmp_path):
+    paths = find_cgroup(7, ID, tree(tmp_path, f"/libpod-{ID}.scope/container", v2=True))
+    scope = paths.scope.folder("cpu")
+    assert (scope.name, paths.folder("cpu")) == (f"libpod-{ID}.scope", scope / "container")
+    (scope / "cpu.weight").write_text("39\n")
+    paths.file("cpu.weight").write_text("100\n")
+    assert files.read_knobs(paths, (files.WEIGHT,)) == {files.WEIGHT: 39}
+
+
+def test_a_period_on_burst_counts_as_throttled(tmp_path):
+    paths = find_cgroup(7, ID, tree(tmp_path, f"/docker/{ID}", v2=True))
+    paths.file("cpu.stat").write_text(V2_FILES["cpu.stat"] + "nr_bursts 3\n")
+    with contextlib.closing(CgroupReader(paths)) as reader:
+        assert reader.sample().throttled_periods == 13
+
+
+@contextlib.contextmanager
+def descriptor_limit(count):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_three_hundred_readers_fit_in_1024_descriptors(tmp_path):
+    paths = find_cgroup(7, ID, tree(tmp_path, f"/docker/{ID}", v2=True))
+    paths.file("memory.pressure").unlink()  # in a plain file, a trigger would replace the figures
+    paths.file("memory.pressure").symlink_to(os.devnull)
+    with descriptor_limit(1024), contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(contextlib.closing(CgroupReader(paths))) for _ in range(300)]
+        for reader in readers:
+            reader.alarm_fds(1e9)
+            sample = reader.sample()
+            assert (sample.cpu_s, sample.memory_bytes, sample.oom_kills) == (2.5, 4000, 2)
+        for _ in range(300):  # room for connections
+            stack.callback(os.close, os.dup(2))
+        assert not readers[-1].alarm_fds(1e9)
+        readers[0].close()
+        assert len(readers[-1].alarm_fds(1e9)) == 2
+
+
+def test_a_lack_of_descriptors_is_not_taken_for_a_missing_file(tmp_path):
+    proc = tree(tmp_path, f"/docker/{ID}", v2=True)
+    paths = find_cgroup(7, ID, proc)
+    with contextlib.closing(CgroupReader(paths)) as reader:
+        with descriptor_limit(1):
+            assert math.isnan(reader.sample().cpu_s)
+            assert not reader.alarm_fds(1e9)
+            with pytest.raises(EngineError, match="too many open files"):
+                find_cgroup(7, ID, proc)
+            with pytest.raises(EngineError, match="too many open files"):
+                files.read_knobs(paths, (files.QUOTA,))
+        sample = reader.sample()
+        assert (sample.cpu_s, sample.memory_bytes) == (2.5, 4000)
+        assert len(reader.alarm_fds(1e9)) == 2
 
 
 def test_knobs_read_back_as_written(tmp_path):

@@ -1,16 +1,21 @@
 """Changing one instance so that it can always be changed back: journal, write, read back."""
 
+import contextlib
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from evrm.backend import DRIFT, Entry, Executor, Instance, Limits, Settings, Store, Target
-from evrm.errors import DeferredError, EngineError, GoneError, RefusedError
+from evrm.backend import DRIFT, KERNEL, Entry, Executor, Instance, Limits, Settings, Store, Target
+from evrm.errors import DeferredError, EngineError, EvrmError, GoneError, RefusedError
+from evrm.resources import CPU, MEMORY
+from evrm.units import show
 
 log = logging.getLogger(__name__)
 
 _MOST_UNCONFIRMED = 8
+_RESTORE_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Ledger:
         self._entry: Entry | None = None
         self._journalled = False
         self._in_doubt: dict[str, list[Any]] = {}  # writes that timed out, and may still land
+        self._unmet: Settings = {}  # what the last write failed to bring about
+        self._owner_changes = 0
         self.view: View | None = None
 
     def refresh(self) -> View:
@@ -42,19 +49,45 @@ class Ledger:
             stored = self._store.get(self._blank.backend, self._blank.id)
             self._entry, self._journalled = stored or self._blank, stored is not None
         entry = self._entry
-        now = self._executor.read(entry.id, {k: ours[-1] for k, ours in entry.ours.items() if ours})
-        adopted = [self._adopt(entry, knob, value) for knob, value in now.items() if knob != DRIFT]
+        return self._take_in(entry, self._read(entry))
+
+    def _read(self, entry: Entry) -> Settings:
+        return self._executor.read(
+            entry.id, {k: ours[-1] for k, ours in entry.ours.items() if ours}
+        )
+
+    def _take_in(self, entry: Entry, now: Settings) -> View:
+        knobs = {knob: value for knob, value in now.items() if knob not in (DRIFT, KERNEL)}
+        new = knobs.keys() - entry.original.keys()
+        by_hand = [knob for knob, value in knobs.items() if self._adopt(entry, knob, value)]
+        # A knob that bypasses the engine follows the engine's own. Its value alone proves nothing:
+        # the owner's may equal one of ours, and at first sight it may show an update of ours.
+        for knob, value in knobs.items():
+            owners = entry.original[knob]
+            for other, implied in self._executor.implied(knob, owners, now).items():
+                if other in entry.original and (
+                    knob in by_hand or (other in new and value != owners)
+                ):
+                    entry.original[other] = implied
+                    self._settle(entry, other, now.get(other, implied))
         if DRIFT in now and not (self.view and DRIFT in self.view.now):
             log.warning(
                 "the kernel's limit differs from the engine's",
                 extra={"instance": entry.name, "knob": ",".join(now[DRIFT])},
             )
+        self._owner_changes += bool(by_hand)
+        return self._publish(entry, now)
+
+    def _publish(self, entry: Entry, now: Settings) -> View:
+        limits = self._executor.limits(now)
+        unmet = _instead(limits, self._executor.limits(now | self._unmet)) if self._unmet else {}
         self.view = View(
             dict(entry.original),
             now,
             self._executor.limits(entry.original),
-            self._executor.limits(now),
-            (self.view.owner_changes if self.view else 0) + any(adopted),
+            limits,
+            self._owner_changes,
+            {**self._executor.not_in_force(entry.original, now), **unmet},
         )
         return self.view
 
@@ -93,30 +126,55 @@ class Ledger:
             return  # the target was decided without knowing of that change
         changes = self._executor.plan(instance, target, view.original, view.now)
         if not changes:
+            self.withdraw()
+            self._publish(entry, view.now)
             return
-        entry.name, ours_before = instance.name, dict(entry.ours)
-        self._intend(entry, changes, view.now)
+        try:
+            self._write(entry, instance.name, changes, view.now)
+        except DeferredError:
+            raise
+        except EvrmError:
+            self._unmet = changes
+            self._publish(entry, view.now)
+            raise
+        self._read_back(entry, changes, view.now)
+
+    def withdraw(self) -> None:
+        """What could not be written is no longer wanted. The next view leaves it out."""
+        self._unmet = {}
+
+    def _write(self, entry: Entry, name: str, changes: Settings, now: Settings) -> None:
+        entry.name, ours_before = name, dict(entry.ours)
+        self._intend(entry, changes, now)
         self._store.put(entry)
         self._journalled = True
         try:
             self._executor.write(entry.id, changes)
-        except RefusedError:
-            entry.ours = ours_before  # the owner may yet set that very value
-            self._store.put(entry)
+        except (RefusedError, DeferredError) as error:
+            if not (isinstance(error, DeferredError) and error.landed):
+                entry.ours = ours_before  # the owner may yet set that very value
+                self._store.put(entry)
             raise
-        except EngineError as error:
-            for knob, value in () if isinstance(error, DeferredError) else changes.items():
+        except EngineError:
+            for knob, value in changes.items():
                 self._in_doubt[knob] = [*self._in_doubt.get(knob, ()), value][-_MOST_UNCONFIRMED:]
             raise
-        seen = self._executor.read(entry.id, {k: ours[-1] for k, ours in entry.ours.items()})
-        missed = [knob for knob in changes if seen.get(knob, changes[knob]) != changes[knob]]
-        for knob in changes.keys() - set(missed):
-            self._settle(entry, knob, changes[knob])
-        self.view = View(
-            view.original, seen, view.owner_limits, self._executor.limits(seen), view.owner_changes
-        )
+
+    def _read_back(self, entry: Entry, changes: Settings, before: Settings) -> None:
+        """A value that is neither the old one nor ours is the owner's, written just after."""
+        seen, unmet = self._read(entry), {}
+        for knob, value in changes.items():
+            if seen.get(knob, value) == value:
+                self._settle(entry, knob, value)
+            elif seen[knob] == before.get(knob):
+                unmet[knob] = value
+        for knob in (unmet.keys() & self._executor.soft_knobs) - self._unmet.keys():
+            log.warning("written without effect", extra={"instance": entry.name, "knob": knob})
+        self._unmet = unmet
+        self._take_in(entry, seen)
         self._store.put(entry)
-        if missed := missed + [knob for knob in seen.get(DRIFT, ()) if knob in changes]:
+        drifted = [knob for knob in seen.get(DRIFT, ()) if seen[knob] == changes.get(knob)]
+        if missed := [knob for knob in (*unmet, *drifted) if knob not in self._executor.soft_knobs]:
             raise EngineError(f"{missed[0]} was written as {changes[missed[0]]} without effect")
 
     def restore(self) -> list[str]:
@@ -125,7 +183,7 @@ class Ledger:
         if entry is None or (self._entry and not self._journalled):
             return []
         try:
-            left = self._give_back()
+            left = self._give_back_in_turn()
         except GoneError:
             left = []
         if not left:
@@ -133,7 +191,15 @@ class Ledger:
             self._journalled = False
         return left
 
+    def _give_back_in_turn(self) -> list[str]:
+        """An owner who writes at the same moment goes first, and their values are the new aim."""
+        for _ in range(_RESTORE_TRIES - 1):
+            with contextlib.suppress(DeferredError):
+                return self._give_back()
+        return self._give_back()
+
     def _give_back(self) -> list[str]:
+        self.withdraw()
         view = self.refresh()
         entry = self._entry
         assert entry is not None
@@ -146,11 +212,10 @@ class Ledger:
             self._store.put(entry)
         self._executor.write(entry.id, changes)
         seen = self._executor.read(entry.id, changes)
-        self.view = View(
-            view.original, seen, view.owner_limits, self._executor.limits(seen), view.owner_changes
-        )
+        instead = self._publish(entry, seen).not_in_force
         missed = [knob for knob, value in changes.items() if seen.get(knob, value) != value]
-        return left + [f"{knob} is {seen[knob]}, not {changes[knob]}" for knob in missed]
+        left += [f"{knob} is {seen[knob]}, not {changes[knob]}" for knob in missed]
+        return left or (list(instead.values()) if DRIFT in seen else [])
 
     @staticmethod
     def _intend(entry: Entry, changes: Settings, now: Settings) -> None:
@@ -159,3 +224,23 @@ class Ledger:
             earlier = [old for old in entry.ours.get(knob, ()) if old not in (value, now.get(knob))]
             present = [now[knob]] if now.get(knob) in entry.ours.get(knob, ()) else []
             entry.ours[knob] = [*earlier[-_MOST_UNCONFIRMED:], *present, value]
+
+
+def _instead(have: Limits, want: Limits) -> dict[int, str]:
+    """Per resource, the gravest way in which the limits in force are not the wanted ones."""
+    figures = (
+        (CPU, "CPU limit", [show("cpu", each.cpu_cores) for each in (have, want)]),
+        (CPU, "number of CPUs", [_count(each.cpu_count) for each in (have, want)]),
+        (CPU, "CPU weight", [f"{each.weight:.3g}" for each in (have, want)]),
+        (MEMORY, "memory limit", [show("memory", each.memory_bytes) for each in (have, want)]),
+        (MEMORY, "reservation", [show("memory", each.reservation_bytes) for each in (have, want)]),
+    )
+    return {
+        resource: f"its {name} is {has}, not {wants}"
+        for resource, name, (has, wants) in reversed(figures)
+        if has != wants
+    }
+
+
+def _count(cpus: float) -> str:
+    return "all" if math.isinf(cpus) else f"{cpus:g}"

@@ -1,35 +1,51 @@
-"""Changing a container's limits.
+"""Reading and changing a container's limits, under Docker or Podman.
 
-`cpu`, `weight` and `memory` are knobs of `docker update`. The reservation, cpuset and burst are
-written to the cgroup, since Docker either lacks them or cannot unset them again.
+The quota and the memory limit go through the engine's update call. The weight, which changes
+often, goes to the cgroup, as do the reservation, cpuset and burst, which the engine either lacks
+or cannot unset again.
 """
 
 import contextlib
 import math
-import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evrm.backend import DRIFT, Executor, Instance, Limits, Settings, Target
+from evrm.backend import DRIFT, KERNEL, Executor, Instance, Limits, Settings, Target
 from evrm.config.docker import DockerConfig
-from evrm.docker_client import DEFAULT_URL, connect, engine_errors
+from evrm.docker_client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.errors import DeferredError, EngineError
 from evrm.executor import cgroup as files
-from evrm.executor import scheduler
-from evrm.executor.cgroup import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
+from evrm.executor import docker_knobs as knobs
+from evrm.executor import shares
+from evrm.executor.cgroup import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
+from evrm.executor.docker_crossing import updatable
 from evrm.executor.docker_update import Updates
+from evrm.executor.enforced import read_enforced
+from evrm.executor.scheduler import DEFAULT_PERIOD_US
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.monitor.docker_stats import sample_from_stats
-from evrm.resources import CPU, LATENCY, MEMORY, MIB
+from evrm.monitor.host import parse_cpu_list
+from evrm.resources import CPU, MEMORY
 from evrm.units import show
 
-_DEFAULT_PERIOD_US = 100_000
-_MOST_BURST_US = 50_000
-_LEAST_MEMORY_BYTES = 6 * MIB
-_FILE_KNOBS = (QUOTA, WEIGHT, BURST, RESERVATION, CPUSET)  # in the order of writing
+_ENGINE_KNOBS = frozenset(("cpu", "weight", "memory"))
+_FILE_KNOBS = (QUOTA, WEIGHT, BURST, RESERVATION, CPUSET)
+
+
+@dataclass(frozen=True)
+class _Seen:
+    id: str
+    host_config: dict[str, Any]
+    cgroup: CgroupPaths | None
+    settings: Settings
 
 
 class DockerExecutor(Executor):
+    soft_knobs = files.SOFT_KNOBS
+
     def __init__(self, config: DockerConfig, proc: Path = Path("/proc")) -> None:
         self.endpoint = config.url or DEFAULT_URL
         self._direct, self._proc = config.cpu_writes == "cgroup", proc
@@ -37,128 +53,140 @@ class DockerExecutor(Executor):
         with engine_errors(self.endpoint):
             info, version = self._client.info(), self._client.version()
         self._cpu_count: int = info["NCPU"]
-        self._v2 = info.get("CgroupVersion") == "2"
-        self._default_shares = 2598 if self._v2 and _converts_linearly(version) else 1024
+        self._podman = engine_name(self.endpoint) == "Podman"
+        self._convert = shares.conversion(info, version)
+        self._default_shares = shares.default(self._convert)
         self._file_knobs: tuple[str, ...] = _FILE_KNOBS
-        self._cgroups: dict[str, CgroupPaths] = {}
-        self._seen: dict[str, dict[str, Any]] = {}
+        self._thread = threading.local()  # a write follows its read on the same thread
         self._updates = Updates(self._client, self.endpoint)
 
     def read(self, id: str, expected: Settings) -> Settings:
-        self._cgroups.pop(id, None)
         with engine_errors(self.endpoint):
             attrs = self._client.inspect_container(id)
-        stored = self._seen[id] = attrs["HostConfig"]
-        shares = stored.get("CpuShares") or self._default_shares
-        settings: Settings = {
-            "cpu": [stored.get("NanoCpus") or 0, stored["CpuQuota"] or -1, stored["CpuPeriod"]],
-            "weight": shares,
-            "memory": [stored["Memory"], stored["MemorySwap"]],
-        }
-        if cgroup := find_cgroup(attrs["State"]["Pid"], id, self._proc):
-            if len(self._cgroups) > 64:  # only needed until the write that follows this read
-                self._cgroups.clear()
-            self._cgroups[id] = cgroup
-            # Until it is restored, a container stays with the way that it was first written.
-            direct = (self._direct and "cpu" not in expected) or QUOTA in expected
-            knobs = tuple(k for k in self._file_knobs if direct or k != QUOTA)
-            settings |= files.read_knobs(cgroup, knobs)
-            if drift := _drift(cgroup, settings):
+        stored, pid = attrs["HostConfig"], attrs["State"]["Pid"]
+        settings = self._stored(stored)
+        if cgroup := find_cgroup(pid, id, self._proc):
+            settings |= self._read_files(cgroup, expected, pinned=bool(settings["cpuset"]))
+            settings[KERNEL] = read_enforced(cgroup)
+            # A quota that the engine has never held was put there by other means, and stays.
+            ever_limited = stored.get("NanoCpus") or stored["CpuQuota"]
+            if drift := [knob for knob in knobs.drift(settings) if knob != "cpu" or ever_limited]:
                 settings[DRIFT] = drift
+        elif pid:
+            settings[KERNEL] = None  # it runs, out of our reach
+        self._thread.seen = _Seen(id, stored, cgroup, settings)
         return settings
 
+    def _stored(self, stored: Mapping[str, Any]) -> Settings:
+        # Podman works NanoCpus out from the quota, and ignores it in an update.
+        nano_cpus = 0 if self._podman else stored.get("NanoCpus") or 0
+        period_us = stored["CpuPeriod"]
+        if self._podman or "crun" in (stored.get("Runtime") or ""):
+            period_us = period_us or DEFAULT_PERIOD_US  # crun needs one beside a quota
+        return {
+            "cpu": [nano_cpus, stored["CpuQuota"] or -1, period_us],
+            "weight": stored.get("CpuShares") or self._default_shares,
+            "memory": [stored["Memory"], stored["MemorySwap"]],
+            "cpuset": sorted(set(parse_cpu_list(stored.get("CpusetCpus") or ""))),
+            "reservation": stored.get("MemoryReservation") or 0,
+        }
+
+    def _read_files(self, cgroup: CgroupPaths, expected: Settings, pinned: bool) -> Settings:
+        # Until it is restored, a container's quota stays with the way that it was first written.
+        direct = (self._direct and "cpu" not in expected) or QUOTA in expected
+        found = files.read_knobs(cgroup, tuple(k for k in self._file_knobs if direct or k != QUOTA))
+        if QUOTA in found and QUOTA in expected and files.rounds_to(expected[QUOTA], found[QUOTA]):
+            found[QUOTA] = expected[QUOTA]
+        unpinned = cgroup.v2 and not pinned and found.get(CPUSET) == files.every_cpu()
+        if unpinned and expected.get(CPUSET) != found[CPUSET]:
+            found[CPUSET] = []
+        return found
+
     def limits(self, settings: Settings) -> Limits:
-        return Limits(
-            cpu_cores=_cores([0, *settings[QUOTA]] if QUOTA in settings else settings["cpu"]),
-            memory_bytes=settings["memory"][0] or math.inf,
-            reservation_bytes=max(settings.get(RESERVATION, 0), 0),
-            weight=scheduler.relative_weight(settings[WEIGHT], self._v2)
-            if WEIGHT in settings
-            else settings["weight"] / self._default_shares,
-            cpu_count=len(settings.get(CPUSET, ())) or math.inf,
-        )
+        return knobs.limits(settings, self._convert)
+
+    def implied(self, knob: str, owners: Any, now: Settings) -> Settings:
+        return knobs.implied(knob, owners, now, self._convert)
+
+    def not_in_force(self, original: Settings, now: Settings) -> Mapping[int, str]:
+        return knobs.not_in_force(original, now, self._convert)
+
+    def warning(self, id: str) -> str | None:
+        return self._updates.warning(id)
 
     def plan(
         self, instance: Instance, target: Target, original: Settings, now: Settings
     ) -> Settings:
         wanted: Settings = {}
         if CPU in target.share:
-            wanted |= self._plan_cpu(target, original, now)
+            wanted |= knobs.plan_quota(target, original, now, self._cpu_count)
+            wanted |= knobs.plan_weight(target, original, now, self._convert)
+            wanted |= knobs.plan_cpuset(target, original, now)
         if MEMORY in target.share:
-            wanted |= _plan_memory(target, original, now)
-        drifted = now.get(DRIFT, ())
-        return {k: value for k, value in wanted.items() if value != now[k] or k in drifted}
-
-    def _plan_cpu(self, target: Target, original: Settings, now: Settings) -> Settings:
-        direct = QUOTA in now
-        nano_cpus, _, period_us = [0, *now[QUOTA]] if direct else now["cpu"]
-        cores, quota_us = min(target.ceiling[CPU], self._cpu_count), -1
-        if math.isfinite(target.ceiling[CPU]) or nano_cpus:
-            quota_us = scheduler.quota_us(cores, period_us or _DEFAULT_PERIOD_US)
-        planned: Settings = {}
-        if direct:
-            planned[QUOTA] = [quota_us, period_us]
-        else:
-            by_nano_cpus = [quota_us * 10_000, *now["cpu"][1:]]
-            planned["cpu"] = by_nano_cpus if nano_cpus else [0, quota_us, period_us]
-        knob, v2 = (WEIGHT, self._v2) if WEIGHT in now else ("weight", False)
-        planned[knob] = scheduler.weight(target.weight, original[knob], now[knob], v2)
-        if BURST in now:
-            burst_us = _MOST_BURST_US if target.rank <= LATENCY else 0
-            if direct:  # any `docker update` rewrites the stored quota, which a burst may not pass
-                burst_us = round(min(burst_us, _cores(now["cpu"]) * period_us))
-            planned[BURST] = min(max(burst_us, original[BURST]), max(quota_us, 0))
-        if CPUSET in now:
-            # The owner's own pinning is only ever narrowed.
-            owners = original[CPUSET]
-            cpus = [cpu for cpu in target.cpus or () if cpu in owners or not owners]
-            planned[CPUSET] = cpus or owners
-        return planned
+            wanted |= knobs.plan_memory(target, original, now)
+        return _differing(wanted, now)
 
     def write(self, id: str, changes: Settings) -> None:
-        cgroup = self._cgroup(id)
+        seen = self._seen(id)
+        cgroup = seen.cgroup
+        if cgroup is None:
+            if changes.keys() & _ENGINE_KNOBS:
+                self._update(seen, changes)
+            return
         # Use may have grown since the decision, and on cgroup v2 a limit under it kills.
-        if cgroup and "memory" in changes and _working_set_bytes(cgroup) > changes["memory"][0]:
+        if "memory" in changes and _working_set_bytes(cgroup) > changes["memory"][0] > 0:
             raise DeferredError("its memory use has passed the new limit")
-        if cgroup and BURST in changes:
+        # An update makes the runtime or systemd write the stored values over these.
+        wanted = {k: changes.get(k, v) for k, v in seen.settings.items() if k in _FILE_KNOBS}
+        if changes.get(BURST, math.inf) < seen.settings.get(BURST, 0):
             # The kernel refuses a quota under the burst, whichever of the two is written.
-            files.write_knob(cgroup, BURST, 0)
-        if changes.keys() & {"cpu", "weight", "memory"}:
-            self._update(id, changes)
-        if cgroup:
-            self._write_files(cgroup, changes)
-
-    def _write_files(self, cgroup: CgroupPaths, changes: Settings) -> None:
-        for knob in _FILE_KNOBS:
-            if knob in changes:
-                files.write_knob(cgroup, knob, changes[knob])
+            files.write_knob(cgroup, BURST, changes[BURST])
+        if changes.keys() & _ENGINE_KNOBS:
+            try:
+                self._update(seen, changes)
+            except DeferredError:
+                if BURST in changes:  # the ledger takes it that nothing was written
+                    files.put_knobs(cgroup, {BURST: seen.settings[BURST]})
+                raise
+            if cgroup.outer and "cpu" in changes and changes["cpu"][:2] == [0, -1]:
+                # crun lifts a quota from its own group alone.
+                files.put_knobs(cgroup.outer, {QUOTA: changes["cpu"][1:]})
+        files.put_knobs(cgroup, wanted)
         # Some v1 kernels accept a soft limit and ignore it.
         doubtful = changes.get(RESERVATION) and not cgroup.v2
         if doubtful and files.read_knobs(cgroup, (RESERVATION,)) == {RESERVATION: 0}:
             self._file_knobs = tuple(knob for knob in _FILE_KNOBS if knob != RESERVATION)
 
-    def _update(self, id: str, changes: Settings) -> None:
-        body: dict[str, int] = {}
+    def _update(self, seen: _Seen, changes: Settings) -> None:
+        body: dict[str, Any] = {}
         if "cpu" in changes:
             nano_cpus, quota_us, period_us = changes["cpu"]
             quota = {"CpuQuota": quota_us, "CpuPeriod": period_us}
             body |= {"NanoCpus": nano_cpus} if nano_cpus else quota
         if "weight" in changes:
             body["CpuShares"] = changes["weight"]
-        if "memory" in changes:
-            body["Memory"], body["MemorySwap"] = changes["memory"]
-        self._updates.post(id, body, self._seen.get(id), self._cgroups.get(id))
+        memory = changes.get("memory", seen.settings["memory"])
+        # An update without them lifts a swap ban under runc 1.1 and systemd. But where the kernel
+        # holds another limit, the stored one may be under what is in use.
+        if "memory" in changes or (memory[0] and "memory" not in seen.settings.get(DRIFT, ())):
+            body["Memory"], body["MemorySwap"] = memory
+        if self._podman:  # it erases a policy that is not sent along
+            body["RestartPolicy"] = updatable(seen.host_config)["RestartPolicy"]
+        self._updates.post(seen.id, body, seen.host_config, seen.cgroup)
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
-        changes = {k: v for k, v in original.items() if k in now and now[k] != v}
-        limit_bytes = changes.get("memory", [0])[0]
-        if 0 < limit_bytes < now["memory"][0] and (used := self._used_bytes(id)) >= limit_bytes:
+        changes, left = _differing({k: v for k, v in original.items() if k in now}, now), []
+        if KERNEL in now and WEIGHT in original and WEIGHT not in now:
+            left.append("its cgroup is out of reach; run `evrm restore` as root on its host")
+        limit_bytes, kernel = changes.get("memory", [0])[0], now.get(KERNEL)
+        in_force_bytes = (kernel and kernel.memory_bytes) or now["memory"][0]
+        if 0 < limit_bytes < in_force_bytes and (used := self._used_bytes(id)) >= limit_bytes:
             del changes["memory"]
-            return changes, [
-                f"memory limit stays at {show('memory', now['memory'][0])}: the owner's is"
+            left.append(
+                f"memory limit stays at {show('memory', in_force_bytes)}: the owner's is"
                 f" {show('memory', limit_bytes)}, and {show('memory', used)} is in use"
-            ]
-        return changes, []
+            )
+        return changes, left
 
     def owners_value(self, knob: str, original: Any, ours: Any, now: Any) -> Any:
         # A change of the swap allowance or the period alone leaves our limit beside it.
@@ -167,7 +195,10 @@ class DockerExecutor(Executor):
         return now
 
     def reclaim(self, id: str, amount_bytes: int) -> None:
-        if self._v2 and (cgroup := self._cgroup(id)):
+        if self._convert is shares.unchanged:  # cgroup v1 has no way to ask
+            return
+        self.read(id, {})
+        if cgroup := self._seen(id).cgroup:
             with contextlib.suppress(EngineError):  # it fails when there is less to take
                 files.write_file(cgroup, "memory.reclaim", str(amount_bytes))
 
@@ -175,15 +206,16 @@ class DockerExecutor(Executor):
         self._updates.close()
         self._client.close()
 
-    def _cgroup(self, id: str) -> CgroupPaths | None:
-        if cgroup := self._cgroups.get(id):
-            return cgroup
-        with engine_errors(self.endpoint):
-            return find_cgroup(self._client.inspect_container(id)["State"]["Pid"], id, self._proc)
+    def _seen(self, id: str) -> _Seen:
+        """The read that a change was planned on."""
+        if not hasattr(self._thread, "seen") or self._thread.seen.id != id:
+            self.read(id, {})
+        seen: _Seen = self._thread.seen
+        return seen
 
     def _used_bytes(self, id: str) -> float:
         """The working set now; 0 for a container that is not running."""
-        if cgroup := self._cgroup(id):
+        if cgroup := self._seen(id).cgroup:
             used_bytes = _working_set_bytes(cgroup)
         else:
             with engine_errors(self.endpoint):
@@ -194,51 +226,10 @@ class DockerExecutor(Executor):
         return used_bytes
 
 
+def _differing(wanted: Settings, now: Settings) -> Settings:
+    return {k: value for k, value in wanted.items() if value != now[k] or k in now.get(DRIFT, ())}
+
+
 def _working_set_bytes(cgroup: CgroupPaths) -> float:
     with contextlib.closing(CgroupReader(cgroup)) as reader:
         return reader.sample().memory_bytes
-
-
-def _plan_memory(target: Target, original: Settings, now: Settings) -> Settings:
-    planned: Settings = {}
-    owner_bytes, owner_swap_bytes = original["memory"]
-    if owner_bytes and math.isfinite(target.ceiling[MEMORY]):
-        limit_bytes = max(int(target.ceiling[MEMORY]), _LEAST_MEMORY_BYTES)
-        # MemorySwap is memory plus swap: keep the owner's allowance, the difference.
-        allowance_bytes = owner_swap_bytes - owner_bytes
-        swap_bytes = limit_bytes + allowance_bytes if owner_swap_bytes > 0 else owner_swap_bytes
-        planned["memory"] = [limit_bytes, swap_bytes]
-    if RESERVATION in now and original[RESERVATION] >= 0:
-        wanted_bytes = max(math.ceil(target.share[MEMORY] / MIB) * MIB, original[RESERVATION])
-        if not now[RESERVATION] / scheduler.COARSE < wanted_bytes < now[RESERVATION] * 1.1:
-            planned[RESERVATION] = wanted_bytes
-    return planned
-
-
-def _cores(cpu: list[int]) -> float:
-    nano_cpus, quota_us, period_us = cpu
-    if nano_cpus:
-        return nano_cpus / 1e9
-    return quota_us / (period_us or _DEFAULT_PERIOD_US) if quota_us > 0 else math.inf
-
-
-def _drift(cgroup: CgroupPaths, settings: Settings) -> list[str]:
-    """The engine's knobs whose cgroup files say something else, as after a systemd reload."""
-    kernel = files.read_knobs(cgroup, (QUOTA, LIMIT), writable=False)
-    drifted = []
-    if QUOTA in kernel and QUOTA not in settings:
-        in_force = _cores([0, *kernel[QUOTA]])
-        drifted += [] if math.isclose(in_force, _cores(settings["cpu"]), abs_tol=1e-3) else ["cpu"]
-    if LIMIT in kernel and abs(kernel[LIMIT] - settings["memory"][0]) >= MIB:
-        drifted.append("memory")
-    return drifted
-
-
-def _converts_linearly(version: dict[str, Any]) -> bool:
-    """Whether the runtime maps 1024 shares to a v2 weight of 39, not to the default of 100."""
-    first_fixed = {"runc": (1, 3, 2), "crun": (1, 23)}
-    return any(
-        tuple(map(int, re.findall(r"\d+", part["Version"])[:3])) < first_fixed[part["Name"]]
-        for part in version.get("Components") or ()
-        if part.get("Name") in first_fixed
-    )

@@ -1,9 +1,11 @@
 """A process's cgroup, on v1 or v2: where it is, and its figures."""
 
 import contextlib
+import errno
 import functools
 import os
 import re
+import resource
 import select
 import time
 from collections.abc import Mapping
@@ -11,10 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from evrm.backend import UNKNOWN, Sample
+from evrm.errors import EngineError
 from evrm.resources import MIB
 
 _UNIFIED = ""  # the v2 tree's name in /proc/<pid>/cgroup
 _MOST_UNREAD = 5
+_CRUN_GROUP = "container"  # where crun keeps the processes and limits, inside the systemd scope
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,22 @@ class CgroupPaths:
             return None
 
 
+def read_text(path: Path) -> str | None:
+    """None if the file is missing or closed to us, which a lack of descriptors does not prove."""
+    try:
+        return path.read_text().strip()
+    except OSError as error:
+        _raise_if_out_of_descriptors(error)
+        return None
+
+
+def _raise_if_out_of_descriptors(error: OSError) -> None:
+    if error.errno in _OUT_OF_DESCRIPTORS:
+        raise EngineError("too many open files; raise LimitNOFILE or `ulimit -n`") from None
+
+
 def find_cgroup(pid: int, marker: str, proc: Path = Path("/proc")) -> CgroupPaths | None:
-    """The cgroup of `pid` whose own name holds `marker`, such as a container's id.
+    """The cgroup with the limits of `pid`, found by `marker` in its name, such as a container's id.
 
     Going by the marker climbs out of a nested init's subgroups, and makes sure that a reused
     process id, or one from another machine, never leads to somebody else's cgroup.
@@ -58,20 +77,25 @@ def find_cgroup(pid: int, marker: str, proc: Path = Path("/proc")) -> CgroupPath
     try:
         lines = (proc / str(pid) / "cgroup").read_text().splitlines()
         mounts = _mounts(proc)
-    except OSError:
+    except OSError as error:
+        _raise_if_out_of_descriptors(error)
         return None
-    folders = {}
+    named, inner = {}, {}
     for line in lines:
         _, trees, path = line.split(":", 2)
         parts = PurePosixPath(path).parts
-        depth = next((i for i, part in enumerate(parts) if marker in part), None)
-        for tree in trees.split(",") if depth is not None else ():
+        depth = next((i + 1 for i, part in enumerate(parts) if marker in part), 0)
+        for tree in trees.split(",") if depth else ():
             with contextlib.suppress(KeyError, ValueError):
                 root, mount_point = mounts[tree]
-                folder = mount_point / PurePosixPath(*parts[: (depth or 0) + 1]).relative_to(root)
+                folder = mount_point / PurePosixPath(*parts[:depth]).relative_to(root)
                 if folder.is_dir():
-                    folders[tree] = folder
-    return CgroupPaths(folders) if folders else None
+                    named[tree] = folder
+                    if folder.suffix == ".scope" and parts[depth : depth + 1] == (_CRUN_GROUP,):
+                        inner[tree] = folder / _CRUN_GROUP
+    if inner:
+        return CgroupPaths(named | inner, CgroupPaths(named))
+    return CgroupPaths(named) if named else None
 
 
 @functools.cache
@@ -88,10 +112,10 @@ def _mounts(proc: Path) -> dict[str, tuple[str, Path]]:
     return mounts
 
 
-def _field(text: bytes, key: bytes) -> float:
+def _field(text: bytes, key: bytes, absent: float = UNKNOWN) -> float:
     """The number after `key` at the start of a line. Keys come in any order."""
     start = (b"\n" + text).find(b"\n" + key + b" ")
-    return float(text[start:].split(None, 2)[1]) if start >= 0 else UNKNOWN
+    return float(text[start:].split(None, 2)[1]) if start >= 0 else absent
 
 
 def _number(text: bytes) -> float:
@@ -104,13 +128,37 @@ def _stall_s(text: bytes) -> float:
     return float(rest.split(None, 1)[0]) / 1e6 if found else UNKNOWN
 
 
+class _Budget:
+    """The descriptors that all readers keep open for one purpose: a part of the process's limit."""
+
+    def __init__(self, part: float) -> None:
+        self._part = part
+        self._fds: set[int] = set()
+
+    def has_room(self) -> bool:
+        return len(self._fds) < self._part * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    def keep(self, fd: int) -> int:
+        self._fds.add(fd)
+        return fd
+
+    def close(self, fd: int) -> None:
+        self._fds.discard(fd)
+        os.close(fd)
+
+
+# The rest is for the engines' connections, the journal and clients.
+_FILES, _ALARMS = _Budget(0.25), _Budget(0.35)
+
+
 class CgroupReader:
-    """Reads one cgroup through files that stay open, which costs a tenth of opening them."""
+    """Reads one cgroup. Its files stay open while descriptors last: that costs a tenth as much."""
 
     def __init__(self, paths: CgroupPaths) -> None:
         self.paths = paths
         self._v2 = paths.v2
-        self._fds: dict[str, int | None] = {}
+        self._fds: dict[str, int] = {}
+        self._missing: set[str] = set()
         self._alarms: dict[int, int] = {}
         self._alarm_limit_bytes: float | None = None
         self._clock_file = "cpu.stat" if self._v2 else "cpuacct.usage"
@@ -153,7 +201,8 @@ class CgroupReader:
         self._figures.update(
             cpu_s=_field(clock, b"usage_usec") / 1e6 if self._v2 else _number(clock) / 1e9,
             periods=_field(stat, b"nr_periods"),
-            throttled_periods=_field(stat, b"nr_throttled"),
+            # A period that ran on its burst wanted more than the quota, just as a throttled one.
+            throttled_periods=_field(stat, b"nr_throttled") + _field(stat, b"nr_bursts", 0),
             cpu_stall_s=_stall_s(self._text("cpu.pressure")),
             memory_stall_s=_stall_s(self._text("memory.pressure")),
             oom_kills=_field(events, b"oom_kill"),
@@ -161,58 +210,75 @@ class CgroupReader:
 
     def alarm_fds(self, limit_bytes: float) -> Mapping[int, int]:
         """Descriptors that the kernel marks when memory nears `limit_bytes`, stalls or runs out."""
-        if limit_bytes != self._alarm_limit_bytes and not (self._v2 and self._alarms):
-            self._close_alarms()
-            self._alarm_limit_bytes = limit_bytes
-            with contextlib.suppress(OSError):  # polling covers for it
-                if self._v2:
-                    self._watch_v2()
-                elif limit_bytes < 2**62:
-                    self._watch_v1(limit_bytes)
+        if limit_bytes == self._alarm_limit_bytes or (self._v2 and self._alarms):
+            return self._alarms
+        self._close_alarms()
+        if not _ALARMS.has_room():  # polling covers for an alarm that cannot be had
+            return self._alarms
+        self._alarm_limit_bytes = limit_bytes
+        try:
+            if self._v2:
+                self._watch_v2()
+            elif limit_bytes < 2**62:
+                self._watch_v1(limit_bytes)
+        except OSError as error:
+            if error.errno in _OUT_OF_DESCRIPTORS:
+                self._close_alarms()
         return self._alarms
 
     def _watch_v2(self) -> None:
-        events = os.open(self.paths.file("memory.events") or "", os.O_RDONLY | os.O_NONBLOCK)
-        self._alarms[events] = select.POLLPRI
-        pressure = os.open(self.paths.file("memory.pressure") or "", os.O_RDWR | os.O_NONBLOCK)
+        events = self._open("memory.events", os.O_RDONLY | os.O_NONBLOCK)
+        self._alarms[_ALARMS.keep(events)] = select.POLLPRI
+        pressure = self._open("memory.pressure", os.O_RDWR | os.O_NONBLOCK)
         try:
             os.write(pressure, b"some 100000 2000000\0")
         except OSError:
             os.close(pressure)
             raise
-        self._alarms[pressure] = select.POLLPRI
+        self._alarms[_ALARMS.keep(pressure)] = select.POLLPRI
 
     def _watch_v1(self, limit_bytes: float) -> None:
         event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._alarms[event] = select.POLLIN
+        self._alarms[_ALARMS.keep(event)] = select.POLLIN
         control = self.paths.folders.get("memory", Path("/nonexistent")) / "cgroup.event_control"
-        usage, oom = self._fd("memory.usage_in_bytes"), self._fd("memory.oom_control")
-        control.write_text(f"{event} {usage} {int(limit_bytes * 0.8)}")
-        control.write_text(f"{event} {oom}")
-
-    def _fd(self, name: str) -> int | None:
-        if name not in self._fds:
+        watched = {"memory.usage_in_bytes": f" {int(limit_bytes * 0.8)}", "memory.oom_control": ""}
+        for name, threshold in watched.items():
+            fd = self._open(name)  # only the registration needs it
             try:
-                self._fds[name] = os.open(self.paths.file(name) or "", os.O_RDONLY)
-            except OSError:
-                self._fds[name] = None
-        return self._fds[name]
+                control.write_text(f"{event} {fd}{threshold}")
+            finally:
+                os.close(fd)
+
+    def _open(self, name: str, flags: int = os.O_RDONLY) -> int:
+        return os.open(self.paths.file(name) or "", flags)
 
     def _text(self, name: str) -> bytes:
-        fd = self._fd(name)
+        if name in self._missing:
+            return b""
         try:
-            return b"" if fd is None else os.pread(fd, 8192, 0)
-        except OSError:  # the cgroup was removed
+            if name in self._fds:
+                return os.pread(self._fds[name], 8192, 0)
+            fd = self._open(name)
+            if _FILES.has_room():
+                self._fds[name] = _FILES.keep(fd)
+                return os.pread(fd, 8192, 0)
+            try:
+                return os.pread(fd, 8192, 0)
+            finally:
+                os.close(fd)
+        except FileNotFoundError:
+            self._missing.add(name)
+            return b""
+        except OSError:  # the cgroup was removed, or no descriptor is free just now
             return b""
 
     def _close_alarms(self) -> None:
         for fd in self._alarms:
-            os.close(fd)
-        self._alarms = {}
+            _ALARMS.close(fd)
+        self._alarms, self._alarm_limit_bytes = {}, None
 
     def close(self) -> None:
         self._close_alarms()
         for fd in self._fds.values():
-            if fd is not None:
-                os.close(fd)
+            _FILES.close(fd)
         self._fds = {}

@@ -1,0 +1,65 @@
+"""The limits that the kernel enforces on a cgroup, whatever an engine reports."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from evrm.backend import Settings
+from evrm.executor import scheduler
+from evrm.executor.cgroup import LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
+from evrm.monitor.cgroup import CgroupPaths
+
+
+@dataclass(frozen=True)
+class Enforced:
+    """inf for no limit, and None where the group has no such file."""
+
+    v2: bool
+    cpu_cores: float | None
+    memory_bytes: float | None
+    swap_bytes: float | None  # swap alone, on both versions
+    parent_cpu_cores: float  # the least among the groups above it
+    parent_memory_bytes: float
+    parent_reservation_bytes: float  # memory.low protects no more than this
+
+
+def read_enforced(cgroup: CgroupPaths) -> Enforced:
+    own = read_knobs(cgroup, (QUOTA, LIMIT, SWAP), writable=False)
+    levels = [own]
+    if cgroup.outer:
+        levels.append(read_knobs(cgroup.outer, (QUOTA, LIMIT), writable=False))
+    swap_bytes = own.get(SWAP)
+    if swap_bytes == -1:
+        swap_bytes = math.inf
+    elif swap_bytes is not None and not cgroup.v2:
+        swap_bytes -= own.get(LIMIT, 0)
+    above_cpu = list(_ancestors(cgroup.scope, "cpu", (QUOTA,)))
+    above_memory = list(_ancestors(cgroup.scope, "memory", (LIMIT, RESERVATION)))
+    lows = [each[RESERVATION] for each in above_memory if each.get(RESERVATION, -1) >= 0]
+    return Enforced(
+        cgroup.v2,
+        _least_cores(levels) if QUOTA in own else None,
+        _least_bytes(levels) if LIMIT in own else None,
+        swap_bytes,
+        _least_cores(above_cpu),
+        _least_bytes(above_memory),
+        min(lows, default=math.inf) if cgroup.v2 else math.inf,
+    )
+
+
+def _ancestors(cgroup: CgroupPaths, controller: str, knobs: tuple[str, ...]) -> Iterator[Settings]:
+    folder = cgroup.folder(controller)
+    for parent in folder.parents if folder else ():
+        if not (parent / "cgroup.procs").exists():
+            return
+        paths = CgroupPaths(dict.fromkeys(cgroup.folders, parent))
+        yield read_knobs(paths, knobs, writable=False)
+
+
+def _least_cores(groups: Iterable[Settings]) -> float:
+    quotas = (scheduler.quota_cores(*group[QUOTA]) for group in groups if QUOTA in group)
+    return min(quotas, default=math.inf)
+
+
+def _least_bytes(groups: Iterable[Settings]) -> float:
+    return min((group.get(LIMIT) or math.inf for group in groups), default=math.inf)

@@ -1,0 +1,180 @@
+"""The ledger and the container executor on a real engine, judged by the kernel's figures."""
+
+import contextlib
+import math
+from dataclasses import replace
+
+import pytest
+
+from evrm.backend import Instance, Target
+from evrm.config.docker import DockerConfig
+from evrm.daemon.journal import Journal
+from evrm.daemon.ledger import Ledger
+from evrm.errors import DeferredError, EngineError
+from evrm.executor.docker import DockerExecutor
+from evrm.resources import CPU, LATENCY, MEMORY, MIB
+
+pytestmark = pytest.mark.engine
+
+
+class Managed:
+    """One container's ledger, driven by hand."""
+
+    def __init__(self, executor, journal, container):
+        self.executor, self.instance = executor, Instance(container.id, container.name)
+        self.ledger = Ledger("docker", executor, journal, container.id, container.name)
+
+    def set(self, cores=math.inf, memory_bytes=None, **more):
+        ceiling = {CPU: cores} | ({MEMORY: memory_bytes} if memory_bytes else {})
+        target = Target(dict.fromkeys(ceiling, 0.0), ceiling, **more)
+        self.ledger.apply(self.instance, target, self.ledger.refresh())
+        return self.ledger.view
+
+
+@pytest.fixture
+def manage(docker_lab, tmp_path):
+    with contextlib.ExitStack() as stack:
+        journal = stack.enter_context(contextlib.closing(Journal(tmp_path)))
+
+        def manage(container, proc="/proc", **config):
+            config = DockerConfig(url=docker_lab.env["DOCKER_HOST"], **config)
+            executor = DockerExecutor(config, tmp_path / proc)
+            return Managed(stack.enter_context(contextlib.closing(executor)), journal, container)
+
+        yield manage
+
+
+@pytest.fixture
+def parent_quota(docker_lab):
+    """Sets a quota on the cgroup above the lab's containers."""
+    files = []
+
+    def limit(container, quota_us):
+        own = docker_lab.cgroup_file(container, "cpu.cfs_quota_us")
+        files.append(own.parent.parent / own.name)
+        files[-1].write_text(str(quota_us))
+
+    yield limit
+    for file in files:
+        file.write_text("-1")
+
+
+def stored(container):
+    container.reload()
+    return container.attrs["HostConfig"]
+
+
+def test_a_weight_is_a_multiple_of_the_owners_and_bypasses_the_engine(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_shares=300, cpuset_cpus="0")
+    before, settings, managed = lab.limits(tenant), stored(tenant), manage(tenant)
+    view = managed.set(weight=4, rank=LATENCY)
+    assert lab.limits(tenant) == replace(before, weight=1200)
+    assert (view.owner_limits.weight, view.limits.weight) == (300 / 1024, 1200 / 1024)
+    assert (view.limits.cpu_count, view.not_in_force, stored(tenant)) == (1, {}, settings)
+    managed.set(0.5, weight=4, rank=LATENCY)
+    assert lab.limits(tenant) == replace(before, weight=1200, quota_us=50_000)
+    assert managed.set().owner_changes == 0
+    assert lab.limits(tenant) == before
+
+
+def test_the_owners_value_is_adopted_even_if_it_equals_ours(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_quota=20_000)
+    managed = manage(tenant, cpu_writes="cgroup")
+    managed.set(0.7, weight=2, cpus=(0,))
+    tenant.update(cpu_shares=2048, cpu_quota=70_000, cpuset_cpus="0")
+    assert managed.set(1.0, weight=2).owner_changes == 1
+    assert lab.limits(tenant).weight == 4096
+    assert manage(tenant).ledger.restore() == []
+    assert (lab.limits(tenant).weight, lab.limits(tenant).cores) == (2048, 0.7)
+    assert lab.cgroup_file(tenant, "cpuset.cpus").read_text() == "0\n"
+
+
+def test_a_restart_is_no_change_by_the_owner(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_shares=300)
+    managed = manage(tenant)
+    managed.set(weight=4)
+    tenant.restart(timeout=0)
+    assert managed.set(weight=4).owner_changes == 0
+    assert lab.limits(tenant).weight == 1200
+    assert managed.ledger.restore() == []
+    assert lab.limits(tenant).weight == 300
+
+
+def test_shares_written_through_the_engine_are_not_taken_for_the_owners(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_shares=300)
+    manage(tenant, proc="nowhere").set(weight=4)
+    assert lab.limits(tenant).weight == stored(tenant)["CpuShares"] == 1200
+    managed = manage(tenant)
+    managed.set(weight=2)
+    assert (lab.limits(tenant).weight, stored(tenant)["CpuShares"]) == (600, 300)
+    assert "out of reach" in manage(tenant, proc="nowhere").ledger.restore()[0]
+    assert managed.ledger.restore() == []
+    assert lab.limits(tenant).weight == 300
+
+
+def test_an_update_just_before_ours_stands_even_if_it_is_what_we_meant(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_quota=20_000)
+    managed = manage(tenant)
+    write = managed.executor.write
+
+    def owner_first(id, changes):
+        tenant.update(cpu_quota=90_000)
+        write(id, changes)
+
+    managed.executor.write = owner_first
+    with pytest.raises(DeferredError):
+        managed.set(0.9, weight=2)
+    assert managed.ledger.refresh().owner_limits.cpu_cores == 0.9
+    assert lab.limits(tenant).weight == 1024
+
+
+def test_a_parents_quota_is_said_and_blocks_no_memory_raise(docker_lab, manage, parent_quota):
+    lab, tenant = docker_lab, docker_lab.run("tenant", nano_cpus=250_000_000, mem_limit="100m")
+    before, managed = lab.limits(tenant), manage(tenant)
+    parent_quota(tenant, 50_000)
+    view = managed.set(1.5, 145 * MIB)
+    assert (lab.limits(tenant).cores, lab.limits(tenant).memory_bytes) == (0.5, 145 * MIB)
+    assert view.not_in_force == {CPU: "a parent cgroup limits it to 0.50; set pool.cpu"}
+    assert managed.ledger.restore() == []
+    assert (lab.limits(tenant), managed.ledger.view.not_in_force) == (before, {})
+
+
+def test_what_a_refused_update_has_written_is_restored(docker_lab, manage, parent_quota):
+    lab, tenant = docker_lab, docker_lab.run("tenant", nano_cpus=250_000_000, mem_limit="100m")
+    before, managed = lab.limits(tenant), manage(tenant)
+    write = managed.executor.write
+
+    def parent_first(id, changes):
+        parent_quota(tenant, 50_000)
+        write(id, changes)
+
+    tenant.update(cpu_shares=1024)  # after this, runc no longer knows what memory to roll back to
+    managed.executor.write = parent_first
+    with pytest.raises(EngineError, match="refused"):
+        managed.set(1.5, 145 * MIB)
+    assert (stored(tenant)["Memory"], lab.limits(tenant).memory_bytes) == (100 * MIB, 145 * MIB)
+    assert managed.ledger.view.not_in_force[CPU] == "its CPU limit is 0.25, not 1.50"
+    managed.ledger.withdraw()
+    said = managed.ledger.refresh().not_in_force
+    assert said == {MEMORY: "the kernel's memory limit is 145MiB, not 100MiB"}
+
+    ignoring = manage(tenant)
+    ignoring.executor.write = lambda id, changes: None
+    assert ignoring.ledger.restore() == [said[MEMORY]]
+    assert manage(tenant).ledger.restore() == []
+    assert lab.limits(tenant) == before
+
+
+def test_a_soft_setting_that_is_refused_is_said_and_holds_back_nothing(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_quota=20_000)
+    managed = manage(tenant)
+    child = lab.cgroup_file(tenant, "cpuset.cpus").parent / "child"
+    child.mkdir()  # v1 refuses to take a CPU from a group whose child has it
+    try:
+        (child / "cpuset.cpus").write_text(lab.cgroup_file(tenant, "cpuset.cpus").read_text())
+        view = managed.set(0.9, cpus=(0,))
+    finally:
+        child.rmdir()
+    assert lab.limits(tenant).cores == 0.9
+    assert view.not_in_force[CPU].startswith("its number of CPUs is")
+    assert managed.set(0.9, cpus=(0,)).not_in_force == {}
