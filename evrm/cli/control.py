@@ -1,12 +1,14 @@
 """`evrm pause`, `resume`, `reload` and `restart`: requests to the running daemon."""
 
+import contextlib
+import importlib
 import time
 from typing import Annotated
 
 import typer
 
 from evrm.cli.common import ConfigOption, StateDirOption, find_state_dir
-from evrm.daemon.control import SOCKET, NotRunningError, ask
+from evrm.daemon.control import ask
 from evrm.errors import EvrmError
 from evrm.units import printable
 
@@ -64,20 +66,19 @@ def restart(state_dir: StateDirOption = None, config: ConfigOption = None) -> No
     pip install --upgrade . && evrm restart
     """
     folder = find_state_dir(state_dir, config)
-    ask(folder, "status")
-    born = (folder / SOCKET).stat().st_ctime_ns
+    try:  # a successor that cannot even be imported could restore nothing
+        importlib.import_module("evrm.daemon.restart")
+    except ImportError as error:
+        raise EvrmError(f"not restarting: {error}; install EVRM again") from None
+    started = ask(folder, "status").get("started")
     ask(folder, "restart")
     deadline_s = time.monotonic() + _RESTART_S
     while time.monotonic() < deadline_s:
         time.sleep(0.1)
-        try:
-            # The successor is told from its forerunner by the socket that it makes.
-            if (folder / SOCKET).stat().st_ctime_ns != born:
-                status = ask(folder, "status")
+        with contextlib.suppress(EvrmError):  # it is still starting
+            if (status := ask(folder, "status")).get("started") != started:
                 print(f"restarted: evrm {status['version']}, {len(status['instances'])} instances")
                 return
-        except (FileNotFoundError, NotRunningError):
-            continue
     raise EvrmError(
         f"the daemon has not come back after {_RESTART_S} s; see its log, then start it again"
         " or run `evrm restore`"

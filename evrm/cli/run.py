@@ -6,7 +6,7 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
@@ -25,8 +25,6 @@ from evrm.units import parse_seconds, printable
 if TYPE_CHECKING:
     from evrm.backend import Backend
     from evrm.config.schema import Config
-
-_SUCCESSOR = "EVRM_RESTARTED"
 
 # Typer takes the choices of a repeated option only from an enum.
 _BackendChoice = StrEnum("_BackendChoice", get_args(BackendName))  # type: ignore[misc]
@@ -79,7 +77,13 @@ def run(
     evrm run --dry-run --manage 'web-*'
     evrm run --pool cpu=1.5,memory=2GiB,net=100Mbit
     """
+    from evrm.daemon import signals
+
+    signals.block()  # before any import can start a thread
+
+    from evrm import stderr
     from evrm.config.load import load_config, parse_pool
+    from evrm.daemon import restart
     from evrm.daemon.lifecycle import Daemon, Ending
 
     try:
@@ -98,18 +102,16 @@ def run(
         "log": {"format": log_format} if log_format else {},
     }
     os.umask(0o077)
-    folder = find_state_dir(state_dir, config)
-    try:
-        ending = Daemon(lambda: load_config(config, flags), open_backends, folder).run(duration_s)
-    except EvrmError as error:
-        if os.environ.get(_SUCCESSOR):
-            raise EvrmError(
-                f"{error}. EVRM's limits are still in force: see `evrm restore`"
-            ) from None
-        raise
-    if ending is Ending.RESTART:
-        # The same process id, so a service manager sees no stop and runs no restore.
-        os.execve(sys.executable, sys.orig_argv, os.environ | {_SUCCESSOR: "1"})
+    stderr.never_block()
+
+    def find_folder() -> tuple[Path, "Config"]:
+        return _whatever_the_config(state_dir, config, {"backends": flags["backends"]})
+
+    def new_daemon() -> Daemon:
+        folder = find_state_dir(state_dir, config)
+        return Daemon(lambda: load_config(config, flags), open_backends, folder)
+
+    ending = restart.run(new_daemon, find_folder, duration_s)
     raise typer.Exit(ending is Ending.LEFT_DIFFERENT)
 
 
@@ -149,39 +151,17 @@ def restore(
     evrm restore
     evrm restore --backend kubernetes     its originals are kept in the cluster
     """
-    from evrm.backends import open_executor
-    from evrm.config.load import load_config, read_toml
-    from evrm.daemon.journal import FILES, Journal
-    from evrm.daemon.locks import Claims, own_state_dir
-    from evrm.daemon.restore import Outcome, restore_all
+    from evrm import stderr
+    from evrm.daemon.journal import FILES
+    from evrm.daemon.restore import restore_folder
     from evrm.logs import set_up_logging
 
+    stderr.never_block()
     flags = {"backends": [name.value for name in backend or ()]}
-    try:
-        settings = load_config(config, flags)
-    except EvrmError as error:  # a broken config is a likely reason to be here
-        print(printable(f"evrm: going on without the config: {error}"), file=sys.stderr)
-        settings = load_config(None, flags)
-        with contextlib.suppress(EvrmError, TypeError):
-            state_dir = state_dir or (config and read_toml(config).get("state_dir"))
-    folder = find_state_dir(state_dir or settings.state_dir)
+    folder, settings = _whatever_the_config(state_dir, config, flags)
     set_up_logging(settings.log)
     os.umask(0o077)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(own_state_dir(folder))
-        journal = stack.enter_context(contextlib.closing(Journal(folder)))
-        executors, outcomes = {}, []
-        if "kubernetes" in settings.backends:  # the journal names every other engine itself
-            try:
-                executors["kubernetes"] = open_executor("kubernetes", settings)
-                stack.callback(executors["kubernetes"].close)
-            except EvrmError as error:
-                outcomes.append(Outcome("pods", "kubernetes", [str(error)]))
-        claims = stack.enter_context(contextlib.closing(Claims()))
-        outcomes += restore_all(journal, executors, settings, claims)
-        damaged = list(journal.damaged)
-        if damaged:
-            journal.repair()
+    outcomes, damaged = restore_folder(folder, settings)
     if format is Format.json:
         print_json({"instances": [vars(outcome) for outcome in outcomes]})
     else:
@@ -196,3 +176,19 @@ def restore(
         )
     if any(outcome.left_different for outcome in outcomes):
         raise EvrmError("some settings are left different; run `evrm restore` again later")
+
+
+def _whatever_the_config(
+    state_dir: Path | None, config: Path | None, flags: dict[str, Any]
+) -> tuple[Path, "Config"]:
+    """The state folder and the settings for a restore, which a broken config must not stop."""
+    from evrm.config.load import load_config, read_toml
+
+    try:
+        settings = load_config(config, flags)
+    except EvrmError as error:
+        print(printable(f"evrm: going on without the config: {error}"), file=sys.stderr)
+        settings = load_config(None, flags)
+        with contextlib.suppress(EvrmError, TypeError):
+            state_dir = state_dir or (config and read_toml(config).get("state_dir"))
+    return find_state_dir(state_dir or settings.state_dir), settings

@@ -1,19 +1,25 @@
 """The control socket in the state folder: one line of JSON in, one out."""
 
 import json
+import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from evrm.errors import EvrmError
 
+log = logging.getLogger(__name__)
+
 SOCKET = "control.sock"
 _TIMEOUT_S = 10.0
+_CLIENT_TIMEOUT_S = 2.0
 _MOST_REQUEST_BYTES = 65536
+_MOST_UNHEARD = 16  # clients that have yet to finish their request; the oldest makes room
 
 Message = dict[str, Any]
 
@@ -53,39 +59,94 @@ def ask(state_dir: Path, command: str, **arguments: object) -> Message:
     return reply
 
 
-@contextmanager
-def serving(state_dir: Path, answer: Callable[[Message], Message]) -> Iterator[None]:
-    """Answer requests on a thread. The caller holds the state folder's lock."""
-    path = state_dir / SOCKET
-    with socket.socket(socket.AF_UNIX) as server:
-        try:
-            path.unlink(missing_ok=True)
-            with _address(state_dir) as address:
-                server.bind(address)
-            path.chmod(0o600)
-        except OSError as error:
-            raise EvrmError(f"cannot create {path}: {error.strerror}; check --state-dir") from None
-        server.listen()
-        threading.Thread(target=_serve, args=(server, answer), name="control", daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown(socket.SHUT_RDWR)
-            path.unlink(missing_ok=True)
+class Server:
+    """Answers each client on a thread of its own. The caller holds the state folder's lock."""
 
+    def __init__(self, state_dir: Path, answer: Callable[[Message], Message]) -> None:
+        self._path, self._answer = state_dir / SOCKET, answer
+        self._unheard: list[socket.socket] = []
+        self._lock = threading.Lock()
+        self._listen()
 
-def _serve(server: socket.socket, answer: Callable[[Message], Message]) -> None:
-    while True:
+    def keep(self) -> None:
+        """Listen anew if the socket's file has been deleted or replaced."""
+        if not self._reachable():
+            lost = self._socket
+            self._listen()
+            _stop(lost)
+
+    def close(self) -> None:
+        if self._reachable():
+            with suppress(OSError):
+                self._path.unlink()
+        _stop(self._socket)
+
+    def _reachable(self) -> bool:
         try:
-            client, _ = server.accept()
+            return os.path.samestat(self._file, self._path.stat())
         except OSError:
-            return
-        with client, suppress(OSError), client.makefile("rb") as file:
-            client.settimeout(_TIMEOUT_S / 5)
+            return False
+
+    def _listen(self) -> None:
+        try:
+            with ExitStack() as on_failure:
+                server = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                self._path.unlink(missing_ok=True)
+                with _address(self._path.parent) as address:
+                    server.bind(address)
+                self._path.chmod(0o600)
+                server.listen(socket.SOMAXCONN)
+                self._socket, self._file = server, self._path.stat()
+                on_failure.pop_all()
+        except OSError as error:
+            raise EvrmError(
+                f"cannot create {self._path}: {error.strerror}; check --state-dir"
+            ) from None
+        threading.Thread(target=self._accept, args=(server,), name="control", daemon=True).start()
+
+    def _accept(self, server: socket.socket) -> None:
+        while server.fileno() >= 0:
             try:
-                reply = answer(json.loads(file.readline(_MOST_REQUEST_BYTES)))
+                client, _ = server.accept()
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+            except (OSError, RuntimeError):  # closed, or out of descriptors or threads for now
+                time.sleep(0.02)
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, suppress(OSError):
+            client.settimeout(_CLIENT_TIMEOUT_S)
+            try:
+                reply = json.dumps(self._answer(_parse(self._hear(client))))
             except EvrmError as error:
-                reply = {"error": str(error)}
-            except (ValueError, KeyError, TypeError):
-                reply = {"error": "the daemon does not know this request; is it the same version?"}
-            client.sendall(json.dumps(reply).encode() + b"\n")
+                reply = json.dumps({"error": str(error)})
+            except Exception as error:
+                log.exception("a request failed")
+                reply = json.dumps({"error": f"the request failed ({error!r}); see the log"})
+            client.sendall(reply.encode() + b"\n")
+
+    def _hear(self, client: socket.socket) -> bytes:
+        with self._lock:
+            self._unheard.append(client)
+            if len(self._unheard) > _MOST_UNHEARD:
+                # What it has sent so far is still read, and answered.
+                self._unheard.pop(0).shutdown(socket.SHUT_RD)
+        try:
+            with client.makefile("rb") as file:
+                return file.readline(_MOST_REQUEST_BYTES)
+        except OSError:
+            return b""
+        finally:
+            with self._lock, suppress(ValueError):
+                self._unheard.remove(client)
+
+
+def _parse(line: bytes) -> Message:
+    with suppress(ValueError, RecursionError):
+        if isinstance(request := json.loads(line), dict):
+            return request
+    raise EvrmError('send one line of JSON at once, such as {"command": "status"}')
+
+
+def _stop(server: socket.socket) -> None:
+    server.shutdown(socket.SHUT_RDWR)  # closing alone would not wake the thread that accepts
+    server.close()

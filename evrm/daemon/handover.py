@@ -1,5 +1,6 @@
 """What a daemon leaves for its successor: shares, history and who is paused."""
 
+import contextlib
 import json
 import logging
 import time
@@ -56,4 +57,5 @@ def load(controller: Controller, state_dir: Path) -> None:
         log.info("took over from the last daemon", extra={"instances": len(about["slots"])})
     except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         log.warning("starting without the last daemon's history", extra={"error": error})
-    path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        path.unlink()

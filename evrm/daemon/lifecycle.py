@@ -1,32 +1,28 @@
-"""The daemon's life: start, timing, signals and stop."""
+"""The daemon's life: what it opens at the start, and gives back or hands over at the end."""
 
 import contextlib
 import logging
 import math
-import os
-import resource
-import select
-import signal
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
-from functools import partial
 from pathlib import Path
 
 from evrm import __version__
 from evrm.backend import Backend
 from evrm.config.schema import Config
-from evrm.daemon import control, handover, systemd
+from evrm.daemon import control, descriptors, handover, signals, systemd
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import Journal
-from evrm.daemon.locks import Claims, own_state_dir
+from evrm.daemon.locks import Claims, FolderLock
+from evrm.daemon.loop import Loop
 from evrm.daemon.network import open_network, remove_shaping
+from evrm.daemon.observers import Relay
 from evrm.daemon.policy import load_policy
 from evrm.daemon.requests import NEEDS_RESTORE, Requests
 from evrm.daemon.restore import restore_all
 from evrm.daemon.roster import CLAIMED
-from evrm.daemon.snapshot import Observer
+from evrm.daemon.upkeep import Upkeep
 from evrm.daemon.writer import Writer
 from evrm.errors import EvrmError
 from evrm.logs import set_up_logging
@@ -35,9 +31,7 @@ from evrm.observe import open_observers
 log = logging.getLogger(__name__)
 
 _FIRST_TICK_S = 0.3
-_LEAST_GUARD_GAP_S = 0.02
 _DRAIN_S = 20.0
-_COMMANDS: dict[int, str] = {signal.SIGHUP: "reload", signal.SIGUSR2: "restart"}
 
 
 class Ending(Enum):
@@ -56,27 +50,22 @@ class Daemon:
     ) -> None:
         self._load_config, self._open_backends = load_config, open_backends
         self._state_dir = state_dir
-        self._observers: list[Observer] = []
-        self._stop = False
-        self._signalled: list[str] = []
-        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.started = False
 
     def run(self, duration_s: float = math.inf) -> Ending:
         """Everything that can be refused is refused before the first change."""
         config = self._load_config()
         set_up_logging(config.log)
         policy, policy_fault = load_policy(config)
-        self._catch_signals()
-        # Each container keeps about ten files open.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        descriptors.raise_limit()
         with ExitStack() as stack:
             backends = self._open_backends(config)
             for backend in backends:
                 stack.callback(backend.executor.close)
                 stack.callback(backend.monitor.close)
-            stack.enter_context(own_state_dir(self._state_dir))
-            self._journal = stack.enter_context(contextlib.closing(Journal(self._state_dir)))
+            folder = stack.enter_context(contextlib.closing(FolderLock(self._state_dir)))
+            self._journal = Journal(self._state_dir, folder.hold)
+            stack.callback(self._journal.close)
             if self._journal.damaged:
                 raise EvrmError(f"{self._journal.damaged[0]} is damaged; run `evrm restore` first")
             real = not config.dry_run and any(backend.name != "sim" for backend in backends)
@@ -84,20 +73,24 @@ class Daemon:
             controller = Controller(config, policy, backends, self._journal, Writer(), claims)
             self._controller, controller.policy_fault = controller, policy_fault
             self._admit()
-            self._observers = open_observers(config, self._state_dir)
-            for observer in self._observers:
-                stack.callback(observer.close)
-            wake_loop = partial(os.write, self._wake_write, b"\0")
-            self._requests = Requests(controller, self._journal, self._load_config, wake_loop)
-            stack.enter_context(control.serving(self._state_dir, self._requests.answer))
+            relays = [Relay(observer) for observer in open_observers(config, self._state_dir)]
+            for relay in relays:
+                stack.callback(relay.close)
+            loop = Loop(controller, relays)
+            requests = Requests(controller, self._journal, self._load_config, loop.wake)
+            server = control.Server(self._state_dir, requests.answer)
+            stack.callback(server.close)
             controller.network = open_network(backends, self._journal, config)
             if controller.network is None and not config.dry_run:
                 remove_shaping(self._journal)
+            upkeep = stack.enter_context(contextlib.closing(Upkeep(folder, self._journal, server)))
             self._announce(config)
+            self.started, successor = True, None
             try:
-                self._loop(duration_s)
+                loop.run(requests, upkeep, _FIRST_TICK_S, duration_s)
+                successor = None if signals.stop_asked() else requests.successor
             finally:
-                ending = self._finish(claims)
+                ending = self._finish(successor, claims)
         return ending
 
     def _admit(self) -> None:
@@ -128,77 +121,21 @@ class Daemon:
                 f"{setting} is on: it can cause an OOM kill that would not happen otherwise"
             )
 
-    def _loop(self, duration_s: float) -> None:
-        controller = self._controller
-        controller.read()
-        now_s = looked_s = time.monotonic()
-        end_s, tick_s = now_s + duration_s, now_s + _FIRST_TICK_S
-        poller = self._poller({})
-        systemd.notify("READY=1")
-        while not (self._stop or self._requests.successor) and now_s < end_s:
-            guard, interval_s = controller.config.guard, controller.config.interval
-            look_s = looked_s + (guard.interval if guard.enable else 0.25)
-            events = poller.poll(max(min(tick_s, look_s, end_s) - time.monotonic(), 0) * 1000)
-            for fd, _ in events:
-                if not _drain(fd):
-                    poller.unregister(fd)
-            if events:
-                self._requests.serve(self._signalled)
-                # An alarm that keeps ringing must not turn the loop into a spin.
-                time.sleep(max(looked_s + _LEAST_GUARD_GAP_S - time.monotonic(), 0))
-            if (now_s := time.monotonic()) >= tick_s:
-                self._tick()
-                missed = int((time.monotonic() - tick_s) / interval_s)
-                if missed:
-                    controller.missed_ticks += missed
-                    log.warning("ticks were missed", extra={"count": missed})
-                tick_s += interval_s * (1 + missed)
-                poller = self._poller(controller.alarm_fds() if guard.enable else {})
-            if events or now_s >= look_s - _LEAST_GUARD_GAP_S:
-                looked_s = now_s
-                controller.guard() if guard.enable else controller.writer.submit()
-
-    def _tick(self) -> None:
-        snapshot = self._requests.snapshot = self._controller.tick()
-        for observer in list(self._observers):
-            try:
-                observer.on_tick(snapshot)
-            except Exception:  # managing matters more than watching
-                log.exception("an observer failed and is switched off")
-                self._observers.remove(observer)
-        systemd.notify("WATCHDOG=1")
-
-    def _poller(self, alarms: dict[int, int]) -> select.poll:
-        poller = select.poll()
-        for fd, mask in {self._wake_read: select.POLLIN, **alarms}.items():
-            poller.register(fd, mask)
-        return poller
-
-    def _catch_signals(self) -> None:
-        def caught(number: int, _frame: object) -> None:
-            if number in _COMMANDS:
-                self._signalled.append(_COMMANDS[number])
-            else:
-                self._stop = True
-
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, *_COMMANDS):
-            signal.signal(number, caught)
-        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
-
-    def _finish(self, claims: Claims | None) -> Ending:
-        controller = self._controller
-        config, successor = controller.config, None if self._stop else self._requests.successor
+    def _finish(self, successor: Config | None, claims: Claims | None) -> Ending:
+        controller, config = self._controller, self._controller.config
         systemd.notify("RELOADING=1" if successor else "STOPPING=1")
         controller.writer.close(_DRAIN_S)
         executors = {backend.name: backend.executor for backend in controller.backends}
         if successor:
             keep = all(getattr(successor, key) == getattr(config, key) for key in NEEDS_RESTORE)
         else:
-            keep = (
-                self._stop
-                and not config.dry_run
-                and any(e.restarting() for e in executors.values())
-            )
+            stopping = signals.stop_asked() and not config.dry_run
+            keep = stopping and any(executor.restarting() for executor in executors.values())
+        try:
+            self._journal.keep()
+        except EvrmError as error:  # a successor would take our limits for the owners'
+            log.warning(str(error))
+            keep = False
         try:
             if controller.network:
                 controller.network.close(keep)
@@ -218,16 +155,3 @@ class Daemon:
         if successor:
             return Ending.RESTART
         return Ending.LEFT_DIFFERENT if unfinished else Ending.RESTORED
-
-
-def _drain(fd: int) -> bool:
-    """Take the event off a pipe, an eventfd or a cgroup file. False if it has gone for good."""
-    try:
-        with contextlib.suppress(OSError):
-            os.lseek(fd, 0, os.SEEK_SET)
-        os.read(fd, 4096)
-    except BlockingIOError:
-        pass
-    except OSError:
-        return False
-    return True

@@ -1,11 +1,11 @@
 """One daemon per state folder, and one per instance. The kernel frees both when a holder dies."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
 from pathlib import Path
 
 from evrm.errors import EvrmError
@@ -15,9 +15,27 @@ class BusyError(EvrmError):
     """Another EVRM holds the state folder."""
 
 
-@contextmanager
-def own_state_dir(path: Path) -> Iterator[None]:
-    """Create the folder, make it private and hold it."""
+class FolderLock:
+    """Creates the state folder, makes it private and holds it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._fd = _take(path)
+
+    def hold(self) -> None:
+        """Take the folder anew if it has been deleted or replaced, which the lock does not stop."""
+        with self._lock:
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.fstat(self._fd), self._path.stat()):
+                    return
+            lost, self._fd = self._fd, _take(self._path)
+            os.close(lost)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def _take(path: Path) -> int:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -25,7 +43,8 @@ def own_state_dir(path: Path) -> Iterator[None]:
         raise EvrmError(
             f"cannot use the state folder {path}: {error.strerror}; run as root or pass --state-dir"
         ) from None
-    try:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.close, fd)
         _make_private(fd, path)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -33,9 +52,8 @@ def own_state_dir(path: Path) -> Iterator[None]:
             raise BusyError(
                 f"another evrm is running on {path}; stop it first, which also restores"
             ) from None
-        yield
-    finally:
-        os.close(fd)
+        on_failure.pop_all()
+    return fd
 
 
 def _make_private(fd: int, path: Path) -> None:
@@ -44,7 +62,8 @@ def _make_private(fd: int, path: Path) -> None:
     if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o1000:
         raise EvrmError(f"the state folder {path} is not this user's own; pass another --state-dir")
     if status.st_uid == os.geteuid() and status.st_mode & 0o077:
-        os.fchmod(fd, 0o700)
+        with contextlib.suppress(OSError):  # a read-only folder must not stop a restore
+            os.fchmod(fd, 0o700)
 
 
 class Claims:

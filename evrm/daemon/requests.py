@@ -1,19 +1,19 @@
 """What an operator can ask of a running daemon: status, pause, resume, reload and restart."""
 
-import contextlib
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
 from evrm import __version__
-from evrm.backend import Store
 from evrm.backends import ENGINES
 from evrm.config.schema import Config
 from evrm.daemon import control
 from evrm.daemon.controller import EVERYTHING, Controller
+from evrm.daemon.journal import Journal
 from evrm.daemon.network import open_network
 from evrm.daemon.policy import load_policy
 from evrm.daemon.snapshot import Snapshot
@@ -25,31 +25,38 @@ log = logging.getLogger(__name__)
 # A successor that differs in one of these would not find, or not keep, our journal's entries.
 NEEDS_RESTORE = ("backends", "dry_run", "state_dir", *ENGINES)
 _NEEDS_RESTART = (*NEEDS_RESTORE, "listen", "recording")
+_COMMANDS = ("status", "pause", "resume", "reload", "restart")
 
 
 class Requests:
     def __init__(
         self,
         controller: Controller,
-        journal: Store,
+        journal: Journal,
         load_config: Callable[[], Config],
         wake_loop: Callable[[], object],
     ) -> None:
         self._controller, self._journal = controller, journal
         self._load_config, self._wake_loop = load_config, wake_loop
         self._queue: SimpleQueue[tuple[control.Message, Future[control.Message]]] = SimpleQueue()
+        self._started_unix_s = time.time()
         self.snapshot: Snapshot | None = None
         self.successor: Config | None = None  # set once a restart is asked for
 
     def answer(self, request: control.Message) -> control.Message:
-        """On the control thread. Whatever changes something is passed to the loop."""
+        """On a client's thread. Whatever changes something is passed to the loop."""
+        if request.get("command") not in _COMMANDS:
+            raise EvrmError("the daemon does not know this request; is it the same version?")
+        if not isinstance(request.get("name"), str | None):
+            raise EvrmError("an instance's name must be a string")
         if request["command"] == "status":
             deadline_s = time.monotonic() + 5
             while self.snapshot is None and time.monotonic() < deadline_s:
                 time.sleep(0.02)
             if self.snapshot is None:
                 raise EvrmError("the daemon is still starting; try again in a moment")
-            return {**self.snapshot.to_json(), "pid": os.getpid(), "version": __version__}
+            about = {"pid": os.getpid(), "version": __version__, "started": self._started_unix_s}
+            return self.snapshot.to_json() | about
         reply: Future[control.Message] = Future()
         self._queue.put((request, reply))
         self._wake_loop()
@@ -63,16 +70,20 @@ class Requests:
 
     def serve(self, signalled: list[str]) -> None:
         """On the loop, between ticks. `signalled` are commands that came as signals."""
-        while signalled:
-            with contextlib.suppress(EvrmError):  # it is in the log
-                self._carry_out({"command": signalled.pop(0)})
+        for command in signalled:
+            try:
+                self._carry_out({"command": command})
+            except EvrmError:
+                pass  # it is in the log
+            except Exception:
+                log.exception("a request failed")
         while not self._queue.empty():
             request, reply = self._queue.get()
             if not reply.set_running_or_notify_cancel():
                 continue
             try:
                 reply.set_result(self._carry_out(request))
-            except (EvrmError, KeyError) as error:
+            except Exception as error:  # the client's thread reports it, and the loop goes on
                 reply.set_exception(error)
 
     def _carry_out(self, request: control.Message) -> control.Message:
@@ -81,10 +92,8 @@ class Requests:
             self._pause(request.get("name"), command == "pause")
         elif command == "reload":
             self._reload_config()
-        elif command == "restart":
-            self._prepare_restart()
         else:
-            raise KeyError(command)
+            self._prepare_restart()
         return {"paused": sorted(self._controller.paused)}
 
     def _prepare_restart(self) -> None:
@@ -92,9 +101,15 @@ class Requests:
         try:
             config = self._load_config()
             load_policy(config)
+            for backend in self._controller.backends:
+                if backend.monitor.fault:
+                    raise EvrmError(backend.monitor.fault)
+            if not os.access(sys.executable, os.X_OK):
+                raise EvrmError(f"{sys.executable} is gone; stop the daemon and start the new one")
+            self._journal.keep()
         except EvrmError as error:
             log.error(f"not restarting: {error}")
-            raise
+            raise EvrmError(f"not restarting: {error}") from None
         self.successor = config
 
     def _pause(self, name: str | None, pause: bool) -> None:

@@ -1,19 +1,27 @@
 """Giving every owner's settings back: at a stop, and from the journal alone after a crash."""
 
+import contextlib
+import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from evrm.backend import Entry, Executor, Store
 from evrm.backends import open_executor
 from evrm.config.schema import Config
+from evrm.daemon import systemd
+from evrm.daemon.journal import Journal, JournalError
 from evrm.daemon.ledger import Ledger
-from evrm.daemon.locks import Claims
+from evrm.daemon.locks import Claims, FolderLock
 from evrm.daemon.network import JOURNAL_ENTRY, remove_shaping
 from evrm.errors import EvrmError
 
 # Guests go one by one, since each must see the free memory that the last one left.
 _AT_ONCE = {"docker": 8, "kubernetes": 16}
+_SLOW_S = 3.0  # a failure that took this long was a time-out
+_SILENCE_S = 20.0
+_LEAST_UNANSWERED = 4  # one or two instances that hang say nothing of their engine
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,26 @@ class Outcome:
     left_different: list[str]
 
 
+def restore_folder(state_dir: Path, config: Config) -> tuple[list[Outcome], list[Path]]:
+    """With no daemon running. Also gives the journal's files that were damaged."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(FolderLock(state_dir).close)
+        journal = stack.enter_context(contextlib.closing(Journal(state_dir)))
+        executors, outcomes = {}, []
+        if "kubernetes" in config.backends:  # the journal names every other engine itself
+            try:
+                executors["kubernetes"] = open_executor("kubernetes", config)
+                stack.callback(executors["kubernetes"].close)
+            except EvrmError as error:
+                outcomes.append(Outcome("pods", "kubernetes", [str(error)]))
+        claims = stack.enter_context(contextlib.closing(Claims()))
+        outcomes += restore_all(journal, executors, config, claims)
+        if damaged := list(journal.damaged):
+            with contextlib.suppress(JournalError):  # the next start reports it again
+                journal.repair()
+    return outcomes, damaged
+
+
 def restore_all(
     journal: Store,
     executors: Mapping[str, Executor],
@@ -30,7 +58,7 @@ def restore_all(
     claims: Claims | None = None,
 ) -> list[Outcome]:
     """`executors` are those already open, by backend; the journal may name other engines too."""
-    outcomes = []
+    outcomes, journal = [], _WhereWritable(journal)
     for backend, executor in executors.items():
         if executor.store:
             outcomes += _restore(
@@ -58,16 +86,63 @@ def restore_all(
     return outcomes
 
 
+class _WhereWritable(Store):
+    """A journal that is full, damaged or read-only is no reason to leave our limits in force."""
+
+    def __init__(self, journal: Store) -> None:
+        self._journal = journal
+
+    def get(self, backend: str, id: str) -> Entry | None:
+        return self._journal.get(backend, id)
+
+    def entries(self) -> list[Entry]:
+        return self._journal.entries()
+
+    def put(self, entry: Entry) -> None:
+        with contextlib.suppress(JournalError):
+            self._journal.put(entry)
+
+    def delete(self, entry: Entry) -> None:
+        self._journal.delete(entry)
+
+
+class _Patience:
+    """With an engine that does not answer, each instance would cost a whole time-out."""
+
+    def __init__(self) -> None:
+        self._answered_s, self._unanswered = time.monotonic(), 0
+
+    @property
+    def spent(self) -> bool:
+        silent_s = time.monotonic() - self._answered_s
+        return self._unanswered >= _LEAST_UNANSWERED and silent_s > _SILENCE_S
+
+    def answered(self) -> None:
+        self._answered_s, self._unanswered = time.monotonic(), 0
+
+    def failed(self, after_s: float) -> None:
+        self._unanswered += after_s >= _SLOW_S
+
+
 def _restore(
     entries: Iterable[Entry], executor: Executor, store: Store, claims: Claims | None, backend: str
 ) -> list[Outcome]:
+    patience = _Patience()
+
     def one(entry: Entry) -> Outcome:
+        began_s = time.monotonic()
         try:
+            if patience.spent:
+                raise EvrmError(f"{backend} has not answered for {_SILENCE_S:.0f} s; check it")
             if claims and not claims.take(f"{backend}/{entry.id}"):
                 raise EvrmError("another evrm manages it now; stop that one first")
             left = Ledger(backend, executor, store, entry.id, entry.name).restore()
         except EvrmError as error:
             left = [str(error)]
+            patience.failed(time.monotonic() - began_s)
+        else:
+            patience.answered()
+            systemd.ask_for_time()
         return Outcome(entry.name, backend, left)
 
     done: list[Outcome] = []

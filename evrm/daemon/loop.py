@@ -1,0 +1,98 @@
+"""When things happen: ticks, the guard's looks, requests and the watchdog's pings."""
+
+import contextlib
+import logging
+import os
+import select
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from evrm.daemon import signals, systemd
+from evrm.daemon.controller import Controller
+from evrm.daemon.observers import Relay
+from evrm.daemon.requests import Requests
+from evrm.daemon.upkeep import Upkeep
+
+log = logging.getLogger(__name__)
+
+_LEAST_GUARD_GAP_S = 0.02
+_LONGEST_WAIT_S = 0.25  # for signals, pings and waiting writes, whatever the intervals are
+_PING_S = 0.5
+
+
+class Loop:
+    def __init__(self, controller: Controller, relays: Sequence[Relay]) -> None:
+        self._controller, self._relays = controller, relays
+        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def wake(self) -> None:
+        """From any thread."""
+        os.eventfd_write(self._wake_fd, 1)
+
+    def run(
+        self, requests: Requests, upkeep: Upkeep, first_tick_s: float, duration_s: float
+    ) -> None:
+        """Until a stop or a restart is asked for, or the time is up."""
+        controller = self._controller
+        controller.read()
+        now_s = looked_s = pinged_s = time.monotonic()
+        end_s, tick_s = now_s + duration_s, now_s + first_tick_s
+        poller = self._poller({})
+        systemd.notify("READY=1")
+        while not (signals.stop_asked() or requests.successor) and now_s < end_s:
+            guard, interval_s = controller.config.guard, controller.config.interval
+            look_s = looked_s + guard.interval if guard.enable else float("inf")
+            wait_s = min(min(tick_s, look_s, end_s) - time.monotonic(), _LONGEST_WAIT_S)
+            events = poller.poll(max(wait_s, 0) * 1000)
+            for fd, _ in events:
+                if not _drain(fd):
+                    poller.unregister(fd)
+            requests.serve(signals.take_commands())
+            if events:  # an alarm that keeps ringing must not turn the loop into a spin
+                time.sleep(max(looked_s + _LEAST_GUARD_GAP_S - time.monotonic(), 0))
+            if (now_s := time.monotonic()) >= tick_s:
+                self._tick(requests, upkeep)
+                missed = int((time.monotonic() - tick_s) / interval_s)
+                if missed:
+                    controller.missed_ticks += missed
+                    log.warning("ticks were missed", extra={"count": missed})
+                tick_s += interval_s * (1 + missed)
+                poller = self._poller(controller.alarm_fds() if guard.enable else {})
+            if guard.enable and (events or now_s >= look_s - _LEAST_GUARD_GAP_S):
+                looked_s = now_s
+                controller.guard()
+            else:
+                controller.writer.submit()
+            if now_s >= pinged_s + _PING_S:
+                pinged_s = now_s
+                systemd.notify("WATCHDOG=1")
+
+    def _tick(self, requests: Requests, upkeep: Upkeep) -> None:
+        snapshot = self._controller.tick()
+        faults = {relay.name: relay.fault for relay in self._relays if relay.fault}
+        snapshot = replace(
+            snapshot, warnings={**upkeep.faults.current, **faults, **snapshot.warnings}
+        )
+        for relay in self._relays:
+            relay.on_tick(snapshot)
+        requests.snapshot = snapshot
+
+    def _poller(self, alarms: dict[int, int]) -> select.poll:
+        poller = select.poll()
+        for fd, mask in {self._wake_fd: select.POLLIN, **alarms}.items():
+            poller.register(fd, mask)
+        return poller
+
+
+def _drain(fd: int) -> bool:
+    """Take the event off an eventfd or a cgroup file. False if it has gone for good."""
+    try:
+        with contextlib.suppress(OSError):
+            os.lseek(fd, 0, os.SEEK_SET)
+        os.read(fd, 4096)
+    except BlockingIOError:
+        pass
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,39 @@
+"""Putting back what others take from under a running daemon: its folder, journal and socket."""
+
+import threading
+
+from evrm.daemon import control, descriptors
+from evrm.daemon.faults import Faults
+from evrm.daemon.journal import Journal
+from evrm.daemon.locks import FolderLock
+from evrm.errors import EvrmError
+
+_EVERY_S = 0.25
+
+
+class Upkeep:
+    """On a thread of its own, so that the loop never waits for the disk."""
+
+    def __init__(self, folder: FolderLock, journal: Journal, server: control.Server) -> None:
+        self._folder, self._journal, self._server = folder, journal, server
+        self.faults = Faults()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="upkeep", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_EVERY_S):
+            faults = {}
+            if shortage := descriptors.shortage():
+                faults["open files"] = shortage
+            try:
+                self._folder.hold()
+                self._journal.keep()
+                self._server.keep()
+            except EvrmError as error:
+                faults["state folder"] = str(error)
+            self.faults.update(faults)
