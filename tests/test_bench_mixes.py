@@ -24,7 +24,7 @@ from evrm.config.schema import Config
 from evrm.errors import EvrmError
 from evrm.resources import STANDARD
 
-RELEASED = Path(__file__).parent / "released" / "bench"
+RELEASED = Path(__file__).parent / "fixtures" / "release-1" / "bench"
 SHIPPED = load_scenario("mixes")[1]
 BUSY = Member(name="a-busy", kind="busy")
 LIGHT = Member(name="b-light", kind="light", work_s=0.01, every_s=0.1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import select
 import shutil
 import socket
@@ -114,12 +115,13 @@ class MixStage:
             for member, running in self._running.items()
             for index, connection in enumerate(running.threads)
         ]
-        times = {"start_s": time.monotonic() + _NOTICE_S, "end_s": end_s}
-        times["deadline_s"] = mix.longest_s
+        # On a whole period, so that quotas refill at the same moments of every run.
+        start_s = math.ceil((time.monotonic() + _NOTICE_S) / worker.PERIOD_S) * worker.PERIOD_S
+        times = {"start_s": start_s, "end_s": end_s, "deadline_s": mix.longest_s}
         for member, connection, due_s in threads:
             order = times | {"spins": member.spins, "work_s": member.work_s, "due_s": due_s}
             _send(member, connection, order)
-        self._stop.wait(_NOTICE_S + end_s)
+        self._stop.wait(start_s + end_s - time.monotonic())
         # Busy neighbours go on until the last request is served, or late ones would have it easy.
         answers: dict[Member, list[Answer]] = {member: [] for member in mix.members}
         for member, connection, due_s in threads:
