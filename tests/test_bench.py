@@ -319,7 +319,9 @@ def test_dacapo_is_judged_by_its_output(tmp_path):
     options = Options(dacapo=jar, java="true")
     job = java.prepare(Java(program="lucene"), tmp_path / "job", 2, options)
     assert job.script.endswith(f"-jar {jar} -s default luindex")
-    assert java.prepare(Java(program="h2"), tmp_path / "job", 2, options).script.endswith("-t 2 h2")
+    assert java.prepare(Java(program="h2"), tmp_path / "job", 2, options).script.endswith(
+        "-s default h2"
+    )
     passed = "===== DaCapo 9.12-MR1 luindex PASSED in 800 msec =====\n"
     assert job.judge(0, passed).problem is None
     assert job.judge(137, passed).problem
