@@ -84,7 +84,13 @@ class LibvirtExecutor(Executor):
         return {OFFLINE: expected[OFFLINE]} if OFFLINE in expected else {}
 
     def limits(self, settings: Settings) -> Limits:
-        return Limits(cpu.cores(settings, settings[PLUGGED]), settings[SIZE], settings[SIZE])
+        return Limits(
+            cpu.cores(settings, settings[PLUGGED]),
+            settings[SIZE],
+            settings[SIZE],
+            weight=cpu.relative_weight(settings, self._cgroup_v2),
+            cpu_count=cpu.pinned_count(settings),
+        )
 
     def plan(
         self, instance: Instance, target: Target, original: Settings, now: Settings

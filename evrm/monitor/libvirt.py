@@ -79,6 +79,8 @@ class _Guest:
 
 
 class LibvirtMonitor(Monitor):
+    weights = True
+
     def __init__(self, config: LibvirtConfig) -> None:
         self._config = config
         self._link = Link(config.url)
