@@ -160,8 +160,8 @@ def _pool_warnings(pool_bytes_s: float) -> dict[str, str]:
         return {}
     return {
         "bandwidth pool": "one core shapes each direction, and may not keep up with a pool of "
-        f"{show('net_in', pool_bytes_s)}; if traffic stays below it, exempt the busiest networks "
-        "or leave net out of the pool"
+        f"{show('net_in', pool_bytes_s)}; if traffic stays below it, switch net_in and net_out "
+        "off for the busiest instances, or leave net out of the pool"
     }
 
 

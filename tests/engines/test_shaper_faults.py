@@ -11,8 +11,10 @@ from evrm.daemon.journal import Journal
 from evrm.daemon.network import Network, Wish
 from evrm.executor.tc import Shaper
 from evrm.monitor.netdev import host_veths
+from tests.engines.harness import start, until
 from tests.engines.test_uplinks import address, ip, overlay, pid
 from tests.lab.base import Namespace, wait_for
+from tests.lab.workloads import OPT_IN
 
 pytestmark = pytest.mark.engine
 MBIT = 125_000
@@ -202,3 +204,19 @@ def test_a_pool_beyond_one_core_draws_a_warning(network):
     assert "one core" in network.warnings["bandwidth pool"]
     network.submit(1000 * MBIT, {})
     assert network.warnings == {}
+
+
+def test_the_daemon_shows_a_ceiling_whose_qdisc_keeps_being_removed(docker_lab, tmp_path):
+    container = docker_lab.run("capped", labels=OPT_IN | {"evrm.net_in.max": "10Mbit"})
+    with docker_lab.namespace.entered():
+        (port,) = host_veths(docker_lab.pid(container))
+    with start(docker_lab, tmp_path, "--pool", "net=100Mbit") as daemon:
+
+        def remove():
+            removal = ["tc", "qdisc", "del", "dev", port.name, "clsact"]
+            docker_lab.namespace.run(removal, check=False)
+            return "capped" in daemon.log and daemon.instance("capped")["net_in"]["not_in_force"]
+
+        why = until(remove, "status to say so", 60)
+        assert port.name in why
+        until(lambda: why in daemon.log, "a warning")

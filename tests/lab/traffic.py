@@ -40,7 +40,8 @@ class Traffic:
 
     def mbit(self, streams, seconds=1.0):
         """The payload that each stream delivers over one common window, in Mbit/s."""
-        began, before = time.monotonic(), self._delivered_bytes()
+        # The clock is read after each listing: on a busy machine `ss` takes long to start.
+        before, began = self._delivered_bytes(), time.monotonic()
         time.sleep(seconds)
         after = self._delivered_bytes()
         elapsed = time.monotonic() - began
