@@ -165,7 +165,7 @@ class DockerExecutor(Executor):
             body |= {"NanoCpus": nano_cpus} if nano_cpus else quota
         if "weight" in changes:
             body["CpuShares"] = changes["weight"]
-        memory = changes.get("memory", seen.settings["memory"])
+        memory = (seen.settings | changes)["memory"]
         # An update without them lifts a swap ban under runc 1.1 and systemd. But where the kernel
         # holds another limit, the stored one may be under what is in use.
         if "memory" in changes or (memory[0] and "memory" not in seen.settings.get(DRIFT, ())):

@@ -1,47 +1,20 @@
 """The ledger and the container executor on a real engine, judged by the kernel's figures."""
 
-import contextlib
-import math
 from dataclasses import replace
 
 import pytest
 
-from evrm.backend import Instance, Target
-from evrm.config.docker import DockerConfig
-from evrm.daemon.journal import Journal
-from evrm.daemon.ledger import Ledger
 from evrm.errors import DeferredError, EngineError
-from evrm.executor.docker import DockerExecutor
 from evrm.resources import CPU, LATENCY, MEMORY, MIB
+from tests.lab.ledger import manager
 
 pytestmark = pytest.mark.engine
 
 
-class Managed:
-    """One container's ledger, driven by hand."""
-
-    def __init__(self, executor, journal, container):
-        self.executor, self.instance = executor, Instance(container.id, container.name)
-        self.ledger = Ledger("docker", executor, journal, container.id, container.name)
-
-    def set(self, cores=math.inf, memory_bytes=None, **more):
-        ceiling = {CPU: cores} | ({MEMORY: memory_bytes} if memory_bytes else {})
-        target = Target(dict.fromkeys(ceiling, 0.0), ceiling, **more)
-        self.ledger.apply(self.instance, target, self.ledger.refresh())
-        return self.ledger.view
-
-
 @pytest.fixture
 def manage(docker_lab, tmp_path):
-    with contextlib.ExitStack() as stack:
-        journal = stack.enter_context(contextlib.closing(Journal(tmp_path)))
-
-        def manage(container, proc="/proc", **config):
-            config = DockerConfig(url=docker_lab.env["DOCKER_HOST"], **config)
-            executor = DockerExecutor(config, tmp_path / proc)
-            return Managed(stack.enter_context(contextlib.closing(executor)), journal, container)
-
-        yield manage
+    with manager(docker_lab.env["DOCKER_HOST"], tmp_path) as made:
+        yield made
 
 
 @pytest.fixture

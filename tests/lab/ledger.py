@@ -1,0 +1,36 @@
+"""A container's ledger and executor, driven by hand instead of by the loop."""
+
+import contextlib
+import math
+
+from evrm.backend import Instance, Target
+from evrm.config.docker import DockerConfig
+from evrm.daemon.journal import Journal
+from evrm.daemon.ledger import Ledger
+from evrm.executor.docker import DockerExecutor
+from evrm.resources import CPU, MEMORY
+
+
+class Managed:
+    def __init__(self, executor, journal, container):
+        self.executor, self.instance = executor, Instance(container.id, container.name)
+        self.ledger = Ledger("docker", executor, journal, container.id, container.name)
+
+    def set(self, cores=math.inf, memory_bytes=None, reserved_bytes=0, **more):
+        ceiling = {CPU: cores} | ({MEMORY: memory_bytes} if memory_bytes else {})
+        share = {CPU: 0.0} | ({MEMORY: reserved_bytes} if memory_bytes else {})
+        self.ledger.apply(self.instance, Target(share, ceiling, **more), self.ledger.refresh())
+        return self.ledger.view
+
+
+@contextlib.contextmanager
+def manager(url, state_dir):
+    """Gives a function that takes a container on. Each call is like a new daemon on one journal."""
+    with contextlib.ExitStack() as stack:
+        journal = stack.enter_context(contextlib.closing(Journal(state_dir)))
+
+        def manage(container, proc="/proc", **config):
+            executor = DockerExecutor(DockerConfig(url=url, **config), state_dir / proc)
+            return Managed(stack.enter_context(contextlib.closing(executor)), journal, container)
+
+        yield manage
