@@ -183,6 +183,10 @@ class Executor(ABC):
     @abstractmethod
     def write(self, id: str, changes: Settings) -> None: ...
 
+    def read_back(self, id: str, changes: Settings, expected: Settings) -> Settings:
+        """`read`, just after `changes` were written. It may skip what they cannot have moved."""
+        return self.read(id, expected)
+
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
         """The knobs that safely restore the owner's settings, and what is left different."""
         return {knob: value for knob, value in original.items() if now.get(knob) != value}, []

@@ -49,12 +49,7 @@ class Ledger:
             stored = self._store.get(self._blank.backend, self._blank.id)
             self._entry, self._journalled = stored or self._blank, stored is not None
         entry = self._entry
-        return self._take_in(entry, self._read(entry))
-
-    def _read(self, entry: Entry) -> Settings:
-        return self._executor.read(
-            entry.id, {k: ours[-1] for k, ours in entry.ours.items() if ours}
-        )
+        return self._take_in(entry, self._executor.read(entry.id, _last_writes(entry)))
 
     def _take_in(self, entry: Entry, now: Settings) -> View:
         knobs = {knob: value for knob, value in now.items() if knob not in (DRIFT, KERNEL)}
@@ -162,7 +157,7 @@ class Ledger:
 
     def _read_back(self, entry: Entry, changes: Settings, before: Settings) -> None:
         """A value that is neither the old one nor ours is the owner's, written just after."""
-        seen, unmet = self._read(entry), {}
+        seen, unmet = self._executor.read_back(entry.id, changes, _last_writes(entry)), {}
         for knob, value in changes.items():
             if seen.get(knob, value) == value:
                 self._settle(entry, knob, value)
@@ -224,6 +219,10 @@ class Ledger:
             earlier = [old for old in entry.ours.get(knob, ()) if old not in (value, now.get(knob))]
             present = [now[knob]] if now.get(knob) in entry.ours.get(knob, ()) else []
             entry.ours[knob] = [*earlier[-_MOST_UNCONFIRMED:], *present, value]
+
+
+def _last_writes(entry: Entry) -> Settings:
+    return {knob: ours[-1] for knob, ours in entry.ours.items() if ours}
 
 
 def _instead(have: Limits, want: Limits) -> dict[int, str]:

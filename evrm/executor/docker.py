@@ -77,6 +77,14 @@ class DockerExecutor(Executor):
         self._thread.seen = _Seen(id, stored, cgroup, settings)
         return settings
 
+    def read_back(self, id: str, changes: Settings, expected: Settings) -> Settings:
+        seen = self._seen(id)
+        if not seen.cgroup or not changes.keys() <= self.soft_knobs:
+            return self.read(id, expected)
+        # Asking the engine would double the cost of a weight, which changes often.
+        rest = {knob: value for knob, value in seen.settings.items() if knob not in changes}
+        return rest | self._read_files(seen.cgroup, expected, bool(rest["cpuset"]))
+
     def _stored(self, stored: Mapping[str, Any]) -> Settings:
         # Podman works NanoCpus out from the quota, and ignores it in an update.
         nano_cpus = 0 if self._podman else stored.get("NanoCpus") or 0

@@ -1,6 +1,5 @@
 """A process's cgroup, on v1 or v2: where it is, and its figures."""
 
-import contextlib
 import errno
 import functools
 import os
@@ -57,7 +56,7 @@ class CgroupPaths:
 def read_text(path: Path) -> str | None:
     """None if the file is missing or closed to us, which a lack of descriptors does not prove."""
     try:
-        return path.read_text().strip()
+        return path.read_bytes().decode().strip()
     except OSError as error:
         _raise_if_out_of_descriptors(error)
         return None
@@ -83,19 +82,25 @@ def find_cgroup(pid: int, marker: str, proc: Path = Path("/proc")) -> CgroupPath
     named, inner = {}, {}
     for line in lines:
         _, trees, path = line.split(":", 2)
-        parts = PurePosixPath(path).parts
+        parts = path.split("/")
         depth = next((i + 1 for i, part in enumerate(parts) if marker in part), 0)
         for tree in trees.split(",") if depth else ():
-            with contextlib.suppress(KeyError, ValueError):
-                root, mount_point = mounts[tree]
-                folder = mount_point / PurePosixPath(*parts[:depth]).relative_to(root)
-                if folder.is_dir():
-                    named[tree] = folder
-                    if folder.suffix == ".scope" and parts[depth : depth + 1] == (_CRUN_GROUP,):
-                        inner[tree] = folder / _CRUN_GROUP
+            folder = _folder(*mounts[tree], "/".join(parts[:depth])) if tree in mounts else None
+            if folder and folder.is_dir():
+                named[tree] = folder
+                if folder.suffix == ".scope" and parts[depth : depth + 1] == [_CRUN_GROUP]:
+                    inner[tree] = folder / _CRUN_GROUP
     if inner:
         return CgroupPaths(named | inner, CgroupPaths(named))
     return CgroupPaths(named) if named else None
+
+
+@functools.lru_cache(4096)  # every change of a limit asks again, for each tree
+def _folder(mount_root: str, mount_point: Path, path: str) -> Path | None:
+    try:
+        return mount_point / PurePosixPath(path).relative_to(mount_root)
+    except ValueError:
+        return None
 
 
 @functools.cache
