@@ -7,7 +7,7 @@ from evrm.calculator.state import Array
 from evrm.resources import MIB, TABLE
 
 # With less, starting a process in a busy instance, as `docker exec` does, takes many seconds.
-LEAST_CORES = 0.08
+LEAST_CORES = 0.1
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,12 @@ def fit(tiers: Sequence[Array], room: Array, rank: Ints) -> Array:
     return fitted
 
 
+def affordable(floor: Array | float, room: Array | float, headcount: Array | float) -> Array:
+    """`floor`, or as much of it as all but one can have and still leave that one half the room."""
+    amount: Array = np.minimum(floor, room / 2 / np.maximum(headcount - 1, 1))
+    return amount
+
+
 def _water_level(lower: Array, upper: Array, room: Array) -> Array:
     """The level at which clip(level, lower, upper) sums to `room`, for each row."""
     points = np.concatenate([lower, upper], 1)

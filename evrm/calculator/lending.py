@@ -3,7 +3,7 @@
 import numpy as np
 
 from evrm.calculator.decision import Reason, Refinement, Trail
-from evrm.calculator.fitting import fit
+from evrm.calculator.fitting import affordable, fit
 from evrm.calculator.state import COMPRESSIBLE, CPU_ROW, KERNEL_LENDS, Array, HostState, Mask, total
 from evrm.resources import CPU, TABLE
 
@@ -44,12 +44,9 @@ def compressible_ceilings(
 
 
 def least_cores(state: HostState, settings: Refinement) -> Array:
-    """The CPU that keeps an instance responsive. The active ones' take at most half the pool."""
+    """The CPU that keeps an instance responsive, as far as the pool can afford it."""
     active = state.managed[CPU_ROW] & (state.usage[CPU_ROW] >= _BOUND * settings.floors[CPU])
-    least: Array = np.minimum(
-        settings.least_cores, state.pool[CPU_ROW] / 2 / np.maximum(total(active * 1.0), 1)
-    )
-    return least
+    return affordable(settings.least_cores, state.pool[CPU_ROW], total(active * 1.0))
 
 
 def _lent(share: Array, base: Array, maximum: Array, state: HostState) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evrm.calculator.fitting import affordable
 from evrm.calculator.state import Array, Ints, Mask
 from evrm.resources import BEST_EFFORT, STANDARD
 
@@ -83,12 +84,13 @@ def _with_guarantees(factor: Array, rivals: Rivals, busy: Mask) -> Array:
     """Raise the weights that would not win their minimum against the busy ones."""
     owner = rivals.owner_weight
     contested = max(rivals.capacity_cores - float(rivals.used_cores[~busy].sum()), 1e-3)
+    least_cores = affordable(rivals.least_cores, contested, float(busy.sum()))
     raised = factor
     for _ in range(_STEPS):  # each raise makes the others' harder to win
         others = float((raised * owner)[busy].sum()) - raised * owner * busy
         for_least, for_minimum = (
             cores * others / np.maximum(contested - cores, 1e-3) / owner
-            for cores in (rivals.least_cores, rivals.minimum_cores)
+            for cores in (least_cores, rivals.minimum_cores)
         )
         # Staying responsive is no reason to pass a low weight that the owner chose.
         needed = np.maximum(np.minimum(for_least, 1), np.minimum(for_minimum, _MOST_FOR_A_MINIMUM))
