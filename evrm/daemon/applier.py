@@ -54,6 +54,8 @@ def record(
         )
         member.share[resource], member.ceiling[resource] = change.share[1], change.ceiling[1]
         member.reasons[resource] = change.reason
+        if resource == MEMORY and member.instance.balloon:
+            member.raises.note(*change.ceiling)
         changes.append(change)
         # Shares move often and softly; a ceiling is what an operator will be asked about.
         level = logging.INFO if change.ceiling[0] != change.ceiling[1] else logging.DEBUG

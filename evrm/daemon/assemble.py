@@ -64,7 +64,9 @@ def assemble(
         view, instance, sample = member.ledger.view, member.instance, member.meter.last
         assert member.decided_on is not None
         limits = (view or member.decided_on).limits
-        held_bytes = sample.resident_bytes if instance.balloon and sample else limits.memory_bytes
+        held_bytes = limits.memory_bytes
+        if instance.balloon and sample:
+            held_bytes = member.raises.held_bytes(sample.resident_bytes, held_bytes, sample.time_s)
         if config.dry_run or not math.isfinite(held_bytes):
             held_bytes = member.ceiling[MEMORY]
         hard = instance.balloon or config.refinement.hard_shrink

@@ -209,6 +209,7 @@ class Controller:
             usage=np.where(seen, fast, last.usage),
             pressure=np.array([meter.pressure for meter in meters]).T[None],
             growth_bytes_s=np.fmax([[[m.growth_bytes_s for m in meters]]], last.growth_bytes_s),
+            held_bytes=np.fmax([[[m.raises.unseen_bytes for m in self._ready]]], last.held_bytes),
         )
         state = self._as_if_applied(state)
         alarm = guard.alarms(state, self._settings) & seen

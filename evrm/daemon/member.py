@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from evrm.backend import Backend, Instance, Target
 from evrm.calculator.standing import Standing
 from evrm.config.instance import Terms
+from evrm.daemon.balloon import Raises
 from evrm.daemon.faults import Backoff
 from evrm.daemon.ledger import Ledger, View
 from evrm.daemon.meter import Meter
@@ -45,6 +46,7 @@ class Member:
     target: Target | None = None
     audit_due_s: float = 0.0
     stranded_ticks: int = 0  # for how long its balloon has been small and unmanageable
+    raises: Raises = field(default_factory=Raises)  # of its balloon
     returns_after_restore: bool = False
     left_different: list[str] | None = None  # by the last restore; None before any
 
