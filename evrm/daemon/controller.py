@@ -304,6 +304,8 @@ class Controller:
         for member in (*roster.members.values(), *roster.leaving.values()):
             if fault := member.fault or member.pin_refusal:
                 faults[member.instance.name] = f"{member.instance.name}: {fault}"
+            if warning := member.backend.executor.warning(member.instance.id):
+                faults[f"update of {member.instance.name}"] = f"{member.instance.name}: {warning}"
         for member, cause in zip(self._ready, takeover, strict=True):
             if cause:
                 name = member.instance.name

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Literal
 
 from evrm.backend import Backend, Instance
-from evrm.backends import ENGINES, detect, open_backend
+from evrm.backends import ENGINES, detect, open_backend, passed_over
 from evrm.config.instance import terms_for
 from evrm.config.schema import Config
 from evrm.daemon.control import NotRunningError, ask
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.member import Member
 from evrm.daemon.policy import load_policy
+from evrm.docker_client import engine_name
 from evrm.errors import EvrmError
 from evrm.executor.tc import Shaper
 from evrm.observe.preview import preview
@@ -92,7 +93,11 @@ def _open_engines(config: Config, opened: list[Backend]) -> list[Check]:
             errors[name] = str(error)
         else:
             count, where = len(backend.monitor.instances()), backend.executor.endpoint
-            checks.append(Check(name, "ok", f"{count} running" + f" at {where}" * bool(where)))
+            text = f"{count} running" + f" at {where}" * bool(where)
+            podman = name == "docker" and engine_name(where) == "Podman"
+            checks.append(Check(name, "ok", text + ", which is Podman" * podman))
+    if note := passed_over(config):
+        checks.append(Check("podman", "note", note))
     # As the daemon does, go on without an engine that was merely found.
     fatal = config.backends or not opened
     return checks + [Check(name, "fail" if fatal else "warn", why) for name, why in errors.items()]

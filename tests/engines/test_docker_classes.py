@@ -1,5 +1,8 @@
 """The guard and the service classes on real containers. Their timings are in benchmarks/."""
 
+import math
+import os
+
 import pytest
 
 from evrm.resources import GIB
@@ -19,6 +22,10 @@ def of_class(name, **more):
 
 def cpus(lab, container):
     return lab.cgroup_file(container, "cpuset.cpus").read_text().strip()
+
+
+def weights(lab, containers):
+    return [lab.limits(container).weight for container in containers]
 
 
 def burst_us(lab, container):
@@ -52,15 +59,55 @@ def test_classes_are_served_in_order_and_best_effort_is_not_starved(docker_lab, 
     with start(lab, tmp_path, "--pool", "cpu=1.4") as daemon:
         for hog in hogs:
             go(hog)
-        until_cores(
-            lab, hogs, lambda high, mid, low: high > 0.85 and 0.004 < low < 0.03 < mid < 0.5
+        until_cores(lab, hogs, lambda high, mid, low: high > 0.85 and 0.05 < low < 0.12 < mid < 0.5)
+        until(
+            lambda: weights(lab, hogs) == sorted(set(weights(lab, hogs)), reverse=True), "weights"
         )
-        weights = [lab.limits(hog).weight for hog in hogs]
-        assert weights[0] > 2 * weights[1] > 4 * weights[2]
+        assert weights(lab, hogs)[0] >= 16 * before[0].weight
         assert [burst_us(lab, hog) > 0 for hog in hogs] == [True, False, False]
         assert daemon.stop() == 0
     assert [lab.limits(hog) for hog in hogs] == before
     assert burst_us(lab, hogs[0]) == 0
+
+
+def test_a_light_service_is_favoured_with_no_labels_and_no_quota(docker_lab, tmp_path):
+    lab = docker_lab
+    service = lab.run("service", "while :; do sleep 0.2; done", cpu_shares=512)
+    job = lab.run("job", switchable_hog(3))
+    both = [service, job]
+    owners = weights(lab, both)
+    with start(lab, tmp_path, "--manage", "*", config="") as daemon:
+        until(lambda: weights(lab, both) == [16 * each for each in owners], "the favour")
+        go(job)
+        until(lambda: weights(lab, both) == [16 * owners[0], owners[1]], "the job to lose it")
+        assert [lab.limits(container).cores for container in both] == [None, None]
+        until(lambda: daemon.instance("job")["cpu"]["weight"]["times_owners"] == 1, "the status")
+        assert "weight x16, favoured" in daemon.cli("status").stdout
+        assert "16 times its owner's: favoured" in daemon.cli("explain", "service").stdout
+        assert daemon.stop() == 0
+    assert weights(lab, both) == owners
+
+
+def test_the_owners_weight_holds_beside_an_unmanaged_loop(docker_lab, tmp_path):
+    lab, loop = docker_lab, {"command": "while :; do :; done", "cpuset_cpus": "0"}
+    both = [lab.run("web", labels=OPT_IN, cpu_shares=8192, **loop), lab.run("other", **loop)]
+    before = weights(lab, both)
+    with start(lab, tmp_path, config="") as daemon:
+        until(lambda: daemon.status()["ticks"] > 3, "a few ticks")
+        assert weights(lab, both) == before
+        until_cores(lab, both, lambda web, other: 7 < web / other < 9)
+
+
+def test_many_busy_latency_containers_add_little_weight(docker_lab, tmp_path):
+    lab = docker_lab
+    hogs = [lab.run(f"hog{i}", switchable_hog(1), labels=of_class("latency")) for i in range(8)]
+    default = lab.limits(hogs[0]).weight
+    with start(lab, tmp_path, config=""):
+        for hog in hogs:
+            go(hog)
+        # On a host with CPUs for all of them, they are not busy and nobody has to wait.
+        most = (8 + 8 * os.cpu_count()) * default * 1.3 if os.cpu_count() <= 8 else math.inf
+        until(lambda: 8 * default < sum(weights(lab, hogs)) <= most, "bounded weights", 30)
 
 
 def test_pinning_and_its_refusal(docker_lab, tmp_path):
@@ -92,4 +139,4 @@ def test_start_up_head_room(docker_lab, tmp_path):
         starter = lab.run("starter", labels=OPT_IN | {"evrm.startup": "4s"}, nano_cpus=100_000_000)
         until(lambda: lab.limits(starter).cores == 1.5, "the head-room")
         assert daemon.instance("starter")["cpu"]["share"] < 0.5
-        until(lambda: lab.limits(starter).cores < 0.1, "its end")
+        until(lambda: lab.limits(starter).cores <= 0.1, "its end")

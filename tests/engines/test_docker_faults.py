@@ -144,7 +144,7 @@ def test_an_engine_that_hangs_and_restarts(docker_lab, tmp_path):
     tenant = lab.run("tenant", switchable_hog(), **SMALL)
     config = "[refinement]\nlend_spare = false\nstartup = 0\n"
     with start(lab, tmp_path, "--pool", "cpu=1.2", config=config) as daemon:
-        until(lambda: lab.limits(tenant).cores < 0.1, "the idle one to be shrunk")
+        until(lambda: lab.limits(tenant).cores <= 0.1, "the idle one to be shrunk")
         pid = lab.pid(tenant)
         lab.process.send_signal(signal.SIGSTOP)
         try:
