@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 CLONE_NEWNET = 0x40000000
+IN_GUEST = "EVRM_LAB_GUEST" in os.environ  # on the modern host of modern.py
 
 
 def require(condition, why):
