@@ -116,7 +116,7 @@ def run(
 
 
 def open_backends(config: "Config") -> list["Backend"]:
-    from evrm.backends import detect, open_backend
+    from evrm.backends import detect, open_backend, passed_over
 
     names = detect(config)
     if "sim" in names:
@@ -136,6 +136,8 @@ def open_backends(config: "Config") -> list["Backend"]:
         raise errors[0]
     for skipped in errors:
         print(f"evrm: going on without one backend: {skipped}", file=sys.stderr)
+    if note := passed_over(config):
+        print(f"evrm: {note}", file=sys.stderr)
     return backends
 
 

@@ -146,6 +146,8 @@ class Daemon:
         if keep:
             log.info("leaving the allocations to a successor")
             return Ending.RESTART if successor else Ending.HANDED_OVER
+        for member in controller.roster.members.values():  # the restore may need their descriptors
+            member.backend.monitor.release(member.instance)
         outcomes = [] if config.dry_run else restore_all(self._journal, executors, config, claims)
         for outcome in outcomes:
             for line in outcome.left_different:

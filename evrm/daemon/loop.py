@@ -5,25 +5,30 @@ import logging
 import os
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from evrm.daemon import signals, systemd
+from evrm.daemon import descriptors, signals, systemd
 from evrm.daemon.controller import Controller
+from evrm.daemon.faults import Faults
 from evrm.daemon.observers import Relay
 from evrm.daemon.requests import Requests
 from evrm.daemon.upkeep import Upkeep
+from evrm.errors import EvrmError
 
 log = logging.getLogger(__name__)
 
 _LEAST_GUARD_GAP_S = 0.02
 _LONGEST_WAIT_S = 0.25  # for signals, pings and waiting writes, whatever the intervals are
 _PING_S = 0.5
+_LONGEST_BLIND_S = 60.0  # after that, the owners' limits are better than ours
 
 
 class Loop:
     def __init__(self, controller: Controller, relays: Sequence[Relay]) -> None:
         self._controller, self._relays = controller, relays
+        self._faults = Faults()
+        self._blind_since_s: float | None = None
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
     def wake(self) -> None:
@@ -35,7 +40,8 @@ class Loop:
     ) -> None:
         """Until a stop or a restart is asked for, or the time is up."""
         controller = self._controller
-        controller.read()
+        with self._bearing_os_errors(requests):
+            controller.read()
         now_s = looked_s = pinged_s = time.monotonic()
         end_s, tick_s = now_s + duration_s, now_s + first_tick_s
         poller = self._poller({})
@@ -52,24 +58,44 @@ class Loop:
             if events:  # an alarm that keeps ringing must not turn the loop into a spin
                 time.sleep(max(looked_s + _LEAST_GUARD_GAP_S - time.monotonic(), 0))
             if (now_s := time.monotonic()) >= tick_s:
-                self._tick(requests, upkeep)
+                with self._bearing_os_errors(requests):
+                    self._tick(requests, upkeep)
                 missed = int((time.monotonic() - tick_s) / interval_s)
                 if missed:
                     controller.missed_ticks += missed
                     log.warning("ticks were missed", extra={"count": missed})
                 tick_s += interval_s * (1 + missed)
                 poller = self._poller(controller.alarm_fds() if guard.enable else {})
+            controller.writer.submit()
             if guard.enable and (events or now_s >= look_s - _LEAST_GUARD_GAP_S):
                 looked_s = now_s
-                controller.guard()
-            else:
-                controller.writer.submit()
+                if self._blind_since_s is None:  # the guard builds on the last tick
+                    with self._bearing_os_errors(requests):
+                        controller.guard()
             if now_s >= pinged_s + _PING_S:
                 pinged_s = now_s
                 systemd.notify("WATCHDOG=1")
 
+    @contextlib.contextmanager
+    def _bearing_os_errors(self, requests: Requests) -> Iterator[None]:
+        """Even /proc cannot be read while descriptors are short, which usually passes."""
+        try:
+            yield
+        except OSError as error:
+            why, now_s = descriptors.shortage() or str(error), time.monotonic()
+            self._blind_since_s = self._blind_since_s or now_s
+            if now_s - self._blind_since_s > _LONGEST_BLIND_S:
+                raise EvrmError(f"no tick has worked for {_LONGEST_BLIND_S:.0f} s: {why}") from None
+            self._faults.update({"ticks": f"ticks fail, so limits stay as they are: {why}"})
+            if last := requests.snapshot:
+                requests.snapshot = replace(
+                    last, warnings={**last.warnings, **self._faults.current}
+                )
+
     def _tick(self, requests: Requests, upkeep: Upkeep) -> None:
         snapshot = self._controller.tick()
+        self._blind_since_s = None
+        self._faults.update({})
         faults = {relay.name: relay.fault for relay in self._relays if relay.fault}
         snapshot = replace(
             snapshot, warnings={**upkeep.faults.current, **faults, **snapshot.warnings}
