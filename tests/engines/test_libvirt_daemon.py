@@ -84,6 +84,21 @@ def test_two_guests_take_turns_to_fill_most_of_a_small_pool(evrm, guests):
     assert [(limits(guest), guest.stored_xml()) for guest in guests] == before
 
 
+def test_by_default_a_light_guest_is_favoured_and_nobody_gets_a_quota(evrm, guests):
+    light, busy = guests
+    owners = [guest.weight() for guest in guests]
+    busy.burn()
+    with evrm("--manage=two") as daemon:
+
+        def favoured():
+            assert [guest.quota_cores() for guest in guests] == [None, None]
+            return [light.weight(), busy.weight()] == [16 * owners[0], owners[1]]
+
+        wait_for(favoured, 60, lambda: f"the weights; {light.weight()} and {busy.weight()}", 0.3)
+        assert daemon.stop() == 0
+    assert [guest.weight() for guest in guests] == owners
+
+
 def test_cpu_and_memory_move_between_a_guest_and_a_container(evrm, guests, docker_lab):
     guest = guests[0]
     hog = docker_lab.run("hog", workloads.switchable_hog(1), labels=workloads.OPT_IN)
@@ -173,7 +188,8 @@ def test_a_dry_run_changes_nothing(evrm, guests):
 def test_faults_of_other_guests_and_of_libvirtd_disturb_nobody(lab, evrm, guests):
     good, paused = guests
     bare, doomed = (guest.wait() for guest in lab.guests[2:])
-    with evrm("--manage=*", "--pool=cpu=2,memory=8GiB") as daemon:
+    # A pool smaller than the host, so that every guest has a quota to watch.
+    with evrm("--manage=*", "--pool=cpu=1.5,memory=8GiB") as daemon:
 
         def names():
             return {instance["name"] for instance in daemon.status()["instances"]}
