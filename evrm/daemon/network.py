@@ -118,7 +118,7 @@ class Network:
             self._shaper.detach(key)
             for each in (self._checked, self._gone_s, self.refusals, self.meters):
                 each.pop(key, None)
-        if now_s >= self._audit_due_s:
+        if now_s >= self._audit_due_s or self._shaper.drops_traffic():
             self._audit(now_s)
         if self._exempting:
             for key, (in_bytes, out_bytes) in self._shaper.sent_bytes().items():

@@ -177,6 +177,11 @@ class Shaper:
             for key, member in self._members.items()
         }
 
+    def drops_traffic(self) -> bool:
+        """Whether a shared device is missing or down. Unlike `audit`, this is always quick."""
+        with netlink_errors("check the bandwidth devices"):
+            return not all(tree.is_up() for tree in self._trees)
+
     def audit(self) -> dict[str, str]:
         """The instances that the kernel was not shaping as set, and why.
 

@@ -167,6 +167,13 @@ def test_damage_is_said_and_repaired(host, tenant, network, link, damage, named)
     run_until(network, tenant, lambda: is_shaped(host, link), "the repair")
 
 
+def test_a_missing_device_does_not_wait_for_the_audit(host, tenant, network, link, monkeypatch):
+    monkeypatch.setattr("evrm.daemon.network._AUDIT_S", 3600.0)
+    run_until(network, tenant, lambda: is_shaped(host, link), "shaping")
+    ip(host, "link del evrm-in")
+    run_until(network, tenant, lambda: is_shaped(host, link), "the repair")
+
+
 def test_a_qdisc_that_is_always_removed_is_said_until_that_ends(
     host, tenant, network, link, monkeypatch
 ):
