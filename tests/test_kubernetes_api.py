@@ -13,6 +13,7 @@ from evrm.backend import Entry, Target
 from evrm.config.kubernetes import KubernetesConfig
 from evrm.errors import DeferredError, EngineError, GoneError
 from evrm.executor.kubernetes import KubernetesExecutor
+from evrm.kube.api import Api
 from evrm.kube.cgroups import CgroupFinder
 from evrm.kube.namespaces import parse_rules
 from evrm.kube.pods import Progress, parse_pod
@@ -64,6 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         server.calls.append(
             ("WATCH" if "watch" in query else self.command, url.path, body or query)
         )
+        server.authorization = self.headers["Authorization"]
         if "watch" in query:
             return self.stream()
         found = server.routes.get(url.path, (404, {"message": "not found"}))
@@ -418,3 +420,21 @@ def test_cgroups_are_found_under_either_driver(tmp_path, path):
     finder = CgroupFinder(tmp_path)
     assert finder.find(id).file("cpu.stat") == folder / "cpu.stat"
     assert finder.find(other) is None
+
+
+def test_the_group_that_crun_makes_inside_a_scope_is_the_one_read(tmp_path):
+    scope = tmp_path / f"kubepods.slice/kubepods-pod{'1' * 32}.slice/crio-{'a' * 64}.scope"
+    (scope / "container").mkdir(parents=True)
+    (tmp_path / "cgroup.controllers").touch()
+    assert CgroupFinder(tmp_path).find("a" * 64).file("cpu.stat") == scope / "container/cpu.stat"
+
+
+def test_the_token_is_sent(cluster):
+    """Release 36.0.0 of the client library keeps it where its own lookup does not find it."""
+    settings = json.loads(cluster.kubeconfig.read_text())
+    settings["users"] = [{"name": "u", "user": {"token": "sesame"}}]
+    settings["contexts"][0]["context"]["user"] = "u"
+    cluster.kubeconfig.write_text(json.dumps(settings))
+    with contextlib.closing(Api(str(cluster.kubeconfig))) as api:
+        api.get("/version")
+    assert cluster.authorization == "Bearer sesame"

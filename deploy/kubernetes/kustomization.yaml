@@ -3,6 +3,7 @@ kind: Kustomization
 namespace: evrm-system
 resources:
   - namespace.yaml
+  - quota.yaml
   - rbac.yaml
   - daemonset.yaml
 configMapGenerator:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from evrm.backend import UNKNOWN, Sample
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader
-from evrm.monitor.netdev import read_devices
+from evrm.monitor.netdev import namespace_traffic
 from evrm.resources import CPU, MEMORY
 
 # <id> with the cgroupfs driver; cri-containerd-<id>.scope, crio-<id>.scope and such with systemd.
@@ -38,7 +38,13 @@ class CgroupFinder:
         if (path := self._found.get(runtime_id)) is None:
             return None
         folders = {tree: top / path for tree, top in self._trees.items() if (top / path).is_dir()}
-        return CgroupPaths(folders) if folders else None
+        if not folders:
+            return None
+        # Under CRI-O, crun keeps the processes and limits in a group inside the scope.
+        inner = {tree: at / "container" for tree, at in folders.items() if at.suffix == ".scope"}
+        inner = {tree: at for tree, at in inner.items() if at.is_dir()}
+        scope = CgroupPaths(folders)
+        return CgroupPaths(folders | inner, scope) if inner else scope
 
     def _walk(self) -> dict[str, str]:
         found = {}
@@ -82,22 +88,21 @@ class Gauge:
         if last and sample.time_s > last.time_s:
             self.usage[CPU] = (sample.cpu_s - last.cpu_s) / (sample.time_s - last.time_s)
         self._last = sample
-        if self._counts_traffic and (devices := self._devices()):
-            sample.net_in_bytes = sum(received for received, _ in devices.values())
-            sample.net_out_bytes = sum(sent for _, sent in devices.values())
+        if self._counts_traffic and (traffic := self._traffic()):
+            sample.net_in_bytes, sample.net_out_bytes = traffic
         return sample
 
     def limit_moved(self) -> None:
         """Throttling under the old limit says nothing about the new one."""
         self.throttle_ratio, self._last = 0.0, None
 
-    def _devices(self) -> dict[str, tuple[int, int]]:
+    def _traffic(self) -> tuple[int, int] | None:
         try:
             if not self._pid:
                 # Without hostPID the list is empty or all zeros, and traffic stays unknown.
                 procs = next(iter(self.reader.paths.folders.values())) / "cgroup.procs"
                 self._pid = min(map(int, procs.read_text().split()), default=0)
-            return read_devices(f"/proc/{self._pid}/net/dev")
+            return namespace_traffic(self._pid)
         except OSError:
             self._pid = 0
-            return {}
+            return None

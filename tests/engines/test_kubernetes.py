@@ -147,6 +147,20 @@ def test_the_manifests_pass_a_dry_run_and_grant_little(lab):
         assert not may(*words.split())
 
 
+def test_a_critical_pod_needs_the_shipped_quota_as_on_gke(lab):
+    critical = pod("trial", container(), namespace=SYSTEM, priorityClassName="system-node-critical")
+    critical["spec"]["serviceAccountName"] = "evrm"
+
+    def refusal():
+        words = ("create", "--dry-run=server", "--filename=-")
+        return lab.kubectl(*words, input=json.dumps(critical), check=False).stderr
+
+    lab.kubectl("delete", "--ignore-not-found", "-f", MANIFESTS / "quota.yaml")
+    until(lambda: "insufficient quota to match these scopes" in refusal(), refusal)
+    lab.kubectl("apply", "-f", MANIFESTS / "quota.yaml")
+    until(lambda: not refusal(), refusal)
+
+
 def test_the_daemonset_resizes_survives_an_update_and_restores_when_removed(
     lab, tmp_path, record_property
 ):

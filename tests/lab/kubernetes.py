@@ -22,6 +22,7 @@ from pathlib import Path
 
 from evrm.bench.images import HOST_FOLDERS, busybox_tar
 from tests.lab.base import (
+    IN_GUEST,
     Holder,
     Namespace,
     catches,
@@ -55,14 +56,30 @@ CONTROLLERS = (
     "root-ca-certificate-publisher-controller"
 )
 CORES = 2  # the node's allocatable CPU, whatever the machine has
+PATIENCE_S = 400 if IN_GUEST else 120
+# As on GKE: this class is refused in a namespace that has no quota for it.
+CRITICAL = {"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]}
+QUOTAS = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "ResourceQuotaConfiguration",
+    "limitedResources": [{"resource": "pods", "matchScopes": [CRITICAL]}],
+}
+ADMISSION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "AdmissionConfiguration",
+    "plugins": [{"name": "ResourceQuota", "configuration": QUOTAS}],
+}
 
 
 class KubernetesLab:
     """The cluster, with its logs under `directory`."""
 
+    tools = TOOLS
+
     def __init__(self, directory):
         require(
-            (TOOLS / "bin/kubelet").exists(), "no Kubernetes programs: run .ci/kubernetes-tools"
+            (self.tools / "bin/kubelet").exists(),
+            "no Kubernetes programs: run .ci/kubernetes-tools",
         )
         require_programs("containerd", "ctr", "runc", "busybox", "openssl")
         self.directory = Path(directory)
@@ -122,6 +139,7 @@ class KubernetesLab:
             "--service-cluster-ip-range=10.96.0.0/24",
             "--endpoint-reconciler-type=none",
             "--authorization-mode=RBAC",
+            "--admission-control-config-file=" + self._write("admission.json", ADMISSION),
             "--kubelet-preferred-address-types=InternalIP",
             "--token-auth-file=" + self._write("tokens", f"{token},admin,admin,system:masters\n"),
             f"--tls-cert-file={certificate}",
@@ -139,13 +157,16 @@ class KubernetesLab:
         access = f"--kubeconfig={self.admin}"
         self._launch("kubelet", access, f"--hostname-override={NODE}", f"--node-ip={API_ADDRESS}",
                      "--config=" + self._write("kubelet.json", self._kubelet()))  # fmt: skip
-        alone = [access, "--leader-elect=false", "--secure-port=0"]
-        self._launch("kube-scheduler", *alone)
-        self._launch("kube-controller-manager", *alone, f"--controllers={CONTROLLERS}",
-                     f"--root-ca-file={certificate}")  # fmt: skip
+        self._start_controllers()
         self._wait(self._node_ready, "kubelet")
         # The controller that would lift this taint also evicts, so it is not running.
         self.kubectl("patch", "node", NODE, "--patch", '{"spec": {"taints": null}}')
+
+    def _start_controllers(self):
+        alone = [f"--kubeconfig={self.admin}", "--leader-elect=false", "--secure-port=0"]
+        self._launch("kube-scheduler", *alone)
+        self._launch("kube-controller-manager", *alone, f"--controllers={CONTROLLERS}",
+                     f"--root-ca-file={self._home}/certificate.pem")  # fmt: skip
         self._wait(lambda: self.get("serviceaccount", "default"), "kube-controller-manager")
 
     def _containerd(self):
@@ -163,7 +184,7 @@ class KubernetesLab:
             sandbox_image = "{IMAGE}"
             restrict_oom_score_adj = true
             disable_apparmor = true
-            cni = {{ bin_dir = "{TOOLS}/lib/cni", conf_dir = "{self._home}/cni" }}
+            cni = {{ bin_dir = "{self.tools}/lib/cni", conf_dir = "{self._home}/cni" }}
         """
 
     def _kubelet(self):
@@ -193,7 +214,7 @@ class KubernetesLab:
         return str(path)
 
     def _launch(self, name, *arguments):
-        program = name if name == "containerd" else TOOLS / "bin" / name
+        program = name if name == "containerd" else self.tools / "bin" / name
         arguments = self._commands.setdefault(name, arguments)
         with (self.directory / f"{name}.log").open("a") as log:
             self._processes[name] = self.namespace.popen(
@@ -211,7 +232,7 @@ class KubernetesLab:
             assert self._processes[name].poll() is None, f"ended: {log()}"
             return predicate()
 
-        wait_for(check, 120, log, 0.3)
+        wait_for(check, PATIENCE_S, log, 0.3)
 
     def _wait_for_api(self):
         ready = ["get", "--raw=/readyz"]
@@ -252,7 +273,7 @@ class KubernetesLab:
 
     def kubectl(self, *arguments, **options):
         access = [f"--kubeconfig={self.admin}", f"--cache-dir={self._home}/cache"]
-        return self.namespace.run([TOOLS / "bin/kubectl", *access, *arguments], **options)
+        return self.namespace.run([self.tools / "bin/kubectl", *access, *arguments], **options)
 
     def get(self, kind, name=None, namespace="default"):
         """One object, or None; without a name, the list of them."""
@@ -279,7 +300,9 @@ class KubernetesLab:
             found = self.get("pod", name, namespace)
             return found if found and is_running(found) else None
 
-        return wait_for(ready, 60, lambda: f"{name}: {self.get('pod', name, namespace)}", 0.2)
+        return wait_for(
+            ready, PATIENCE_S, lambda: f"{name}: {self.get('pod', name, namespace)}", 0.2
+        )
 
     def delete(self, *names, namespace="default"):
         self.kubectl(
