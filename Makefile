@@ -1,10 +1,14 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint engines
+.PHONY: demo quick test lint engines
 
 # The real loop and the shipped model on a simulated host: no root, Docker or torch.
 demo: .venv-demo/installed
 	.venv-demo/bin/evrm demo
+
+# For daily use: lint, types and the tests that start no engine.
+quick: lint
+	.venv/bin/pytest -m "not engine" --numprocesses=auto --dist=loadfile
 
 # Lint, types and all tests. The real-engine tests run as root, and are skipped otherwise.
 # Those that mostly wait run side by side, and those that need the CPUs run alone.
