@@ -2,12 +2,11 @@
 
 import time
 
-from tests.lab.base import wait_for
-from tests.lab.cgroup2 import IN_GUEST
+from tests.lab.base import IN_GUEST, wait_for
 from tests.lab.daemon import Daemon
 from tests.lab.workloads import go
 
-# The cgroup v2 guest is emulated, and about ten times slower.
+# The modern host is emulated, and about ten times slower.
 PATIENCE_S = 90 if IN_GUEST else 15
 NO_STARTUP = '[refinement]\nstartup = "0s"\n'
 

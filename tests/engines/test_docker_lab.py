@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.lab.base import wait_for
-from tests.lab.cgroup2 import IN_GUEST
+from tests.lab.base import IN_GUEST, wait_for
 from tests.lab.docker import Limits
 
 pytestmark = pytest.mark.engine

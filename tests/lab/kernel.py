@@ -12,7 +12,6 @@ from tests.lab.base import require, require_programs, run
 
 CACHE = Path(__file__).resolve().parents[2] / ".lab"
 CLOUD = "linux-image-cloud-amd64"  # small and quick to boot
-GENERIC = "linux-image-amd64"  # has 9p
 
 
 def fetch_kernel(package=CLOUD):

@@ -24,7 +24,7 @@ from pathlib import Path
 
 from tests.lab.base import require, run, wait_for
 from tests.lab.kernel import CACHE, kvm_works
-from tests.lab.modern_image import CHECKOUT, build_image
+from tests.lab.modern_image import CHECKOUT, Image, build_image
 
 SOURCE = ["evrm", "envs", "tests", "benchmarks", "configs", "deploy", "pyproject.toml"]
 TIMED_OUT = 124  # the status that timeout(1) gives
@@ -49,9 +49,10 @@ class ModernHost:
 
     def start(self, memory_mib=4096):
         require(os.geteuid() == 0, "a lab needs root")
-        image, tools = build_image(), CACHE / "kubernetes/bin"
+        image, tools = build_image(), CACHE / "kubernetes"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.share.mkdir(parents=True)
+        (self.folder / "debian").symlink_to(image.root)
         for end in ("in", "out"):
             os.mkfifo(self.folder / f"jobs.{end}")
         argv = [*image.program("qemu-system-x86_64"), "-nodefaults", "-no-reboot"]
@@ -108,7 +109,7 @@ class ModernHost:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, target)
             # Compiling is slow in the guest. A syntax error shows there, where it is imported.
-            python = [*build_image().program("python3"), "-IS"]
+            python = [*Image(self.folder / "debian", None).program("python3"), "-IS"]
             run([*python, "-m", "compileall", "-d", "/opt/evrm/src", copy], check=False)
             with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
                 for path in Path(copy).iterdir():

@@ -1,8 +1,12 @@
 """Inside the modern host: its three engines, and EVRM under the shipped systemd unit."""
 
+import contextlib
 import functools
 import json
+import os
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import docker
@@ -10,6 +14,7 @@ import docker
 from evrm.daemon.control import ask
 from tests.lab.base import IN_GUEST, run, wait_for
 from tests.lab.docker import CGROUPS, IMAGE, Containers
+from tests.lab.workloads import switchable_hog
 
 assert IN_GUEST, "this changes the machine's own services, so it runs only in the guest"
 
@@ -21,6 +26,8 @@ ENGINES = {
     "runc14": ("docker-runc14.service", "/run/docker-runc14.sock", "1.4."),
     "podman": ("podman.socket", "/run/podman/podman.sock", "crun version"),
 }
+NO_SWAP = {"mem_limit": "256m", "memswap_limit": "256m"}
+RESTART = {"Name": "on-failure", "MaximumRetryCount": 3}
 
 
 def systemctl(*arguments, **options):
@@ -44,6 +51,16 @@ class Engine(Containers):
     def run(self, *arguments, **options):
         # A network takes as long to set up as all the rest.
         return super().run(*arguments, **{"network_mode": "none", **options})
+
+    def run_hogs(self, **options):
+        """Start a switchable hog under each name, all at once."""
+        with ThreadPoolExecutor() as pool:
+            started = [pool.submit(self.run, n, switchable_hog(1), **o) for n, o in options.items()]
+        return [each.result() for each in started]
+
+    def reservation_bytes(self, container):
+        """The scope's counts: what is protected there is protected against all its siblings."""
+        return int((self.cgroups(container)[0] / "memory.low").read_text())
 
     def cgroups(self, container):
         """The container's scope, and then the group that crun makes inside it."""
@@ -95,6 +112,15 @@ class Service:
         assert "code=exited ; status=0 " in self._show("ExecStopPost")
         systemctl("reset-failed", self.unit)
 
+    @contextlib.contextmanager
+    def frozen(self):
+        pid = int(self._show("MainPID"))
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
     def _show(self, name):
         return systemctl("show", "--value", f"--property={name}", self.unit)
 
@@ -106,6 +132,15 @@ class Service:
             return next((i for i in self.status()["instances"] if i["name"] == name), None)
 
         return wait_for(find, 90, f"{name} in the status", 0.5)
+
+    def faults(self):
+        """Everything that the status now reports as wrong."""
+        status = self.status()
+        found = [*status["warnings"], *map(str, status["refused"])]
+        for each in status["instances"]:
+            texts = [each["fault"], each["cpu"]["not_in_force"], each["memory"]["not_in_force"]]
+            found += [f"{each['name']}: {text}" for text in texts if text]
+        return found
 
     def wait_ticks(self, count):
         last = self.status()["ticks"] + count

@@ -1,7 +1,6 @@
-"""What only cgroup v2 has. On a v1 host, test_cgroup2.py runs this in a guest."""
+"""What only cgroup v2 has. This Docker has the cgroupfs driver."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,10 +9,7 @@ from tests.engines.harness import NO_STARTUP, fill, start, until
 from tests.lab.base import run
 from tests.lab.workloads import OPT_IN, filler, go, rest, switchable_hog
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
-
-if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
-    __test__ = False
+pytestmark = pytest.mark.timeout(600)
 
 
 def test_weights_reservation_a_free_run_to_the_limit_and_restore(docker_lab, tmp_path):
@@ -54,7 +50,7 @@ def test_weights_reservation_a_free_run_to_the_limit_and_restore(docker_lab, tmp
 
 def test_cache_is_reclaimed_and_pressure_is_evidence_for_a_raise(docker_lab, tmp_path):
     lab = docker_lab
-    # The guest's own folders are in memory, so the cache has to come from the shared /usr.
+    # Large files that nothing else has in use, so that their cache is charged to the container.
     programs = [shutil.which(name) for name in ("qemu-system-x86_64", "qemu-system-i386", "ctr")]
     for program in programs:
         run(["dd", f"if={program}", "iflag=nocache", "count=0"])
