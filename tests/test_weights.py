@@ -166,6 +166,13 @@ def test_a_fair_part_allows_for_the_number_and_weight_of_unmanaged_rivals(manage
     assert kernel.weight("a") == 1
 
 
+def test_a_light_service_stays_favoured_while_another_slice_fills_the_host(managed, monkeypatch):
+    kernel = managed({"service": 0.1})
+    monkeypatch.setattr(host, "idle_cpu_s", lambda: 0)
+    kernel.run(5)
+    assert kernel.weight("service") == 16
+
+
 def test_bursts_take_little_from_a_busy_neighbour(managed):
     kernel = managed({"bursty": 0, "job": ALL})
     kernel.run(3)

@@ -17,6 +17,9 @@ from evrm.monitor.cgroup import CgroupPaths
 from evrm.monitor.siblings import Sibling, Siblings
 from evrm.resources import CLASSES, CPU, STANDARD
 
+# Of the host: what a group is taken to win by its own weight when other groups fill the CPUs.
+_LEAST_GROUP_PART = 0.2
+
 
 @dataclass
 class _Group:
@@ -65,10 +68,8 @@ class Weighing:
         self, ready: Sequence[Member], pool_cores: float, config: Config, now_s: float
     ) -> None:
         """Set `weight` and `needs_quota` of the members that are ready."""
-        whole_host, spare_cores = _has_the_whole_host(config.pool), self._idle_cores
-        if not whole_host:
-            unused_cores = pool_cores - sum(map(_used_cores, ready))
-            spare_cores = min(spare_cores, max(unused_cores, 0))
+        whole_host = _has_the_whole_host(config.pool)
+        unused_cores = math.inf if whole_host else pool_cores - sum(map(_used_cores, ready))
         seated = set(ready)
         for member in ready:
             member.needs_quota = True
@@ -81,9 +82,18 @@ class Weighing:
                 member.needs_quota = not (
                     whole_host and config.refinement.lend_spare and member.rank <= lowest_rank
                 )
-            remote = group.members[0].backend.monitor.pool(frozenset()) is not None
-            self._judge(group, 0.0 if remote else spare_cores, now_s)
+            self._judge(group, max(min(self._spare_cores(group), unused_cores), 0), now_s)
         self.reweigh(now_s)
+
+    def _spare_cores(self, group: _Group) -> float:
+        """What the group could have used beyond what it did."""
+        if group.members[0].backend.monitor.pool(frozenset()) is not None:
+            return 0.0  # this machine's figures say nothing of a remote engine's host
+        if group.reader is None:
+            return self._idle_cores
+        used_cores = sum(map(_used_cores, group.members))
+        used_cores += sum(sibling.used_cores for sibling in group.siblings)
+        return max(self._idle_cores, _LEAST_GROUP_PART * self._cpu_count - used_cores)
 
     def _judge(self, group: _Group, spare_cores: float, now_s: float) -> None:
         rows = [_row(member) for member in group.members]
