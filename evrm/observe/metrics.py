@@ -1,15 +1,17 @@
 """Prometheus metrics and the health route. Figures are worked out only when they are scraped."""
 
+import contextlib
 import math
 import re
 import socket
 import socketserver
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -223,22 +225,25 @@ def _counter(name: str, about: str, labels: Sequence[str], samples: Samples) -> 
 
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
 
     def __init__(self, address: tuple[str, int], metrics: Metrics) -> None:
         self.address_family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
-        self.metrics, self.places = metrics, threading.Semaphore(_MOST_CLIENTS)
+        self.metrics = metrics
+        self._latest: deque[socket.socket] = deque()
         super().__init__(address, _Handler)
 
-    def verify_request(self, *_: object) -> bool:
-        return self.places.acquire(blocking=False)
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """The oldest client makes room, so that silent ones cannot keep a scrape out."""
+        self._latest.append(request)
+        if len(self._latest) > _MOST_CLIENTS:
+            with contextlib.suppress(OSError):  # it has usually been served and closed
+                self._latest.popleft().shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
 
-    def finish_request(self, *arguments: object) -> None:
-        try:
-            super().finish_request(*arguments)  # type: ignore[arg-type]
-        except OSError:
-            pass  # the client has left
-        finally:
-            self.places.release()
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with contextlib.suppress(OSError):  # the client has left
+            super().finish_request(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -78,6 +78,13 @@ def test_health_follows_the_loop(served):
     assert served.get("/other")[0] == 404
 
 
+def test_silent_clients_keep_no_scrape_out(served):
+    with contextlib.ExitStack() as clients:
+        for _ in range(40):
+            clients.enter_context(socket.create_connection(("127.0.0.1", served.port)))
+        assert served.get("/metrics")[0] == 200
+
+
 def test_addresses(served):
     assert parse_listen("9477") == parse_listen(":9477") == ("127.0.0.1", 9477)
     assert parse_listen("[::1]:80") == ("::1", 80)
