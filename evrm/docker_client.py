@@ -20,8 +20,16 @@ from evrm.errors import EngineError, GoneError
 DEFAULT_URL = "unix:///var/run/docker.sock"
 TIMEOUT_S = 5
 
+_DESCRIPTION_TIMEOUT_S = 30  # to describe itself, Podman asks the package manager
 _FIRST_PODMAN = (5, 1)  # it gained the update call, and began to store and announce updates
 _names: dict[str, str] = {}  # what the engine at each address has said that it is
+
+
+class _Client(docker.APIClient):  # type: ignore[misc]
+    def _get(self, url: str, **options: Any) -> Any:
+        if url.endswith(("/info", "/version")):
+            options["timeout"] = _DESCRIPTION_TIMEOUT_S
+        return super()._get(url, **options)
 
 
 def connect(url: str) -> Any:
@@ -30,11 +38,12 @@ def connect(url: str) -> Any:
         options = docker.utils.kwargs_from_env(environment={**os.environ, "DOCKER_HOST": url})
         options |= {"timeout": TIMEOUT_S, "max_pool_size": 40}
         any_version = docker.constants.DEFAULT_DOCKER_API_VERSION
-        with closing(docker.APIClient(**options, version=any_version)) as first:
+        with closing(_Client(**options, version=any_version)) as first:
+            first._get(f"{first.base_url}/_ping")  # a frozen engine is not waited for any longer
             version = first.version(api_version=False)
         if not (isinstance(version, dict) and version.get("ApiVersion")):
             raise EngineError(f"{url} is neither Docker nor Podman; check DOCKER_HOST")
-        client = docker.APIClient(**options, version=version["ApiVersion"])
+        client = _Client(**options, version=version["ApiVersion"])
     podman = any("Podman" in part["Name"] for part in version.get("Components") or ())
     _names[url] = "Podman" if podman else "Docker"
     if podman and tuple(map(int, re.findall(r"\d+", version["Version"])[:2])) < _FIRST_PODMAN:

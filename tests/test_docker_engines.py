@@ -8,6 +8,7 @@ import socket
 import socketserver
 import tempfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from unittest import mock
@@ -37,6 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         engine, words = self.server, self.path.partition("?")[0].split("/")
         if words[-1] == "events":
             return self.stream(engine.events)
+        time.sleep(engine.describing_s * (words[-1] in ("info", "version")))
         replies = {
             "version": engine.version,
             "info": {"NCPU": 2, "MemTotal": 2**30},
@@ -64,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Engine(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
-    listed = None
+    listed, describing_s = None, 0
 
     def __init__(self, path, name, version):
         path.parent.mkdir(exist_ok=True)
@@ -174,6 +176,14 @@ def test_a_podman_that_cannot_update_is_neither_ready_nor_restored(host, tmp_pat
 )
 def test_other_versions_are_taken(host, name, version):
     with contextlib.closing(connect(host.start(host.docker, name, version).url)) as client:
+        assert client.info()["NCPU"] == 2
+
+
+def test_podman_may_take_longer_to_describe_itself_than_over_other_calls(host, monkeypatch):
+    monkeypatch.setattr("evrm.docker_client.TIMEOUT_S", 1)
+    engine = host.start(host.podman)
+    engine.describing_s = 1.2
+    with contextlib.closing(connect(engine.url)) as client:
         assert client.info()["NCPU"] == 2
 
 
