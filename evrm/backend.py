@@ -71,6 +71,8 @@ class Limits:
     reservation_bytes: float = 0.0
     weight: float = 1.0  # CPU weight as a multiple of the kernel's default
     cpu_count: float = math.inf  # how many CPUs it is pinned to
+    parent_cpu_cores: float = math.inf  # the least quota among the cgroups above it
+    parent_reservation_bytes: float = math.inf  # the most of a reservation that they let count
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ def test_a_vcpu_quota_counts_once_for_each_vcpu():
 @pytest.mark.parametrize(
     ("v2", "weight", "shares"),
     [
-        (False, 2, 2048),
+        (False, 2, 200),
         (False, 1e-9, 2),
         (False, 1e9, 262_144),
         (True, 2, 200),

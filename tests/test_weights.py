@@ -106,7 +106,7 @@ def managed(tmp_path, monkeypatch):
         kernel = Kernel(tmp_path / "slice", wants, owners or {}, labels or {})
         monkeypatch.setattr("time.monotonic", lambda: kernel.now_s)
         monkeypatch.setattr(host, "cpu_count", lambda: CPUS)
-        monkeypatch.setattr(host, "idle_cpu_s", lambda: kernel.idle_s)
+        monkeypatch.setattr(host, "idle_cpu_s", lambda: dict.fromkeys((0, 1), kernel.idle_s / 2))
         monkeypatch.setattr(host, "busy_cpu_s", lambda: CPUS * kernel.now_s - kernel.idle_s)
         config = Config.model_validate({"pool": {"memory": GIB}} | settings)
         backends, writer = [Backend("fake", kernel, kernel)], Writer(inline=True)
@@ -168,9 +168,50 @@ def test_a_fair_part_allows_for_the_number_and_weight_of_unmanaged_rivals(manage
 
 def test_a_light_service_stays_favoured_while_another_slice_fills_the_host(managed, monkeypatch):
     kernel = managed({"service": 0.1})
-    monkeypatch.setattr(host, "idle_cpu_s", lambda: 0)
+    monkeypatch.setattr(host, "idle_cpu_s", lambda: {0: 0, 1: 0})
     kernel.run(5)
     assert kernel.weight("service") == 16
+
+
+def test_idle_cpus_that_the_slice_may_not_use_are_not_spare(managed, monkeypatch):
+    kernel = managed({"job": ALL, "other": ALL})
+    kernel.folder.mkdir()
+    (kernel.folder / "cpuset.cpus.effective").write_text("0-1\n")
+    idle = lambda: {0: 0, 1: 0} | dict.fromkeys(range(2, 8), kernel.now_s)  # noqa: E731
+    monkeypatch.setattr(host, "idle_cpu_s", idle)
+    kernel.run(15)
+    assert kernel.weight("job") == 1
+
+
+def test_idle_cpus_beyond_the_slices_quota_are_not_spare(managed, monkeypatch):
+    kernel = managed({"job": ALL, "other": ALL})
+    kernel.limits = lambda knobs: Limits(weight=knobs["weight"], parent_cpu_cores=CPUS)
+    monkeypatch.setattr(host, "idle_cpu_s", lambda: dict.fromkeys(range(8), kernel.now_s * 0.75))
+    kernel.run(15)
+    assert kernel.weight("job") == 1
+
+
+@pytest.mark.parametrize("obstacle", ["paused", "backing off"])
+def test_the_favour_ends_even_while_other_writes_wait(managed, obstacle):
+    kernel = managed({"waker": 0, "job": ALL}, {"waker": {"quota": 0.5}})
+    kernel.run(3)
+    quota = kernel.quota("waker")
+    if obstacle == "paused":
+        kernel.controller.pause(frozenset({"waker"}))
+    else:
+        backoff = kernel.controller.roster.members["fake/waker"].backoff
+        for _ in range(10):
+            backoff.failed("refused", kernel.now_s)
+    kernel.wants["waker"] = ALL
+    kernel.run(2)
+    assert (kernel.weight("waker"), kernel.quota("waker")) == (1, quota)
+
+
+def test_a_pool_is_compared_with_the_engines_host_not_ours(managed):
+    kernel = managed({"a": ALL}, pool={"cpu": CPUS})
+    kernel.running = [replace(kernel.running[0], maximums={CPU: 32.0})]
+    kernel.run(3)
+    assert kernel.quota("a") == CPUS
 
 
 def test_bursts_take_little_from_a_busy_neighbour(managed):
@@ -199,7 +240,7 @@ def test_an_owners_quota_is_lifted_up_to_its_bound(managed):
     bound = {"evrm.cpu.max": "0.5"}
     kernel = managed({"a": ALL, "b": ALL, "c": ALL}, owners, {"b": bound, "c": bound})
     kernel.run(3)
-    assert [kernel.quota(name) for name in "abc"] == [CPUS, 0.5, 0.5]
+    assert [kernel.quota(name) for name in "abc"] == [CPUS - 0.001, 0.5, 0.5]
 
 
 def test_classes_are_squeezed_by_weight_and_stay_responsive(managed):

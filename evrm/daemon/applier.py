@@ -13,6 +13,7 @@ from evrm.backend import Target
 from evrm.calculator.decision import Decision
 from evrm.calculator.state import HostState
 from evrm.config.schema import Config
+from evrm.daemon.ledger import View
 from evrm.daemon.member import Member
 from evrm.daemon.network import Network, Wish
 from evrm.daemon.snapshot import Change
@@ -80,7 +81,10 @@ def write(
     known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
     for member, resources in zip(members, known, strict=True):
         view = member.ledger.view
-        if member.on_hold or view is None or member.decided_on is None:
+        if view is None or member.decided_on is None:
+            continue
+        if member.on_hold:
+            jobs += _end_of_favour(member, view, writer, now_s)
             continue
         # With no fresh figures a resource's last target stands, and a first one waits.
         before = member.target.share if member.target else {}
@@ -105,7 +109,23 @@ def write(
         ):
             apply = partial(member.ledger.apply, member.instance, target, member.decided_on)
             jobs.append(Job(member.key, _kind(member, rescue), partial(member.attempt, apply)))
+        else:
+            jobs += _end_of_favour(member, view, writer, now_s)
     writer.submit(jobs)
+
+
+def _end_of_favour(member: Member, view: View, writer: Writer, now_s: float) -> list[Job]:
+    """A raised weight comes down even while all else waits: it was given for being light."""
+    in_force = view.limits.weight / view.owner_limits.weight
+    weight, last = max(member.weight, 1.0), member.target
+    unreachable = member.instance.on_hold or member.backend.monitor.fault
+    waiting = writer.busy(member.key) or not member.read_backoff.ready(now_s)
+    if last is None or weight * COARSE > in_force or unreachable or waiting:
+        return []
+    cores = view.limits.cpu_cores
+    target = Target({CPU: member.share[CPU]}, {CPU: cores}, last.rank, weight, last.cpus)
+    apply = partial(member.ledger.apply, member.instance, target, view)
+    return [Job(member.key, Kind.SHRINK, partial(member.attempt, apply, reading=True))]
 
 
 def _confined(members: Sequence[Member], pool_cores: float) -> dict[Member, tuple[int, ...]]:

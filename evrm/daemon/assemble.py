@@ -116,8 +116,10 @@ def _open_cores(member: Member) -> float:
     bound, owners = member.terms.resources[CPU].maximum, member.decided_on.owner_limits.cpu_cores
     if bound is None and owners == math.inf:
         return math.inf
-    # Docker cannot take away a quota that was set with --cpus.
-    return min(bound or math.inf, member.instance.maximums.get(CPU, host.cpu_count()))
+    # Docker cannot take away a quota that was set with --cpus. An owner lifts one to the CPU
+    # count, so ours stays just under it, or we would take theirs for our own.
+    cpu_count = member.instance.maximums.get(CPU, host.cpu_count())
+    return min(bound or math.inf, cpu_count if owners >= cpu_count else cpu_count - 0.001)
 
 
 def _add_unthrottled_pressure(state: HostState, never_waited: Sequence[bool]) -> None:

@@ -11,14 +11,15 @@ from evrm.calculator import weights
 from evrm.calculator.decision import LEAST_CORES
 from evrm.calculator.standing import BUSY
 from evrm.config.schema import Config, PoolConfig
+from evrm.daemon.ledger import View
 from evrm.daemon.member import Member
 from evrm.monitor import host
 from evrm.monitor.cgroup import CgroupPaths
 from evrm.monitor.siblings import Sibling, Siblings
 from evrm.resources import CLASSES, CPU, STANDARD
 
-# Of the host: what a group is taken to win by its own weight when other groups fill the CPUs.
-_LEAST_GROUP_PART = 0.2
+# What a group is taken to win by its own weight when other groups fill the CPUs.
+_LEAST_GROUP_CORES = 0.25
 
 
 @dataclass
@@ -32,18 +33,26 @@ class _Group:
     rivals: weights.Rivals | None = None
     busy_siblings: list[bool] = field(default_factory=list)
 
+    @property
+    def host_cpus(self) -> int:
+        """As the engine counts them, since its host may be another."""
+        return round(self.members[0].instance.maximums.get(CPU, host.cpu_count()))
+
 
 class Weighing:
     def __init__(self) -> None:
-        self._cpu_count = host.cpu_count()
         self._groups: dict[str, _Group] = {}
         self._idle = (time.monotonic(), host.idle_cpu_s())
-        self._idle_cores = 0.0
+        self._idle_cores: dict[int, float] = {}  # by CPU
 
     def read(self, members: Sequence[Member]) -> None:
         """Take the figures of whatever the members compete with, at the same moment as theirs."""
         (before_s, idle_before_s), self._idle = self._idle, (time.monotonic(), host.idle_cpu_s())
-        self._idle_cores = (self._idle[1] - idle_before_s) / max(self._idle[0] - before_s, 0.01)
+        elapsed_s = max(self._idle[0] - before_s, 0.01)
+        self._idle_cores = {
+            cpu: (idle_s - idle_before_s.get(cpu, idle_s)) / elapsed_s
+            for cpu, idle_s in self._idle[1].items()
+        }
         earlier, self._groups = self._groups, {}
         for member in members:
             if not member.backend.monitor.weights:
@@ -68,8 +77,6 @@ class Weighing:
         self, ready: Sequence[Member], pool_cores: float, config: Config, now_s: float
     ) -> None:
         """Set `weight` and `needs_quota` of the members that are ready."""
-        whole_host = _has_the_whole_host(config.pool)
-        unused_cores = math.inf if whole_host else pool_cores - sum(map(_used_cores, ready))
         seated = set(ready)
         for member in ready:
             member.needs_quota = True
@@ -77,6 +84,8 @@ class Weighing:
             group.members = [member for member in group.members if member in seated]
             if not group.members:
                 continue
+            whole_host = _has_the_whole_host(config.pool, group.host_cpus)
+            unused_cores = math.inf if whole_host else pool_cores - sum(map(_used_cores, ready))
             lowest_rank = _lowest_rank_served_by_weight(seated - set(group.members))
             for member in group.members:
                 member.needs_quota = not (
@@ -90,10 +99,13 @@ class Weighing:
         if group.members[0].backend.monitor.pool(frozenset()) is not None:
             return 0.0  # this machine's figures say nothing of a remote engine's host
         if group.reader is None:
-            return self._idle_cores
+            return sum(self._idle_cores.values())
+        cpus = group.reader.cpus() or self._idle_cores
+        idle_cores = sum(self._idle_cores.get(cpu, 0) for cpu in cpus)
         used_cores = sum(map(_used_cores, group.members))
         used_cores += sum(sibling.used_cores for sibling in group.siblings)
-        return max(self._idle_cores, _LEAST_GROUP_PART * self._cpu_count - used_cores)
+        most_cores = min(_view(member).limits.parent_cpu_cores for member in group.members)
+        return min(max(idle_cores, _LEAST_GROUP_CORES - used_cores), most_cores - used_cores)
 
     def _judge(self, group: _Group, spare_cores: float, now_s: float) -> None:
         rows = [_row(member) for member in group.members]
@@ -126,15 +138,15 @@ class Weighing:
             favoured = np.array(
                 [each.favoured for each in standings] + [False] * len(group.siblings)
             )
-            factors = weights.factors(group.rivals, busy, favoured, self._cpu_count)
+            factors = weights.factors(group.rivals, busy, favoured, group.host_cpus)
             for member, factor in zip(group.members, factors.tolist(), strict=False):
                 member.reweigh(factor)
 
 
-def _has_the_whole_host(pool: PoolConfig) -> bool:
+def _has_the_whole_host(pool: PoolConfig, host_cpus: int) -> bool:
     """The default reserve only sizes shares: the host's own work wins its CPU by weight."""
     if pool.cpu:
-        return pool.cpu >= host.cpu_count()
+        return pool.cpu >= host_cpus
     return pool.cpu_reserve <= PoolConfig().cpu_reserve
 
 
@@ -150,12 +162,16 @@ def _used_cores(member: Member) -> float:
     return cores if cores > 0 else 0.0
 
 
-def _row(member: Member) -> tuple[float, ...]:
+def _view(member: Member) -> View:
     view = member.ledger.view or member.decided_on
     assert view is not None
-    owner, used_cores = view.owner_limits, _used_cores(member)
+    return view
+
+
+def _row(member: Member) -> tuple[float, ...]:
+    owner, used_cores = _view(member).owner_limits, _used_cores(member)
     cpu_count = min(owner.cpu_count, len(member.cpus) if member.cpus else math.inf)
     if CPU in member.instance.refusals or not member.terms.resources[CPU].enable:
         return 0, owner.weight, STANDARD, used_cores, cpu_count, 0
-    minimum_cores = max(member.terms.resources[CPU].minimum, member.instance.minimums.get(CPU, 0))
+    minimum_cores = member.terms.resources[CPU].minimum
     return 1, owner.weight, member.rank, used_cores, cpu_count, minimum_cores

@@ -1,5 +1,6 @@
 """The host's capacity, use and cores."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -17,11 +18,13 @@ def busy_cpu_s(proc: Path = Path("/proc")) -> float:
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
-def idle_cpu_s(proc: Path = Path("/proc")) -> float:
-    """CPU time that nobody has wanted since boot."""
+def idle_cpu_s(proc: Path = Path("/proc")) -> dict[int, float]:
+    """For each CPU, the time that nobody has wanted since boot."""
+    per_s = os.sysconf("SC_CLK_TCK")
     with (proc / "stat").open() as file:
-        idle, iowait = map(int, file.readline().split()[4:6])
-    return (idle + iowait) / os.sysconf("SC_CLK_TCK")
+        lines = itertools.takewhile(lambda line: line.startswith("cpu"), file)
+        rows = [line.split(None, 6) for line in lines][1:]
+    return {int(row[0][3:]): (int(row[4]) + int(row[5])) / per_s for row in rows}
 
 
 def memory_bytes(proc: Path = Path("/proc")) -> tuple[float, float]:

@@ -14,6 +14,7 @@ import libvirt
 from evrm.backend import UNKNOWN, Instance, Monitor, Sample
 from evrm.config.libvirt import LibvirtConfig
 from evrm.errors import EngineError, GoneError
+from evrm.monitor.cgroup import CgroupPaths
 from evrm.monitor.libvirt_balloon import STALE_S, BalloonWatch, Report
 from evrm.monitor.libvirt_domain import KIB, MIGRATING, Description, describe, hold_for_state
 from evrm.monitor.libvirt_link import (
@@ -117,6 +118,10 @@ class LibvirtMonitor(Monitor):
         if guest is None or (sample := self._from_cgroup(guest)) is None:
             return None
         return _with_memory(sample, guest)
+
+    def cgroup(self, instance: Instance) -> CgroupPaths | None:
+        guest = self._guests.get(instance.id)
+        return guest.process.cgroup if guest and guest.process else None
 
     def release(self, instance: Instance) -> None:
         if reader := self._cpu_readers.pop(instance.id, None):

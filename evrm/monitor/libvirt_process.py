@@ -36,12 +36,11 @@ def _cgroup(pid: int, number: str, proc: Path) -> CgroupPaths | None:
     if paths is None:
         return None
     # Under systemd the quota is set one level below the guest's scope.
-    return CgroupPaths(
-        {
-            tree: folder / "libvirt" if (folder / "libvirt").is_dir() else folder
-            for tree, folder in paths.folders.items()
-        }
-    )
+    inner = {
+        tree: folder / "libvirt" if (folder / "libvirt").is_dir() else folder
+        for tree, folder in paths.folders.items()
+    }
+    return CgroupPaths(inner, paths if inner != paths.folders else None)
 
 
 def _started_at_s(folder: Path) -> float:

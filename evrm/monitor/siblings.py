@@ -4,8 +4,10 @@ import os
 import time
 from collections.abc import Container
 from dataclasses import dataclass
+from pathlib import Path
 
 from evrm.monitor.cgroup import CgroupPaths
+from evrm.monitor.host import parse_cpu_list
 
 _NEGLIGIBLE_CORES = 0.002
 
@@ -38,6 +40,11 @@ class Siblings:
                 active.append(Sibling(used_s / elapsed_s, self._weight(name)))
         return active
 
+    def cpus(self) -> tuple[int, ...]:
+        """The CPUs that they may run on; none if that is not known."""
+        file = "cpuset.cpus.effective" if self._parent.v2 else "cpuset.effective_cpus"
+        return parse_cpu_list(b"".join(_words(self._parent.folder("cpuset"), file)).decode())
+
     def _names(self) -> list[str]:
         try:
             with os.scandir(self._parent.folder("cpu") or "") as entries:
@@ -46,22 +53,22 @@ class Siblings:
             return []
 
     def _clock_s(self, name: str) -> float | None:
-        if self._parent.v2:
-            words = self._words("cpu", name, "cpu.stat")
-            return int(words[words.index(b"usage_usec") + 1]) / 1e6 if words else None
-        words = self._words("cpuacct", name, "cpuacct.usage")
-        return int(words[0]) / 1e9 if words else None
+        if accounts := self._parent.folders.get("cpuacct"):
+            words = _words(accounts, name, "cpuacct.usage")
+            return int(words[0]) / 1e9 if words else None
+        words = _words(self._parent.folders.get(""), name, "cpu.stat")
+        return int(words[words.index(b"usage_usec") + 1]) / 1e6 if words else None
 
     def _weight(self, name: str) -> float:
         file, default = ("cpu.weight", 100) if self._parent.v2 else ("cpu.shares", 1024)
-        words = self._words("cpu", name, file)
+        words = _words(self._parent.folder("cpu"), name, file)
         return max(int(words[0]), 1) / default if words else 1.0
 
-    def _words(self, controller: str, name: str, file: str) -> list[bytes]:
-        folder = self._parent.folder(controller)
-        try:
-            # Without a Path or a buffer, each of which would cost more than the read.
-            with open(f"{folder}/{name}/{file}", "rb", buffering=0) as opened:  # noqa: PTH123
-                return opened.read(4096).split()
-        except OSError:  # it has just ended
-            return []
+
+def _words(folder: Path | None, *names: str) -> list[bytes]:
+    try:
+        # Without a Path or a buffer, each of which would cost more than the read.
+        with open("/".join((str(folder), *names)), "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read(4096).split()
+    except OSError:  # it has just ended, or the kernel has no such file
+        return []

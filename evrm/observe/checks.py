@@ -230,6 +230,8 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
         notes.append("has no memory limit and is not given one; set one to contain a leak")
     view = member.ledger.view or member.decided_on
     notes += [f"{RESOURCES[r]} not in force: {why}" for r, why in view.not_in_force.items()]
+    if view.owner_limits.reservation_bytes > view.limits.parent_reservation_bytes:
+        notes.append("its reservation protects nothing until its slice has as large a MemoryLow")
     verdict.notes = [note for note in (*notes, member.fault) if note]
     return verdict
 
