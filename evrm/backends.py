@@ -50,8 +50,15 @@ def detect(config: "Config") -> list[str]:
 
 def passed_over(config: "Config") -> str | None:
     """A note on a second container engine, if the choice between them was ours."""
-    sockets = _sockets()
-    if config.docker.url or len(sockets) < 2 or "docker" not in detect(config):
+    sockets = [] if config.docker.url else _sockets()
+    if not sockets or "docker" not in detect(config):
+        return None
+    if sockets[0] != _DOCKER_SOCKET and shutil.which("dockerd"):
+        return (
+            f"using Podman at {sockets[0]}, since Docker does not answer; for Docker's containers,"
+            f" start it and set DOCKER_HOST=unix://{_DOCKER_SOCKET}"
+        )
+    if len(sockets) == 1:
         return None
     return (
         f"using the engine at {sockets[0]}; for the containers of Podman at {sockets[1]},"

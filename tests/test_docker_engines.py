@@ -23,11 +23,12 @@ from evrm.daemon.journal import Journal
 from evrm.daemon.restore import restore_all
 from evrm.docker_client import connect, engine_errors
 from evrm.errors import EngineError, EvrmError
+from evrm.monitor.cgroup import CgroupPaths
 from evrm.monitor.docker import DockerMonitor
 from evrm.monitor.docker_gpu import has_gpu
 from evrm.monitor.docker_stats import StatsStream
 from evrm.observe.checks import examine
-from evrm.resources import NET_IN
+from evrm.resources import CPU, NET_IN
 from tests.lab.base import wait_for
 
 
@@ -41,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(engine.describing_s * (words[-1] in ("info", "version")))
         replies = {
             "version": engine.version,
-            "info": {"NCPU": 2, "MemTotal": 2**30},
+            "info": {"NCPU": 2, "MemTotal": 2**30, "CgroupVersion": "2", "CpuCfsQuota": False},
             "containers": engine.listed or [{"Id": id} for id in engine.containers],
         }
         reply = (replies | engine.containers).get(words[-2 if words[-1] == "json" else -1])
@@ -148,6 +149,22 @@ def test_a_dead_docker_socket_or_a_link_is_no_second_engine(host):
     host.docker.unlink()
     host.docker.symlink_to(host.podman)
     assert backends.passed_over(Config()) is None
+
+
+def test_it_is_said_when_podman_stands_in_for_a_docker_that_is_down(host):
+    host.start(host.podman)
+    (host.folder / "dockerd").touch(0o755)
+    assert "since Docker does not answer" in backends.passed_over(Config())
+
+
+@pytest.mark.parametrize(("controllers", "refused"), [("cpu memory", False), ("memory", True)])
+def test_podmans_controllers_are_read_from_the_cgroup(host, monkeypatch, controllers, refused):
+    (host.folder / "cgroup.controllers").write_text(controllers)
+    cgroup = CgroupPaths({"": host.folder})
+    monkeypatch.setattr("evrm.monitor.docker.find_cgroup", lambda *_: cgroup)
+    engine = host.start(host.podman)
+    engine.add("web")
+    assert (CPU in by_name(host.monitor(engine))["web"].refusals) is refused
 
 
 def test_podman_without_its_socket_is_told_how_to_start_it(host):

@@ -12,7 +12,7 @@ from typing import Any
 
 from evrm.backend import UNKNOWN, Instance, Monitor, Sample
 from evrm.config.docker import DockerConfig
-from evrm.docker_client import DEFAULT_URL, connect, engine_errors
+from evrm.docker_client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.docker_events import REMOVALS, EventStream
 from evrm.errors import EngineError, EvrmError, GoneError
 from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
@@ -190,7 +190,7 @@ class DockerMonitor(Monitor):
         mode = host_config.get("NetworkMode") or "default"
         mode = mode.split(":")[0]
         own_network = mode not in _SHARED_NETWORKS
-        refusals = self._refusals(attrs)
+        refusals = self._refusals(attrs, cgroup)
         if not own_network or mode in _USER_NETWORKS:
             refusals |= dict.fromkeys((NET_IN, NET_OUT), f"network mode {mode}")
         return Instance(
@@ -209,15 +209,19 @@ class DockerMonitor(Monitor):
             details=_Details(state["Pid"], cgroup, own_network),
         )
 
-    def _refusals(self, attrs: dict[str, Any]) -> dict[int, str]:
+    def _refusals(self, attrs: dict[str, Any], cgroup: CgroupPaths | None) -> dict[int, str]:
         if has_gpu(attrs) and not self._config.update_gpu_containers:
             why = "an update can cut it off from its GPU; see docker.update_gpu_containers"
             return {CPU: why, MEMORY: why}
         return {
             resource: f"the engine has no {controller} controller; delegate it, or run it as root"
-            for resource, key, controller in (
-                (CPU, "CpuCfsQuota", "cpu"),
-                (MEMORY, "MemoryLimit", "memory"),
-            )
-            if not self._info.get(key, True)
+            for resource, controller in ((CPU, "cpu"), (MEMORY, "memory"))
+            if not self._has_controller(controller, cgroup)
         }
+
+    def _has_controller(self, controller: str, cgroup: CgroupPaths | None) -> bool:
+        if engine_name(self._url) == "Podman" and self._info.get("CgroupVersion") == "2":
+            # Podman looks for the files of cgroup v1, and so always denies having quotas.
+            present = cgroup.read("cgroup.controllers") if cgroup else None
+            return present is None or controller in present.split()
+        return bool(self._info.get("CpuCfsQuota" if controller == "cpu" else "MemoryLimit", True))

@@ -37,6 +37,7 @@ class Race:
     def __init__(self, lab, url, folder):
         self.lab, self.url, self.journal = lab, url, AimingJournal(folder)
         self.api = docker.APIClient(url, version="auto")
+        self.api.headers["Connection"] = "close"  # Podman drops a connection that has been idle
         self.podman = "podman" in url
         cpu = (
             {"cpu_quota": 20_000, "cpu_period": 100_000}
@@ -65,12 +66,16 @@ class Race:
         """One of our writes with the owner's beside it, and then a restore."""
         self.update(self.cpu(20) | {"Memory": 64 * MIB, "MemorySwap": 128 * MIB})
         self.journal.lead_s = 0.01 + max(-offset_s, 0)
-        owner = threading.Timer(self.journal.lead_s + offset_s, self.update, [owners])
+        answered = []
+        owner = threading.Timer(
+            self.journal.lead_s + offset_s, lambda: answered.append(self.update(owners))
+        )
         self.journal.owner = owner
         with self.ledger() as ledger:
             with contextlib.suppress(EngineError):  # the read-back may meet the owner's values
                 self.raise_to(ledger, ours)
             owner.join()
+        assert answered, "the owner's own call failed"
         with self.ledger() as ledger:
             assert ledger.restore() == []
 
