@@ -201,8 +201,10 @@ class Executor(ABC):
         """What the owner's value of an engine's knob comes to in knobs that bypass the engine."""
         return {}
 
-    def not_in_force(self, original: Settings, now: Settings) -> Mapping[int, str]:
-        """Per resource whose settings the kernel does not enforce, what it enforces instead."""
+    def not_in_force(
+        self, ceiling: Mapping[int, float], original: Settings, now: Settings
+    ) -> Mapping[int, str]:
+        """Per resource whose ceiling or settings the kernel does not enforce, what it does."""
         return {}
 
     def warning(self, id: str) -> str | None:

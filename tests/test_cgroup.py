@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import resource
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from evrm.errors import EngineError
 from evrm.executor import cgroup as files
+from evrm.executor import scheduler, systemd
 from evrm.monitor import host
 from evrm.monitor.cgroup import CgroupReader, find_cgroup
 from evrm.monitor.docker_stats import sample_from_stats
@@ -102,6 +104,28 @@ def test_crun_keeps_the_limits_inside_the_scope_that_has_the_weight(tmp_path):
     (scope / "cpu.weight").write_text("39\n")
     paths.file("cpu.weight").write_text("100\n")
     assert files.read_knobs(paths, (files.WEIGHT,)) == {files.WEIGHT: 39}
+
+
+def test_files_are_written_even_if_systemd_refuses(tmp_path, monkeypatch, caplog):
+    paths = find_cgroup(7, ID, tree(tmp_path, f"/system.slice/docker-{ID}.scope", v2=True))
+    paths.file("cpu.weight").write_text("100\n")
+    refusing = mock.Mock(side_effect=EngineError("systemd refused CPUWeight: Access denied"))
+    monkeypatch.setattr(systemd, "set_properties", refusing)
+    for weight in (200, 400):
+        files.put_knobs(paths, {files.WEIGHT: weight})
+        assert paths.read("cpu.weight") == str(weight)
+        refusing.assert_called_with(f"docker-{ID}.scope", {"CPUWeight": weight})
+    assert caplog.text.count("may undo") == 1
+
+
+@pytest.mark.parametrize("shown", ["0", "1"])
+def test_an_idle_group_is_given_no_weight(tmp_path, shown):
+    paths = find_cgroup(7, ID, tree(tmp_path, f"/docker/{ID}", v2=True))
+    paths.file("cpu.weight").write_text(shown)
+    paths.file("cpu.idle").write_text("1\n")
+    (owners,) = files.read_knobs(paths, (files.WEIGHT,)).values()
+    assert scheduler.weight(16, owners, owners, v2=True) == owners
+    assert scheduler.relative_weight(owners, v2=True) == 0.01
 
 
 def test_a_period_on_burst_counts_as_throttled(tmp_path):

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import math
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evrm.backend import DRIFT, KERNEL, Entry, Executor, Instance, Limits, Settings, Store, Target
@@ -40,7 +41,9 @@ class Ledger:
         self._journalled = False
         self._in_doubt: dict[str, list[Any]] = {}  # writes that timed out, and may still land
         self._unmet: Settings = {}  # what the last write failed to bring about
+        self._ceiling: Mapping[int, float] = {}  # of the last target
         self._owner_changes = 0
+        self._publishing = threading.Lock()
         self.view: View | None = None
 
     def refresh(self) -> View:
@@ -74,17 +77,17 @@ class Ledger:
         return self._publish(entry, now)
 
     def _publish(self, entry: Entry, now: Settings) -> View:
-        limits = self._executor.limits(now)
-        unmet = _instead(limits, self._executor.limits(now | self._unmet)) if self._unmet else {}
-        self.view = View(
-            dict(entry.original),
-            now,
-            self._executor.limits(entry.original),
-            limits,
-            self._owner_changes,
-            {**self._executor.not_in_force(entry.original, now), **unmet},
-        )
-        return self.view
+        original, limits = dict(entry.original), self._executor.limits
+        view = View(original, now, limits(original), limits(now), self._owner_changes)
+        with self._publishing:
+            self.view = view = self._judged(view)
+        return view
+
+    def _judged(self, view: View) -> View:
+        said = dict(self._executor.not_in_force(self._ceiling, view.original, view.now))
+        if self._unmet:
+            said |= _instead(view.limits, self._executor.limits(view.now | self._unmet))
+        return replace(view, not_in_force=said)
 
     def _adopt(self, entry: Entry, knob: str, value: Any) -> bool:
         """Whether `value` is a change by hand."""
@@ -121,9 +124,9 @@ class Ledger:
             return  # the target was decided without knowing of that change
         changes = self._executor.plan(instance, target, view.original, view.now)
         if not changes:
-            self.withdraw()
-            self._publish(entry, view.now)
+            self.withdraw(target)
             return
+        self._ceiling = target.ceiling
         try:
             self._write(entry, instance.name, changes, view.now)
         except DeferredError:
@@ -134,9 +137,16 @@ class Ledger:
             raise
         self._read_back(entry, changes, view.now)
 
-    def withdraw(self) -> None:
-        """What could not be written is no longer wanted. The next view leaves it out."""
-        self._unmet = {}
+    def withdraw(self, target: Target | None = None) -> None:
+        """Nothing is left to write for `target`, so what failed earlier is no longer wanted.
+
+        The loop calls this too: it asks no engine.
+        """
+        ceiling = target.ceiling if target else self._ceiling
+        if self._unmet or ceiling != self._ceiling:
+            with self._publishing:
+                self._unmet, self._ceiling = {}, ceiling
+                self.view = self.view and self._judged(self.view)
 
     def _write(self, entry: Entry, name: str, changes: Settings, now: Settings) -> None:
         entry.name, ours_before = name, dict(entry.ours)
@@ -194,7 +204,7 @@ class Ledger:
         return self._give_back()
 
     def _give_back(self) -> list[str]:
-        self.withdraw()
+        self._unmet, self._ceiling = {}, {}
         view = self.refresh()
         entry = self._entry
         assert entry is not None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from evrm.errors import EngineError, GoneError
 from evrm.executor import scheduler, systemd
 from evrm.monitor.cgroup import CgroupPaths, read_text
 from evrm.monitor.host import parse_cpu_list
+
+log = logging.getLogger(__name__)
 
 QUOTA, WEIGHT, BURST = "file:quota", "file:weight", "file:burst"
 RESERVATION, CPUSET = "file:reservation", "file:cpuset"
@@ -45,6 +48,8 @@ def read_knobs(cgroup: CgroupPaths, knobs: tuple[str, ...], writable: bool = Tru
                 period = read_text(path.with_name("cpu.cfs_period_us"))
                 text += f" {period or scheduler.DEFAULT_PERIOD_US}"
             settings[knob] = [int(word) for word in text.replace("max", "-1").split()]
+        elif knob == WEIGHT and read_text(path.with_name("cpu.idle")) == "1":
+            settings[knob] = 0  # an idle group has none, whatever its file shows
         elif knob == CPUSET:
             settings[knob] = list(parse_cpu_list(text))
         elif text == "max" or int(text) >= _NO_LIMIT_FROM_BYTES:
@@ -98,11 +103,19 @@ def _tell_systemd(cgroup: CgroupPaths, values: Settings) -> bool:
         systemd.set_properties(folder.name, properties)
     except GoneError:
         return False
+    except EngineError as error:
+        _warn_once(str(error))
+        return False
     # Nor does it tell systemd the exact quota.
     after = read_knobs(cgroup.scope, (QUOTA,))
     if QUOTA in after and QUOTA not in values and rounds_to(before[QUOTA], after[QUOTA]):
         write_knob(cgroup.scope, QUOTA, before[QUOTA])
     return True
+
+
+@functools.lru_cache(16)
+def _warn_once(error: str) -> None:
+    log.warning("a reload of systemd may undo changes to cgroups", extra={"error": error})
 
 
 def rounds_to(asked: list[int], kernel: list[int]) -> bool:

@@ -116,8 +116,10 @@ class DockerExecutor(Executor):
     def implied(self, knob: str, owners: Any, now: Settings) -> Settings:
         return knobs.implied(knob, owners, now, self._convert)
 
-    def not_in_force(self, original: Settings, now: Settings) -> Mapping[int, str]:
-        return knobs.not_in_force(original, now, self._convert)
+    def not_in_force(
+        self, ceiling: Mapping[int, float], original: Settings, now: Settings
+    ) -> Mapping[int, str]:
+        return knobs.not_in_force(ceiling, self.limits(original), now)
 
     def warning(self, id: str) -> str | None:
         return self._updates.warning(id)
@@ -144,12 +146,12 @@ class DockerExecutor(Executor):
         # Use may have grown since the decision, and on cgroup v2 a limit under it kills.
         if "memory" in changes and _working_set_bytes(cgroup) > changes["memory"][0] > 0:
             raise DeferredError("its memory use has passed the new limit")
-        # An update makes the runtime or systemd write the stored values over these.
-        wanted = {k: changes.get(k, v) for k, v in seen.settings.items() if k in _FILE_KNOBS}
+        wanted = changes
         if changes.get(BURST, math.inf) < seen.settings.get(BURST, 0):
             # The kernel refuses a quota under the burst, whichever of the two is written.
             files.write_knob(cgroup, BURST, changes[BURST])
         if changes.keys() & _ENGINE_KNOBS:
+            wanted = seen.settings | changes  # the update writes the stored values over our files
             try:
                 self._update(seen, changes)
             except DeferredError:
@@ -159,7 +161,7 @@ class DockerExecutor(Executor):
             if cgroup.outer and "cpu" in changes and changes["cpu"][:2] == [0, -1]:
                 # crun lifts a quota from its own group alone.
                 files.put_knobs(cgroup.outer, {QUOTA: changes["cpu"][1:]})
-        files.put_knobs(cgroup, wanted)
+        files.put_knobs(cgroup, {knob: wanted[knob] for knob in _FILE_KNOBS if knob in wanted})
         # Some v1 kernels accept a soft limit and ignore it.
         doubtful = changes.get(RESERVATION) and not cgroup.v2
         if doubtful and files.read_knobs(cgroup, (RESERVATION,)) == {RESERVATION: 0}:

@@ -7,6 +7,7 @@ The knobs that are cgroup files are named in cgroup.py.
 
 import math
 import mmap
+from collections.abc import Mapping
 from typing import Any
 
 from evrm.backend import DRIFT, KERNEL, Limits, Settings, Target
@@ -24,12 +25,15 @@ _NANO_CPUS_PER_QUOTA_US = 10**9 // DEFAULT_PERIOD_US
 
 def limits(settings: Settings, convert: shares.Conversion) -> Limits:
     weight = settings[WEIGHT] if WEIGHT in settings else convert(settings["weight"])
+    kernel: Enforced | None = settings.get(KERNEL)
     return Limits(
         cpu_cores=scheduler.quota_cores(*(settings.get(QUOTA) or _quota(settings["cpu"]))),
         memory_bytes=settings["memory"][0] or math.inf,
         reservation_bytes=max(settings.get(RESERVATION, 0), 0),
         weight=scheduler.relative_weight(weight, convert is not shares.unchanged),
         cpu_count=len(settings.get(CPUSET) or settings.get("cpuset", ())) or math.inf,
+        parent_cpu_cores=kernel.parent_cpu_cores if kernel else math.inf,
+        parent_reservation_bytes=kernel.parent_reservation_bytes if kernel else math.inf,
     )
 
 
@@ -131,22 +135,17 @@ def drift(now: Settings) -> dict[str, str]:
     return found
 
 
-def not_in_force(original: Settings, now: Settings, convert: shares.Conversion) -> dict[int, str]:
+def not_in_force(ceiling: Mapping[int, float], owners: Limits, now: Settings) -> dict[int, str]:
     kernel: Enforced | None = now.get(KERNEL)
     if not kernel:
         return {}
-    have, owners = limits(now, convert), limits(original, convert)
     found = {}
-    if now["reservation"] > kernel.parent_reservation_bytes:
-        found[MEMORY] = (
-            f"its reservation protects only {show('memory', kernel.parent_reservation_bytes)}:"
-            " set MemoryLow on the slices above it"
-        )
-    for resource, name, ours, theirs, parents in (
-        (CPU, "cpu", have.cpu_cores, owners.cpu_cores, kernel.parent_cpu_cores),
-        (MEMORY, "memory", have.memory_bytes, owners.memory_bytes, kernel.parent_memory_bytes),
+    for resource, name, theirs, parents in (
+        (CPU, "cpu", owners.cpu_cores, kernel.parent_cpu_cores),
+        (MEMORY, "memory", owners.memory_bytes, kernel.parent_memory_bytes),
     ):
-        if ours != theirs and parents <= ours < math.inf:
+        ours = ceiling.get(resource, theirs)
+        if ours != theirs and parents * 1.001 < ours < math.inf:
             found[resource] = f"a parent cgroup limits it to {show(name, parents)}; set pool.{name}"
     if DRIFT in now:
         for knob, text in drift(now).items():

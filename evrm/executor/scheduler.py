@@ -29,7 +29,7 @@ def same_quota(asked_cores: float, kernel_cores: float) -> bool:
 
 def weight(multiple: float, owners: int, now: int, v2: bool) -> int:
     """A multiple of the owner's weight, or the weight in force if that is close enough."""
-    if multiple == 1:
+    if multiple == 1 or owners == 0:  # 0 is a group that its owner made idle
         return owners
     _, least, most = _WEIGHTS[v2]
     wanted = min(max(round(owners * multiple), least), most)
@@ -38,4 +38,4 @@ def weight(multiple: float, owners: int, now: int, v2: bool) -> int:
 
 def relative_weight(weight: int, v2: bool) -> float:
     """A cgroup's weight as a multiple of the kernel's default."""
-    return weight / _WEIGHTS[v2][0]
+    return max(weight, 1) / _WEIGHTS[v2][0]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from evrm.backend import Target
 from evrm.errors import DeferredError, EngineError
 from evrm.resources import CPU, LATENCY, MEMORY, MIB
 from tests.lab.ledger import manager
@@ -101,6 +102,21 @@ def test_an_update_just_before_ours_stands_even_if_it_is_what_we_meant(docker_la
     assert lab.limits(tenant).weight == 1024
 
 
+def test_a_weight_leaves_what_the_owner_has_just_set_alone(docker_lab, manage):
+    lab, tenant = docker_lab, docker_lab.run("tenant")
+    managed = manage(tenant)
+    write = managed.executor.write
+
+    def owner_first(id, changes):
+        tenant.update(cpuset_cpus="0")
+        write(id, changes)
+
+    managed.executor.write = owner_first
+    managed.set(weight=2)
+    assert lab.cgroup_file(tenant, "cpuset.cpus").read_text() == "0\n"
+    assert lab.limits(tenant).weight == 2048
+
+
 def test_a_parents_quota_is_said_and_blocks_no_memory_raise(docker_lab, manage, parent_quota):
     lab, tenant = docker_lab, docker_lab.run("tenant", nano_cpus=250_000_000, mem_limit="100m")
     before, managed = lab.limits(tenant), manage(tenant)
@@ -108,6 +124,8 @@ def test_a_parents_quota_is_said_and_blocks_no_memory_raise(docker_lab, manage, 
     view = managed.set(1.5, 145 * MIB)
     assert (lab.limits(tenant).cores, lab.limits(tenant).memory_bytes) == (0.5, 145 * MIB)
     assert view.not_in_force == {CPU: "a parent cgroup limits it to 0.50; set pool.cpu"}
+    assert view.limits.parent_cpu_cores == 0.5
+    assert managed.set(0.5, 145 * MIB).not_in_force == {}
     assert managed.ledger.restore() == []
     assert (lab.limits(tenant), managed.ledger.view.not_in_force) == (before, {})
 
@@ -127,7 +145,8 @@ def test_what_a_refused_update_has_written_is_restored(docker_lab, manage, paren
         managed.set(1.5, 145 * MIB)
     assert (stored(tenant)["Memory"], lab.limits(tenant).memory_bytes) == (100 * MIB, 145 * MIB)
     assert managed.ledger.view.not_in_force[CPU] == "its CPU limit is 0.25, not 1.50"
-    managed.ledger.withdraw()
+    managed.ledger.withdraw(Target({CPU: 0.25}, {CPU: 0.25}))
+    assert CPU not in managed.ledger.view.not_in_force
     said = managed.ledger.refresh().not_in_force
     assert said == {MEMORY: "the kernel's memory limit is 145MiB, not 100MiB"}
 

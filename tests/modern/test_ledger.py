@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from evrm.resources import LATENCY, MEMORY, MIB
+from evrm.resources import LATENCY, MIB
 from tests.lab.ledger import manager
 from tests.lab.modern_inside import ENGINES, engine, systemctl
 
@@ -75,8 +75,7 @@ def test_the_owners_weight_and_reservation_become_the_originals(lab, manage):
     owners, managed = kernel(lab, tenant)[0]["cpu.weight"], manage(tenant)
     managed.set(weight=4)
     tenant.update(mem_reservation="32m")
-    view = managed.set(memory_bytes=300 * MIB, weight=4)
-    assert "MemoryLow" in view.not_in_force[MEMORY]
+    assert managed.set(memory_bytes=300 * MIB, weight=4).not_in_force == {}
     assert int(kernel(lab, tenant)[0]["cpu.weight"]) == 4 * int(owners)
     tenant.update(cpu_shares=8192)
     owners = kernel(lab, tenant)[0]["cpu.weight"]
