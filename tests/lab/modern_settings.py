@@ -31,7 +31,14 @@ def settings(engine, containers):
 
 def differences(before, after):
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+    changed = {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+    for key, pair in list(changed.items()):
+        # runc 1.1 tells the kernel of "no swap", but not systemd. Telling systemd too is no change.
+        name, _, setting = key.partition(" ")
+        no_swap = before.get(f"{name} scope memory.swap.max") == "0"
+        if (setting, pair) == ("systemd MemorySwapMax", ("infinity", "0")) and no_swap:
+            del changed[key]
+    return changed
 
 
 def cpus(text):
