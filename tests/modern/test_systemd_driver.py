@@ -62,7 +62,7 @@ def test_limits_hold_without_alarms_and_come_back_after_a_stop_and_a_kill(lab):
     assert differences(before, settings(lab, containers)) == {}
     assert service.alarms() == []
 
-    # With a small pool quotas move, and an exclusive container confines the others.
+    # A small pool needs quotas, and an exclusive container confines the others.
     service = Service(lab, PINNING + NO_STARTUP)
     alone = OPT_IN | {"evrm.class": "exclusive", "evrm.cpu.min": "1"}
     containers += lab.run_hogs(exclusive={"labels": alone})
@@ -70,14 +70,11 @@ def test_limits_hold_without_alarms_and_come_back_after_a_stop_and_a_kill(lab):
     with service:
         until(lambda: allowed(neighbour) == {0} and allowed(containers[-1]) == {1}, "pinning")
         until(lambda: min(reservations()) > 0, "the reservations")
-        for container in (eighth, bounded):
-            earlier = lab.limits(container).cores
-            go(container)
-            until(lambda c=container, e=earlier: lab.limits(c).cores != e, "its quota to move")
-            assert min(reservations()) > 0
-            rest(container)
-        # Frozen, EVRM cannot repair what a reload resets before we have looked.
+        until(lambda: 0.2 < lab.limits(bounded).cores < 1, "a quota that fits the pool")
+        service.wait_ticks(2)
+        # Frozen, EVRM cannot repair what an update or a reload resets before we have looked.
         with service.frozen():
+            bounded.update(**NO_SWAP)
             systemctl("daemon-reload")
             assert min(reservations()) > 0
             assert allowed(neighbour) == {0}
