@@ -32,7 +32,7 @@ def test_weights_reservation_a_free_run_to_the_limit_and_restore(docker_lab, tmp
 
     with start(lab, tmp_path, "--pool", "cpu=1.5,memory=2GiB") as daemon:
         go(hog)
-        until(lambda: lab.limits(hog).cores > 0.5 and lab.limits(hog).weight == 1, "the hog's due")
+        until(lambda: lab.limits(hog).cores > 0.5 and lab.limits(hog).weight == 3, "the hog's due")
         rest(hog)
         until(lambda: lab.limits(idle).weight >= 1000, "the latency weight")
         assert 0 < lab.limits(idle).reservation_bytes < 100 * MIB
