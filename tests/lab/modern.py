@@ -24,7 +24,7 @@ from pathlib import Path
 
 from tests.lab.base import require, run, wait_for
 from tests.lab.kernel import CACHE, kvm_works
-from tests.lab.modern_image import CHECKOUT, Image, build_image
+from tests.lab.modern_image import CHECKOUT, build_image, program
 
 SOURCE = ["evrm", "envs", "tests", "benchmarks", "configs", "deploy", "pyproject.toml"]
 TIMED_OUT = 124  # the status that timeout(1) gives
@@ -55,7 +55,7 @@ class ModernHost:
         (self.folder / "debian").symlink_to(image.root)
         for end in ("in", "out"):
             os.mkfifo(self.folder / f"jobs.{end}")
-        argv = [*image.program("qemu-system-x86_64"), "-nodefaults", "-no-reboot"]
+        argv = [*program(image.root, "qemu-system-x86_64"), "-nodefaults", "-no-reboot"]
         argv += ["-L", image.root / "usr/share/qemu", "-L", image.root / "usr/share/seabios"]
         argv += ["-display", "none"]
         argv += ["-daemonize", "-pidfile", self._pid_file, "-smp", "2", "-m", memory_mib]
@@ -109,7 +109,7 @@ class ModernHost:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, target)
             # Compiling is slow in the guest. A syntax error shows there, where it is imported.
-            python = [*Image(self.folder / "debian", None).program("python3"), "-IS"]
+            python = [*program(self.folder / "debian", "python3"), "-IS"]
             run([*python, "-m", "compileall", "-d", "/opt/evrm/src", copy], check=False)
             with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
                 for path in Path(copy).iterdir():

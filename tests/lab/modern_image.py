@@ -40,11 +40,12 @@ class Image:
     def kernel(self):
         return Kernel(self.root, next((self.root / "lib/modules").iterdir()).name)
 
-    def program(self, name):
-        """The command that runs one of Debian 13's programs on this machine, outside the guest."""
-        libraries = self.root / "usr/lib/x86_64-linux-gnu"
-        loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
-        return [*loader, self.root / "usr/bin" / name]
+
+def program(root, name):
+    """The command that runs one of Debian 13's programs on this machine, outside the guest."""
+    libraries = root / "usr/lib/x86_64-linux-gnu"
+    loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
+    return [*loader, root / "usr/bin" / name]
 
 
 def build_image():
@@ -91,7 +92,7 @@ def _bootstrap(root):
 def _requirements():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *project["optional-dependencies"]["k8s"]]
-    return sorted({*wanted, "jeepney>=0.8", "pytest", "pytest-timeout", "hypothesis"})
+    return sorted({*wanted, "pytest", "pytest-timeout", "hypothesis"})
 
 
 def _disk(root, folder):
