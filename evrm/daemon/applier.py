@@ -103,7 +103,7 @@ def write(
         if not _differs(member, target):
             writer.cancel(member.key)  # a write that still waits is out of date
             member.backoff.succeeded()
-            member.ledger.withdraw()
+            member.ledger.withdraw(target)
         elif member.backoff.ready(now_s) or (
             rescue and _kind(member, rescue) is Kind.MEMORY_GROWTH
         ):
