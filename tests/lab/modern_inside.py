@@ -19,6 +19,7 @@ from tests.lab.workloads import switchable_hog
 assert IN_GUEST, "this changes the machine's own services, so it runs only in the guest"
 
 SHIPPED_UNIT = Path(__file__).resolve().parents[2] / "deploy/systemd/evrm.service"
+SLOW_ENGINE = Path(__file__).with_name("slow_engine")
 UNITS = Path("/run/systemd/system")
 # Each engine's unit and socket, and how its runtime names itself.
 ENGINES = {
@@ -90,7 +91,7 @@ class Service:
         (UNITS / self.unit).write_text(
             f"{SHIPPED_UNIT.read_text()}\n[Service]\nStateDirectory={name}\n"
             f"Environment=EVRM_CONFIG={self.config_path} EVRM_STATE_DIR={self.state_dir}\n"
-            f"Environment=DOCKER_HOST={engine.url}\n"
+            f"Environment=DOCKER_HOST={engine.url} PYTHONPATH={SLOW_ENGINE}\n"
             # A test looks at what a kill leaves behind before it starts the service again.
             f"Restart=no\nTimeoutStartSec=240\n{overrides}\n"
         )

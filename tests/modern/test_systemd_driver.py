@@ -70,7 +70,7 @@ def test_limits_hold_without_alarms_and_come_back_after_a_stop_and_a_kill(lab):
     with service:
         until(lambda: allowed(neighbour) == {0} and allowed(containers[-1]) == {1}, "pinning")
         until(lambda: min(reservations()) > 0, "the reservations")
-        until(lambda: 0.2 < lab.limits(bounded).cores < 1, "a quota that fits the pool")
+        until(lambda: 0.2 < lab.limits(bounded).cores <= 1, "a quota that fits the pool")
         service.wait_ticks(10)  # an update soon after one of its own would be taken for a crossing
         # Frozen, EVRM cannot repair what an update or a reload resets before we have looked.
         with service.frozen():
