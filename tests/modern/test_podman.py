@@ -1,0 +1,50 @@
+"""Finding a real Podman, and following its containers and pods."""
+
+import contextlib
+
+from evrm import backends
+from evrm.config.schema import Config
+from evrm.resources import CPU, MEMORY, NET_IN
+from tests.lab.base import run, wait_for
+from tests.lab.docker import IMAGE
+from tests.lab.modern_inside import engine
+
+
+def podman(*arguments):
+    return run(["podman", *arguments], timeout=240)
+
+
+def test_podman_is_found_and_followed(monkeypatch, tmp_path):
+    lab = engine("podman")
+    monkeypatch.setattr(backends, "_DOCKER_SOCKET", tmp_path / "absent")
+    with contextlib.ExitStack() as stack:
+        monitor = stack.enter_context(contextlib.closing(backends.open_monitor("docker", Config())))
+
+        def find(name):
+            return next((i for i in monitor.instances() if i.name == name), None)
+
+        def until(predicate, what):
+            return wait_for(predicate, 60, what, 0.2)
+
+        podman("pod", "create", "--name=pod", "--infra=false")
+        stack.callback(podman, "pod", "rm", "--force", "--time=0", "pod")
+        options = ("--pod=pod", "--name=web", "--network=none", "--cpus=0.5", "--memory=64m")
+        podman("run", "--detach", *options, IMAGE, "sleep", "3600")
+        web = until(lambda: find("web"), "the start")
+        assert (web.notes, web.refusals.keys() & {CPU, MEMORY, NET_IN}) == ((), {NET_IN})
+        sample = monitor.sample(web)
+        assert sample.cpu_s > 0
+        assert 0 < sample.memory_bytes < 64 * 2**20
+
+        container = lab.client.containers.get("web")
+        container.update(cpu_quota=70_000)
+        until(lambda: find("web").revision != web.revision, "the update")
+        container.pause()
+        until(lambda: find("web").on_hold, "the pause")
+        container.unpause()
+        until(lambda: not find("web").on_hold, "the end of the pause")
+        container.rename("site")
+        until(lambda: find("site"), "the new name")
+        container.kill()
+        until(lambda: not find("site"), "the end")
+        assert monitor.fault is None
