@@ -8,7 +8,7 @@ import sys
 
 from evrm.daemon.control import ask
 from evrm.errors import EvrmError
-from tests.lab.base import wait_for
+from tests.lab.base import IN_GUEST, wait_for
 
 EVRM = [sys.executable, "-m", "evrm"]
 
@@ -34,7 +34,11 @@ class Daemon:
             command = self._command("run", *self._arguments)
             self.process = subprocess.Popen(command, env=self._env, stdout=log, stderr=log)
         if wait:
-            wait_for(self._answers, 90, "the daemon's first tick")
+            try:
+                wait_for(self._answers, 400 if IN_GUEST else 90, "the daemon's first tick")
+            except BaseException:
+                self.process.kill()  # no caller has this object yet, to end it
+                raise
 
     def _answers(self):
         assert self.process.poll() is None, self.log
