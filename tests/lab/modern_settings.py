@@ -67,5 +67,6 @@ def _host_config(stored):
     table = dict(stored)
     nano_cpus, quota_us, period_us = map(table.pop, ("NanoCpus", "CpuQuota", "CpuPeriod"))
     table["period_us"] = period_us or 100_000
-    table["cores"] = nano_cpus / 1e9 or max(quota_us, 0) / table["period_us"]
+    # Podman works out NanoCpus from the quota, also from the -1 that means none.
+    table["cores"] = max(nano_cpus, 0) / 1e9 or max(quota_us, 0) / table["period_us"]
     return table
