@@ -16,8 +16,9 @@ quick: lint
 test: lint
 	! pkg-config --exists libvirt || .venv/bin/pip show --quiet libvirt-python \
 		|| .venv/bin/pip install --quiet --editable ".[kvm]"
-	.venv/bin/pytest --durations=10 -m "not alone" --numprocesses=3 --dist=loadfile
+	.venv/bin/pytest --durations=10 -m "not alone and not modern" --numprocesses=3 --dist=loadfile
 	.venv/bin/pytest --durations=10 -m alone
+	.venv/bin/pytest --durations=10 -m modern --numprocesses=2 --dist=worksteal
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -1,4 +1,4 @@
-"""Runs tests/modern in one boot of the modern host, a part at a time."""
+"""Runs tests/modern on the modern host, a part at a time. Each pytest worker boots it once."""
 
 from pathlib import Path
 
@@ -8,10 +8,13 @@ from tests.lab.base import require
 from tests.lab.kubernetes import TOOLS
 from tests.lab.modern import ModernHost
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = [pytest.mark.engine, pytest.mark.modern]
 
 FILES = sorted((Path(__file__).parents[1] / "modern").glob("test_*.py"))
 PARTS = {file.stem.removeprefix("test_"): f"tests/modern/{file.name}" for file in FILES}
+# The longest file goes in two parts, so that two guests finish at about the same time.
+PARTS["systemd_driver_runc"] = f"{PARTS['systemd_driver']} -k 'runc and hold'"
+PARTS["systemd_driver"] += " -k 'not (runc and hold)'"
 
 
 @pytest.fixture(scope="module")

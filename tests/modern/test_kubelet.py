@@ -29,7 +29,8 @@ class SystemdCluster(KubernetesLab):
         runc = """
             [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
             runtime_type = "io.containerd.runc.v2"
-            options = { SystemdCgroup = true }
+            # The emulated control plane would take the CPUs, and leave it no two readings in a row.
+        options = { SystemdCgroup = true }
         """
         return super()._containerd() + runc
 
@@ -51,7 +52,8 @@ def test_a_pod_is_found_resized_and_restored(tmp_path):
         lab.kubectl("apply", "-f", MANIFESTS / "namespace.yaml", "-f", MANIFESTS / "rbac.yaml")
         env = {"KUBECONFIG": lab.account_kubeconfig("evrm-system", "evrm"), "NODE_NAME": NODE}
         main = container(command=switchable_hog(1), cpu=("100m", "200m"), memory=("32Mi", "64Mi"))
-        (busy,) = lab.start(pod("busy", main, annotations=OPT_IN, nodeName=NODE, hostNetwork=True))
+        bounded = OPT_IN | {"evrm.cpu.max": "0.4"}
+        (busy,) = lab.start(pod("busy", main, annotations=bounded, nodeName=NODE, hostNetwork=True))
         owners = lab.resources("busy")
 
         def in_force():
@@ -59,8 +61,10 @@ def test_a_pod_is_found_resized_and_restored(tmp_path):
 
         before = in_force()
         assert before[0] == 0.2
-        options = {"prefix": lab.namespace.prefix, "env": env}
-        with Daemon(tmp_path, "--backend", "kubernetes", **options) as daemon:
+        options = {"prefix": [*lab.namespace.prefix, "nice", "-n", "-15"], "env": env}
+        with Daemon(
+            tmp_path, "--backend", "kubernetes", config='interval = "5s"', **options
+        ) as daemon:
             lab.signal(busy, signal.SIGUSR1)
             # The use can only have come from the pod's cgroup.
             until(lambda: (daemon.instance("default/busy/main")["cpu"]["usage"] or 0) > 0.1, "use")

@@ -66,7 +66,8 @@ def test_limits_hold_without_alarms_and_come_back_after_a_stop_and_a_kill(lab):
     service = Service(lab, PINNING + NO_STARTUP)
     alone = OPT_IN | {"evrm.class": "exclusive", "evrm.cpu.min": "1"}
     containers += lab.run_hogs(exclusive={"labels": alone})
-    before, untouched = settings(lab, containers), settings(lab, [unmanaged])
+    # The first reading stands: the reload just now has rounded runc 1.1's quota of 0.125 core.
+    before, untouched = settings(lab, containers) | before, settings(lab, [unmanaged])
     with service:
         until(lambda: allowed(neighbour) == {0} and allowed(containers[-1]) == {1}, "pinning")
         until(lambda: min(reservations()) > 0, "the reservations")
