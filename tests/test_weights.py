@@ -198,6 +198,8 @@ def test_the_favour_ends_even_while_other_writes_wait(managed, obstacle):
     quota = kernel.quota("waker")
     if obstacle == "paused":
         kernel.controller.pause(frozenset({"waker"}))
+        kernel.run(1)
+        assert kernel.weight("waker") == 1
     else:
         backoff = kernel.controller.roster.members["fake/waker"].backoff
         for _ in range(10):

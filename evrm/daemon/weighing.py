@@ -125,6 +125,8 @@ class Weighing:
         for member, cores in zip(group.members, fair_cores.tolist(), strict=False):
             if member.meter.usage[CPU] >= 0:
                 member.standing.judge(member.meter.usage[CPU], cores, now_s)
+            if member.on_hold:  # a favour must not be frozen in
+                member.standing.favoured = False
         busy = rivals.used_cores > BUSY * fair_cores
         group.busy_siblings = busy[len(group.members) :].tolist()
 
