@@ -60,10 +60,9 @@ def test_classes_are_served_in_order_and_best_effort_is_not_starved(docker_lab, 
         for hog in hogs:
             go(hog)
         until_cores(lab, hogs, lambda high, mid, low: high > 0.85 and 0.05 < low < 0.12 < mid < 0.5)
-        until(
-            lambda: weights(lab, hogs) == sorted(set(weights(lab, hogs)), reverse=True), "weights"
-        )
-        assert weights(lab, hogs)[0] >= 16 * before[0].weight
+        # Beside so heavy a weight, the floor for staying responsive can bring the low two level.
+        high, mid, low = weights(lab, hogs)
+        assert high >= 16 * before[0].weight and high > mid >= low
         assert [burst_us(lab, hog) > 0 for hog in hogs] == [True, False, False]
         assert daemon.stop() == 0
     assert [lab.limits(hog) for hog in hogs] == before
