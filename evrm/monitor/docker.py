@@ -35,6 +35,10 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 60.0
 _SHARED_NETWORKS = ("host", "none", "container", "ns")  # a member of a pod has `container`
 _USER_NETWORKS = ("pasta", "slirp4netns")  # counted, but with no device on the host to shape
 _STATS_NOTE = "cgroup files are out of reach: reading the docker stats stream, without the guard"
+_SPLIT_NOTE = (
+    "it is alone in its systemd service, so its CPU weight has no effect;"
+    " set CPUWeight= on the service"
+)
 
 
 @dataclass
@@ -205,7 +209,7 @@ class DockerMonitor(Monitor):
             if (reserved := host_config.get("MemoryReservation"))
             else {},
             maximums={CPU: float(self._info["NCPU"])},
-            notes=() if cgroup else (_STATS_NOTE,),
+            notes=_notes(cgroup),
             details=_Details(state["Pid"], cgroup, own_network),
         )
 
@@ -225,3 +229,11 @@ class DockerMonitor(Monitor):
             present = cgroup.read("cgroup.controllers") if cgroup else None
             return present is None or controller in present.split()
         return bool(self._info.get("CpuCfsQuota" if controller == "cpu" else "MemoryLimit", True))
+
+
+def _notes(cgroup: CgroupPaths | None) -> tuple[str, ...]:
+    if cgroup is None:
+        return (_STATS_NOTE,)
+    # Podman names the group so under --cgroups=split, which Quadlet uses.
+    split = any(folder.name.startswith("libpod-payload-") for folder in cgroup.folders.values())
+    return (_SPLIT_NOTE,) if split else ()

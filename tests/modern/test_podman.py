@@ -3,11 +3,13 @@
 import contextlib
 
 from evrm import backends
+from evrm.config.docker import DockerConfig
 from evrm.config.schema import Config
+from evrm.monitor.docker import DockerMonitor
 from evrm.resources import CPU, MEMORY, NET_IN
 from tests.lab.base import run, wait_for
 from tests.lab.docker import IMAGE
-from tests.lab.modern_inside import engine
+from tests.lab.modern_inside import engine, systemctl
 
 
 def podman(*arguments):
@@ -48,3 +50,18 @@ def test_podman_is_found_and_followed(monkeypatch, tmp_path):
         container.kill()
         until(lambda: not find("site"), "the end")
         assert monitor.fault is None
+
+
+def test_a_container_that_is_alone_in_its_service_is_told_that_weights_do_nothing():
+    with contextlib.ExitStack() as stack:
+        monitor = DockerMonitor(DockerConfig(url=engine("podman").url))
+        stack.callback(monitor.close)
+        # As Quadlet starts one.
+        command = ["podman", "run", "--rm", "--cgroups=split", "--network=none", "--stop-timeout=0"]
+        service = ["systemd-run", "--collect", "--unit=split", "--property=Delegate=yes"]
+        run([*service, "--property=KillMode=mixed", *command, "--init", IMAGE, "sleep", "3600"])
+        stack.callback(systemctl, "stop", "split")
+        (found,) = wait_for(monitor.instances, 90, "the start", 0.2)
+        assert monitor.cgroup(found).folder("cpu").parent.name == "split.service"
+        assert monitor.sample(found).cpu_s > 0
+        assert "its CPU weight has no effect" in found.notes[0]
