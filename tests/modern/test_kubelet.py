@@ -29,8 +29,7 @@ class SystemdCluster(KubernetesLab):
         runc = """
             [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
             runtime_type = "io.containerd.runc.v2"
-            # The emulated control plane would take the CPUs, and leave it no two readings in a row.
-        options = { SystemdCgroup = true }
+            options = { SystemdCgroup = true }
         """
         return super()._containerd() + runc
 
@@ -61,6 +60,7 @@ def test_a_pod_is_found_resized_and_restored(tmp_path):
 
         before = in_force()
         assert before[0] == 0.2
+        # The emulated control plane would take the CPUs, and leave it no two readings in a row.
         options = {"prefix": [*lab.namespace.prefix, "nice", "-n", "-15"], "env": env}
         with Daemon(
             tmp_path, "--backend", "kubernetes", config='interval = "5s"', **options
