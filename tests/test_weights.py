@@ -13,7 +13,7 @@ from evrm.calculator import weights
 from evrm.calculator.policies import make_policy
 from evrm.config.schema import Config
 from evrm.daemon.controller import Controller
-from evrm.daemon.journal import Journal
+from evrm.daemon.journal import Journal, JournalError
 from evrm.daemon.writer import Writer
 from evrm.monitor import host
 from evrm.monitor.cgroup import CgroupPaths
@@ -207,6 +207,21 @@ def test_the_favour_ends_even_while_other_writes_wait(managed, obstacle):
     kernel.wants["waker"] = ALL
     kernel.run(2)
     assert (kernel.weight("waker"), kernel.quota("waker")) == (1, quota)
+
+
+def test_the_favour_ends_even_when_the_journal_cannot_be_written(managed, monkeypatch):
+    def refuse(*_):
+        raise JournalError("the disk is full")
+
+    kernel = managed({"waker": 0, "job": ALL})
+    kernel.run(3)
+    monkeypatch.setattr(Journal, "_write", refuse)
+    kernel.wants["waker"] = ALL
+    kernel.run(2)
+    assert kernel.weight("waker") == 1
+    kernel.wants["waker"] = 0
+    kernel.run(15)
+    assert kernel.weight("waker") == 1
 
 
 def test_a_pool_is_compared_with_the_engines_host_not_ours(managed):

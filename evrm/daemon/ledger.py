@@ -151,7 +151,12 @@ class Ledger:
     def _write(self, entry: Entry, name: str, changes: Settings, now: Settings) -> None:
         entry.name, ours_before = name, dict(entry.ours)
         self._intend(entry, changes, now)
-        self._store.put(entry)
+        try:
+            self._store.put(entry)
+        except EvrmError:
+            if _needs_journal(entry, changes):
+                entry.ours = ours_before
+                raise
         self._journalled = True
         try:
             self._executor.write(entry.id, changes)
@@ -211,8 +216,7 @@ class Ledger:
         changes, left = self._executor.way_back(entry.id, view.original, view.now)
         if not changes:
             return left
-        # The owner's own values need no journal entry, so a full disk does not stop a restore.
-        if any(value != view.original[knob] for knob, value in changes.items()):
+        if _needs_journal(entry, changes):
             self._intend(entry, changes, view.now)
             self._store.put(entry)
         self._executor.write(entry.id, changes)
@@ -229,6 +233,11 @@ class Ledger:
             earlier = [old for old in entry.ours.get(knob, ()) if old not in (value, now.get(knob))]
             present = [now[knob]] if now.get(knob) in entry.ours.get(knob, ()) else []
             entry.ours[knob] = [*earlier[-_MOST_UNCONFIRMED:], *present, value]
+
+
+def _needs_journal(entry: Entry, changes: Settings) -> bool:
+    """The owner's own values need none, so a full disk never keeps an instance from them."""
+    return any(value != entry.original.get(knob) for knob, value in changes.items())
 
 
 def _last_writes(entry: Entry) -> Settings:
