@@ -285,6 +285,22 @@ def test_a_minimum_is_won_by_weight(managed):
     assert kernel.used["a"] == pytest.approx(1.2, rel=0.02)
 
 
+@pytest.mark.parametrize(("count", "cores"), [(20, "0.2"), (2, "1"), (1, "2")])
+def test_minimums_that_do_not_fit_leave_the_engine_its_part(managed, count, cores):
+    labels = {f"c{index}": {"evrm.cpu.min": cores} for index in range(count)}
+    kernel = managed(dict.fromkeys([*labels, "other-engine"], ALL), labels=labels)
+    kernel.run(5)
+    assert kernel.used["other-engine"] > 0.95 * min(CPUS / (count + 1), CPUS / 10)
+
+
+def test_minimums_that_do_not_fit_are_served_by_class(managed):
+    labels = {c: {"evrm.class": c, "evrm.cpu.min": "1.5"} for c in ("latency", "best-effort")}
+    kernel = managed(dict.fromkeys(labels, ALL), labels=labels)
+    kernel.run(5)
+    assert kernel.used["latency"] >= 1.5
+    assert kernel.used["best-effort"] > 0.25
+
+
 @pytest.mark.parametrize("pool", [{"cpu": 0.4}, {"cpu_reserve": 1.0}])
 def test_a_smaller_pool_is_held_by_quotas_that_leave_everybody_responsive(managed, pool):
     classes = ["latency", "standard", "best-effort"]

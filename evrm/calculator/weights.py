@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evrm.calculator.fitting import affordable
+from evrm.calculator.fitting import affordable, fit
 from evrm.calculator.state import Array, Ints, Mask
 from evrm.resources import BEST_EFFORT, STANDARD
 
@@ -16,6 +16,7 @@ _ABOVE_STANDARD = 16.0
 _BEST_EFFORT = 1 / 32
 _MOST_FAVOURED = 32.0
 _MOST_FOR_A_MINIMUM = 64.0
+_MINIMUMS_PART = 0.9  # of the contested CPU; the rest is for the engine and the host's services
 # Busy instances together gain at most this many default weights for each CPU, since the engine
 # and the host's own services may be their siblings.
 _MOST_ADDED_PER_CPU = 8.0
@@ -85,12 +86,13 @@ def _with_guarantees(factor: Array, rivals: Rivals, busy: Mask) -> Array:
     owner = rivals.owner_weight
     contested = max(rivals.capacity_cores - float(rivals.used_cores[~busy].sum()), 1e-3)
     least_cores = affordable(rivals.least_cores, contested, float(busy.sum()))
+    minimum_cores = _winnable_minimums(rivals, busy, _MINIMUMS_PART * contested)
     raised = factor
     for _ in range(_STEPS):  # each raise makes the others' harder to win
         others = float((raised * owner)[busy].sum()) - raised * owner * busy
         for_least, for_minimum = (
             cores * others / np.maximum(contested - cores, 1e-3) / owner
-            for cores in (least_cores, rivals.minimum_cores)
+            for cores in (least_cores, minimum_cores)
         )
         # Staying responsive is no reason to pass a low weight that the owner chose.
         needed = np.maximum(np.minimum(for_least, 1), np.minimum(for_minimum, _MOST_FOR_A_MINIMUM))
@@ -98,3 +100,10 @@ def _with_guarantees(factor: Array, rivals: Rivals, busy: Mask) -> Array:
         if np.array_equal(before, raised):
             break
     return raised
+
+
+def _winnable_minimums(rivals: Rivals, busy: Mask, room_cores: float) -> Array:
+    """Serve the busy ones' minimums by class. Those that do not fit would only outbid each other."""
+    wanted = (rivals.minimum_cores * busy)[None, None]
+    served = fit([0 * wanted, wanted], np.full((1, 1, 1), room_cores), rivals.rank[None, None])
+    return np.where(busy, served[0, 0], np.minimum(rivals.minimum_cores, room_cores))
