@@ -66,11 +66,11 @@ class DockerExecutor(Executor):
         stored, pid = attrs["HostConfig"], attrs["State"]["Pid"]
         settings = self._stored(stored)
         if cgroup := find_cgroup(pid, id, self._proc):
-            settings |= self._read_files(cgroup, expected, pinned=bool(settings["cpuset"]))
+            settings |= self._read_files(cgroup, settings, expected)
             settings[KERNEL] = read_enforced(cgroup)
-            # A quota that the engine has never held was put there by other means, and stays.
-            ever_limited = stored.get("NanoCpus") or stored["CpuQuota"]
-            if drift := [knob for knob in knobs.drift(settings) if knob != "cpu" or ever_limited]:
+            # A quota that is neither the engine's nor ours is the owner's, and no drift.
+            by_engine = _has_quota(settings) or "cpu" in expected
+            if drift := [knob for knob in knobs.drift(settings) if knob != "cpu" or by_engine]:
                 settings[DRIFT] = drift
         elif pid:
             settings[KERNEL] = None  # it runs, out of our reach
@@ -83,7 +83,7 @@ class DockerExecutor(Executor):
             return self.read(id, expected)
         # Asking the engine would double the cost of a weight, which changes often.
         rest = {knob: value for knob, value in seen.settings.items() if knob not in changes}
-        return rest | self._read_files(seen.cgroup, expected, bool(rest["cpuset"]))
+        return rest | self._read_files(seen.cgroup, rest, expected)
 
     def _stored(self, stored: Mapping[str, Any]) -> Settings:
         # Podman works NanoCpus out from the quota, and ignores it in an update.
@@ -99,13 +99,15 @@ class DockerExecutor(Executor):
             "reservation": stored.get("MemoryReservation") or 0,
         }
 
-    def _read_files(self, cgroup: CgroupPaths, expected: Settings, pinned: bool) -> Settings:
-        # Until it is restored, a container's quota stays with the way that it was first written.
-        direct = (self._direct and "cpu" not in expected) or QUOTA in expected
-        found = files.read_knobs(cgroup, tuple(k for k in self._file_knobs if direct or k != QUOTA))
+    def _read_files(self, cgroup: CgroupPaths, stored: Settings, expected: Settings) -> Settings:
+        found = files.read_knobs(cgroup, self._file_knobs)
+        # A quota stays with the way that it was first written, by us or by the owner.
+        by_hand = QUOTA in found and found[QUOTA][0] > 0 and not _has_quota(stored)
+        if QUOTA not in expected and ("cpu" in expected or not (self._direct or by_hand)):
+            found.pop(QUOTA, None)
         if QUOTA in found and QUOTA in expected and files.rounds_to(expected[QUOTA], found[QUOTA]):
             found[QUOTA] = expected[QUOTA]
-        unpinned = cgroup.v2 and not pinned and found.get(CPUSET) == files.every_cpu()
+        unpinned = cgroup.v2 and not stored["cpuset"] and found.get(CPUSET) == files.every_cpu()
         if unpinned and expected.get(CPUSET) != found[CPUSET]:
             found[CPUSET] = []
         return found
@@ -234,6 +236,11 @@ class DockerExecutor(Executor):
         if math.isnan(used_bytes):
             raise EngineError("cannot read its memory use, so its limit is not lowered")
         return used_bytes
+
+
+def _has_quota(stored: Settings) -> bool:
+    nano_cpus, quota_us, _ = stored["cpu"]
+    return bool(nano_cpus or quota_us > 0)
 
 
 def _differing(wanted: Settings, now: Settings) -> Settings:

@@ -51,6 +51,19 @@ def test_a_weight_is_a_multiple_of_the_owners_and_bypasses_the_engine(docker_lab
     assert lab.limits(tenant) == before
 
 
+@pytest.mark.parametrize("stored_quota_us", [0, -1])
+def test_a_quota_set_behind_the_engine_is_the_owners(docker_lab, manage, stored_quota_us):
+    lab, tenant = docker_lab, docker_lab.run("tenant", cpu_quota=stored_quota_us, mem_limit="64m")
+    lab.cgroup_file(tenant, "cpu.cfs_quota_us").write_text("50000")
+    before, managed = lab.limits(tenant), manage(tenant)
+    view = managed.set(weight=2)
+    assert (lab.limits(tenant).cores, view.owner_limits.cpu_cores) == (0.5, 0.5)
+    assert managed.set(0.3, 96 * MIB).not_in_force == {}
+    assert lab.limits(tenant).cores == 0.3
+    assert manage(tenant).ledger.restore() == []
+    assert lab.limits(tenant) == before
+
+
 def test_the_owners_value_is_adopted_even_if_it_equals_ours(docker_lab, manage):
     lab, tenant = docker_lab, docker_lab.run("tenant", cpu_quota=20_000)
     managed = manage(tenant, cpu_writes="cgroup")
