@@ -54,6 +54,7 @@ class Loop:
             for fd, _ in events:
                 if not _drain(fd):
                     poller.unregister(fd)
+            upkeep.check()
             requests.serve(signals.take_commands())
             if events:  # an alarm that keeps ringing must not turn the loop into a spin
                 time.sleep(max(looked_s + _LEAST_GUARD_GAP_S - time.monotonic(), 0))

@@ -93,6 +93,16 @@ def test_a_lost_journal_is_written_again(docker_lab, tmp_path, harm, ending):
             assert daemon.process.wait(90) == 0
 
 
+def test_a_state_folder_that_cannot_be_made_again_ends_in_a_restore(docker_lab, tmp_path):
+    with managing(docker_lab, tmp_path) as (daemon, _):
+        daemon.process.send_signal(signal.SIGSTOP)
+        delete_folder(daemon.state_dir)
+        daemon.state_dir.touch()
+        daemon.process.send_signal(signal.SIGCONT)
+        assert daemon.process.wait(90) == 1
+        assert "the state folder was lost" in daemon.log.splitlines()[-1]
+
+
 def test_a_restore_from_a_read_only_folder(docker_lab, tmp_path):
     with managing(docker_lab, tmp_path) as (daemon, _):
         daemon.kill()
