@@ -84,6 +84,7 @@ class Target:
     rank: int = STANDARD
     weight: float = 1.0  # CPU weight as a multiple of its owner's; 1 is exactly the owner's
     cpus: tuple[int, ...] | None = None  # pin to these; None for the owner's setting
+    needs_quota: bool = True  # False where weights alone divide the CPUs, and shares do not
 
 
 class Monitor(ABC):
@@ -92,6 +93,7 @@ class Monitor(ABC):
     fault: str | None = None  # a lasting fault, such as a lost connection, while it lasts
     pinning = True  # whether this backend can pin instances to cores
     weights = False  # whether its executor sets CPU weights, so that it can do without quotas
+    requests = False  # whether a share becomes a request, and thereby a CPU weight
 
     @abstractmethod
     def instances(self) -> Sequence[Instance]:

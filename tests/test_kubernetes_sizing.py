@@ -29,13 +29,13 @@ class Pod:
         self.sizer = Sizer(0, 300, inherited=bool(now))
         self.now_s, self.writes = 0, []
 
-    def hold(self, seconds, cpu=None, memory=None, rank=STANDARD, written=True):
+    def hold(self, seconds, cpu=None, memory=None, rank=STANDARD, written=True, **target):
         pairs = {resource: pair for resource, pair in ((CPU, cpu), (MEMORY, memory)) if pair}
         shares, ceilings = ({r: pair[i] for r, pair in pairs.items()} for i in (0, 1))
         for _ in range(seconds):
             self.now_s += 1
             proposal = self.sizer.propose(
-                Target(shares, ceilings, rank),
+                Target(shares, ceilings, rank, **target),
                 self.original,
                 self.values,
                 self.situation,
@@ -80,6 +80,13 @@ def test_a_starved_guaranteed_pod_goes_from_a_fifth_to_a_core_in_two_ticks():
 def test_spare_cpu_is_not_lent_out_of_a_namespaces_quota():
     pod = Pod(BURSTABLE, throttle_ratio=0.1, ranges={CPU: Range(under_quota=True)})
     assert pod.hold(1, cpu=(1, 64)).changes == {CPU_LIMIT: 1250}
+
+
+@pytest.mark.parametrize("inherited", [None, {CPU_REQUEST: 1500, CPU_LIMIT: 4000}])
+def test_where_weights_divide_the_cpus_a_busy_pod_has_its_owners_request(inherited):
+    pod = Pod(BURSTABLE, inherited, throttle_ratio=1, usage={CPU: 3})
+    pod.hold(400, cpu=(3, 4), needs_quota=False)
+    assert (pod.values[CPU_REQUEST], pod.values[CPU_LIMIT]) == (500, 4000)
 
 
 def test_a_share_that_swings_costs_one_write():

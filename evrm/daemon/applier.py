@@ -99,6 +99,7 @@ def write(
             member.rank,
             member.weight,
             confined.get(member, member.cpus),
+            member.needs_quota,
         )
         if not _differs(member, target):
             writer.cancel(member.key)  # a write that still waits is out of date

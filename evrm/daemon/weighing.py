@@ -78,8 +78,10 @@ class Weighing:
     ) -> None:
         """Set `weight` and `needs_quota` of the members that are ready."""
         seated = set(ready)
+        by_default = _nothing_chosen(ready, config)
         for member in ready:
-            member.needs_quota = True
+            # A pod's weight is its request, so by default the owners' requests divide the CPUs.
+            member.needs_quota = not (by_default and member.backend.monitor.requests)
         for group in self._groups.values():
             group.members = [member for member in group.members if member in seated]
             if not group.members:
@@ -150,6 +152,13 @@ def _has_the_whole_host(pool: PoolConfig, host_cpus: int) -> bool:
     if pool.cpu:
         return pool.cpu >= host_cpus
     return pool.cpu_reserve <= PoolConfig().cpu_reserve
+
+
+def _nothing_chosen(members: Sequence[Member], config: Config) -> bool:
+    """Whether no class, minimum or smaller pool asks for other parts than the owners' own."""
+    alike = all(m.rank == STANDARD and not m.terms.resources[CPU].minimum for m in members)
+    whole_host = _has_the_whole_host(config.pool, host.cpu_count())
+    return alike and whole_host and config.refinement.lend_spare
 
 
 def _lowest_rank_served_by_weight(outsiders: set[Member]) -> int:

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evrm.backend import Executor, Instance, Limits, Settings, Target
 from evrm.config.kubernetes import KubernetesConfig
@@ -121,7 +121,7 @@ class KubernetesExecutor(Executor):
             if now_s >= track.undo_after_s and (undo := homeward(owners, now, situation)[0]):
                 return undo, 0.8
             shares = {r: share for r, share in target.share.items() if r not in refused}
-            target = Target(shares, target.ceiling, target.rank)
+            target = replace(target, share=shares)
         proposal = track.sizer.propose(target, original, now, situation, now_s)
         self._crowded_until_s |= dict.fromkeys(proposal.no_room, now_s + CROWDED_S)
         return proposal.changes, proposal.urgency

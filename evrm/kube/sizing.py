@@ -186,6 +186,8 @@ class Sizer:
         if request := now.get(REQUEST[r]):
             owners = original.get(REQUEST[r], request)
             least = 0 if at.lower_requests else owners
+            if r == CPU and not target.needs_quota:  # a weight must not rise with appetite
+                share, peak, lasting = (min(value, owners) for value in (share, peak, lasting))
             if lasting > request and _apart(r, lasting, request, _REQUEST_STEP):
                 request = share
             elif may_lower and _worth_lowering(r, max(peak, least), request, owners, _REQUEST_STEP):

@@ -15,6 +15,7 @@ _OBSERVED = dict.fromkeys((NET_IN, NET_OUT), "a pod's bandwidth is only observed
 
 class KubernetesMonitor(Monitor):
     pinning = False
+    requests = True
 
     def __init__(self, config: KubernetesConfig) -> None:
         self._node = Node.shared(config)

@@ -215,6 +215,23 @@ def test_the_daemonset_resizes_survives_an_update_and_restores_when_removed(
     assert stored(lab) == {}
 
 
+def test_by_default_the_owners_requests_divide_the_cpus_and_a_class_changes_that(lab, tmp_path):
+    small, large = lab.start(
+        pod("small", container(command=HOG, cpu=("20m", "100m")), annotations=OPT_IN),
+        pod("large", container(command=HOG, cpu=("100m", "1900m")), annotations=OPT_IN),
+    )
+    weights = lab.weight(small), lab.weight(large)
+    with start(lab, tmp_path) as daemon:
+        until(lambda: lab.quota_cores(small) > 1.9, "the low limit to be lifted")
+        ticks = daemon.status()["ticks"]
+        until(lambda: daemon.status()["ticks"] > ticks + 30, "time for a request to rise")
+        assert (lab.weight(small), lab.weight(large)) == weights
+        assert lab.quota_cores(large) >= 1.9
+        lab.kubectl("annotate", "pod", "small", "evrm.class=latency")
+        until(lambda: lab.weight(small) > weights[0], "the higher class's request to rise")
+    assert_untouched(lab, small, large)
+
+
 def test_a_restore_on_a_refilled_node_says_what_it_could_not_give_back(lab, tmp_path):
     big, _ = lab.start(
         pod("big", container(cpu=("1", "1500m")), annotations=LOWER),
