@@ -329,6 +329,14 @@ def test_a_limit_that_is_not_in_force_is_said(managed):
     assert status["warnings"] == ["a: its cpu limit is not in force: its parent has less"]
 
 
+def test_a_memory_minimum_that_the_slice_does_not_protect_is_said(managed):
+    kernel = managed({"a": 0, "b": 0}, labels={"a": {"evrm.memory.min": "64MiB"}})
+    kernel.limits = lambda knobs: Limits(weight=knobs["weight"], parent_reservation_bytes=0)
+    status = kernel.run(3)
+    assert "MemoryLow" in status["a"]["notes"][0]
+    assert status["b"]["notes"] == []
+
+
 @given(st.lists(st.tuples(st.floats(0, 3), st.floats(0.01, 50)), min_size=1, max_size=12))
 def test_a_fair_part_is_what_the_kernel_would_give(pairs):
     wants, weight = zip(*pairs, strict=True)

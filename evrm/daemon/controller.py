@@ -340,7 +340,7 @@ def _safely(read: Callable[..., Sample | None], member: Member) -> Sample | None
 def _row(member: Member, policy: str, takeover: int, network: Network | None) -> Row:
     view, instance = member.ledger.view or member.decided_on, member.instance
     assert view is not None
-    notes = (*instance.notes, *member.terms.notes, member.pin_refusal, CAUSES.get(takeover))
+    notes = (*member.notes, CAUSES.get(takeover))
     unshaped = network.not_in_force.get(member.key) if network else None
     weighed = member.backend.monitor.weights and CPU not in member.left_alone
     return Row(

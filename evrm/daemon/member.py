@@ -15,9 +15,11 @@ from evrm.daemon.ledger import Ledger, View
 from evrm.daemon.meter import Meter
 from evrm.errors import DeferredError, EvrmError, GoneError
 from evrm.monitor.netdev import Port
-from evrm.resources import CLASSES, RESOURCES, STANDARD
+from evrm.resources import CLASSES, MEMORY, RESOURCES, STANDARD
 
 log = logging.getLogger(__name__)
+
+_UNPROTECTED = "its reservation protects nothing until its slice has as large a MemoryLow"
 
 
 @dataclass(eq=False)
@@ -65,6 +67,15 @@ class Member:
     @property
     def fault(self) -> str | None:
         return self.backoff.fault or self.read_backoff.fault
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        notes = [*self.instance.notes, *self.terms.notes, self.pin_refusal]
+        if view := self.ledger.view or self.decided_on:
+            asked = view.owner_limits.reservation_bytes, self.terms.resources[MEMORY].minimum
+            if max(asked) > view.limits.parent_reservation_bytes:
+                notes.append(_UNPROTECTED)
+        return tuple(filter(None, notes))
 
     @property
     def weight_reason(self) -> str:

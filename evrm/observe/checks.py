@@ -225,13 +225,11 @@ def _verdict(backend: str, instance: Instance, member: Member | None, config: Co
     verdict.service_class = CLASSES[member.rank]
     verdict.manageable = [name for r, name in enumerate(RESOURCES) if r not in left_alone]
     verdict.left_alone = {RESOURCES[r]: why for r, why in sorted(left_alone.items())}
-    notes = [*instance.notes, *member.terms.notes, member.pin_refusal, member.on_hold]
+    notes = [*member.notes, member.on_hold]
     if MEMORY not in left_alone and member.decided_on.owner_limits.memory_bytes == float("inf"):
         notes.append("has no memory limit and is not given one; set one to contain a leak")
     view = member.ledger.view or member.decided_on
     notes += [f"{RESOURCES[r]} not in force: {why}" for r, why in view.not_in_force.items()]
-    if view.owner_limits.reservation_bytes > view.limits.parent_reservation_bytes:
-        notes.append("its reservation protects nothing until its slice has as large a MemoryLow")
     verdict.notes = [note for note in (*notes, member.fault) if note]
     return verdict
 
