@@ -260,6 +260,13 @@ def test_an_owners_quota_is_lifted_up_to_its_bound(managed):
     assert [kernel.quota(name) for name in "abc"] == [CPUS - 0.001, 0.5, 0.5]
 
 
+def test_a_quota_is_not_lifted_past_the_parents(managed):
+    kernel = managed({"low": 0, "high": 0}, {"low": {"quota": 0.2}, "high": {"quota": 1.5}})
+    kernel.limits = lambda knobs: Limits(knobs["quota"], weight=knobs["weight"], parent_cpu_cores=1)
+    kernel.run(3)
+    assert (kernel.quota("low"), kernel.quota("high")) == (0.999, 1.5)
+
+
 def test_classes_are_squeezed_by_weight_and_stay_responsive(managed):
     classes = ["latency", "standard", "best-effort"]
     kernel = managed(dict.fromkeys(classes, ALL), labels={c: {"evrm.class": c} for c in classes})

@@ -119,7 +119,9 @@ def _open_cores(member: Member) -> float:
     # Docker cannot take away a quota that was set with --cpus. An owner lifts one to the CPU
     # count, so ours stays just under it, or we would take theirs for our own.
     cpu_count = member.instance.maximums.get(CPU, host.cpu_count())
-    return min(bound or math.inf, cpu_count if owners >= cpu_count else cpu_count - 0.001)
+    reachable = min(cpu_count, member.decided_on.limits.parent_cpu_cores)
+    lifted = min(owners, cpu_count) if owners >= reachable else reachable - 0.001
+    return min(bound or math.inf, lifted)
 
 
 def _add_unthrottled_pressure(state: HostState, never_waited: Sequence[bool]) -> None:
