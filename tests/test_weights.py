@@ -151,6 +151,26 @@ def test_weight_never_rises_with_appetite(managed, rival):
     assert seen == [16, 16, 16, 1, 1]
 
 
+@pytest.mark.parametrize("rivals", [{"job": ALL, "other": ALL}, {"job": ALL, "other": 0.3}])
+def test_beside_several_rivals_the_favour_adds_little_load_and_falls_with_use(managed, rivals):
+    kernel = managed({"idle": 0, "lighter": 0.03, "light": 0.1} | rivals)
+    kernel.run(8)
+    assert 16 == kernel.weight("idle") > kernel.weight("lighter") > kernel.weight("light") > 1.5
+    added = sum((kernel.weight(name) - 1) * kernel.used[name] for name in ("lighter", "light"))
+    assert added <= 0.3
+    kernel.wants["other"] = 0
+    kernel.run(8)
+    assert kernel.weight("light") == 16
+
+
+def test_a_favour_does_not_grow_between_bursts(managed):
+    kernel, seen = managed({"bursty": 0, "job": ALL, "other": ALL}), []
+    for kernel.wants["bursty"] in [0.2, 0, 0] * 5:
+        kernel.run(1)
+        seen.append(kernel.weight("bursty"))
+    assert max(seen[4:]) < 3
+
+
 def test_the_owners_weights_hold_beside_unmanaged_work(managed):
     kernel = managed({"web": ALL, "other": ALL}, {"web": {"weight": 8.0}})
     kernel.run(15)

@@ -1,6 +1,7 @@
 """Whether one instance stays under its fair part of the CPUs."""
 
 import math
+from collections import deque
 
 _SMOOTHING_S = 1.0
 # Of its fair part. The gap keeps an instance near one mark from going back and forth.
@@ -8,15 +9,21 @@ _LIGHT, BUSY = 1 / 2, 2 / 3
 # Each burst runs favoured until it is noticed, so one that comes in bursts must not regain
 # the favour between them.
 _PROBATION_S = 10.0
+_HELD_TICKS = 5  # a smaller favour lasts this long, so that it spans the gaps between bursts
 
 
 class Standing:
     def __init__(self) -> None:
         self.favoured = False
+        self.affordable: deque[float] = deque(maxlen=_HELD_TICKS)  # favours, tick by tick
         self._fair_cores = math.inf
         self._recent_cores = math.nan
         self._clock = (math.nan, math.nan)  # monotonic time, and CPU time
         self._busy_at_s = -math.inf
+
+    @property
+    def favour(self) -> float:
+        return min(self.affordable, default=1.0) if self.favoured else 1.0
 
     def busy(self, now_s: float) -> bool:
         return now_s - self._busy_at_s < _PROBATION_S

@@ -11,7 +11,9 @@ from evrm.calculator.fitting import affordable, fit
 from evrm.calculator.state import Array, Ints, Mask
 from evrm.resources import BEST_EFFORT, STANDARD
 
-_FAVOUR = 16.0  # for an instance that stays under its fair part
+_FAVOUR = 16.0  # the most, for an instance that stays under its fair part
+_MOST_ADDED_LOAD = 0.15  # by all favours together, as a part of the load of those who give way
+_ACTIVE_CORES = 0.04  # a rival that uses less, as the host's idle services do, limits no favour
 _ABOVE_STANDARD = 16.0
 _BEST_EFFORT = 1 / 32
 _MOST_FAVOURED = 32.0
@@ -63,13 +65,30 @@ def fair_parts(rivals: Rivals) -> Array:
     return parts
 
 
-def factors(rivals: Rivals, busy: Mask, favoured: Mask, host_cpus: int) -> Array:
+def affordable_favours(rivals: Rivals, busy: Mask, favoured: Mask) -> Array:
+    """How far each weight may be raised at next to no cost to those who give way.
+
+    One busy rival loses nothing, since it makes up for the wait. A rival with pauses cannot. And
+    the kernel spreads threads over the CPUs by load, which is weight times the time runnable, so
+    added load moves CPU time from one busy rival to another.
+    """
+    most = np.minimum(_FAVOUR, _MOST_FAVOURED / rivals.class_factor)
+    giving_way = ~favoured & (rivals.used_cores > _ACTIVE_CORES)
+    if giving_way.sum() <= 1 and busy[giving_way].all():
+        return most
+    runnable = np.where(busy, 1.0, np.clip(rivals.used_cores, 1e-6, 1))
+    load = rivals.owner_weight * rivals.class_factor * runnable
+    room = _MOST_ADDED_LOAD * float(load[giving_way].sum())
+    added = _divide((most - 1) * load * favoured, room, np.zeros_like(rivals.rank))
+    return np.where(favoured, 1 + added / load, most)
+
+
+def factors(rivals: Rivals, busy: Mask, favours: Array, host_cpus: int) -> Array:
     """Each weight as a multiple of its owner's. `busy` are those that take their fair part."""
     scaled = rivals.class_factor * _scale_for_the_host(rivals, busy, host_cpus)
     factor = np.where(rivals.managed, scaled, 1.0)
-    unfavoured = _with_guarantees(factor, rivals, busy)
-    favour = np.minimum(factor * _FAVOUR, _MOST_FAVOURED) * (favoured & rivals.managed)
-    result: Array = np.maximum(unfavoured, favour)
+    favoured = np.where(rivals.managed, factor * favours, 1.0)
+    result: Array = np.maximum(_with_guarantees(factor, rivals, busy), favoured)
     return result
 
 
@@ -103,7 +122,12 @@ def _with_guarantees(factor: Array, rivals: Rivals, busy: Mask) -> Array:
 
 
 def _winnable_minimums(rivals: Rivals, busy: Mask, room_cores: float) -> Array:
-    """Serve the busy ones' minimums by class. Those that do not fit would only outbid each other."""
-    wanted = (rivals.minimum_cores * busy)[None, None]
-    served = fit([0 * wanted, wanted], np.full((1, 1, 1), room_cores), rivals.rank[None, None])
-    return np.where(busy, served[0, 0], np.minimum(rivals.minimum_cores, room_cores))
+    """Serve the busy ones' minimums by class. Beyond the room they only outbid each other."""
+    served = _divide(rivals.minimum_cores * busy, room_cores, rivals.rank)
+    return np.where(busy, served, np.minimum(rivals.minimum_cores, room_cores))
+
+
+def _divide(wanted: Array, room: float, rank: Ints) -> Array:
+    tiers = [np.zeros_like(wanted)[None, None], wanted[None, None]]
+    served: Array = fit(tiers, np.full((1, 1, 1), room), rank[None, None])[0, 0]
+    return served

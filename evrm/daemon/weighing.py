@@ -10,6 +10,7 @@ import numpy as np
 from evrm.calculator import weights
 from evrm.calculator.decision import LEAST_CORES
 from evrm.calculator.standing import BUSY
+from evrm.calculator.state import Mask
 from evrm.config.schema import Config, PoolConfig
 from evrm.daemon.ledger import View
 from evrm.daemon.member import Member
@@ -37,6 +38,9 @@ class _Group:
     def host_cpus(self) -> int:
         """As the engine counts them, since its host may be another."""
         return round(self.members[0].instance.maximums.get(CPU, host.cpu_count()))
+
+    def busy(self, now_s: float) -> Mask:
+        return np.array([each.standing.busy(now_s) for each in self.members] + self.busy_siblings)
 
 
 class Weighing:
@@ -131,18 +135,21 @@ class Weighing:
                 member.standing.favoured = False
         busy = rivals.used_cores > BUSY * fair_cores
         group.busy_siblings = busy[len(group.members) :].tolist()
+        light = [member.standing.favoured for member in group.members]
+        favoured = rivals.managed & np.pad(light, (0, len(group.siblings)))
+        favours = weights.affordable_favours(rivals, group.busy(now_s), favoured)
+        for member, favour in zip(group.members, favours.tolist(), strict=False):
+            member.standing.affordable.append(favour)
 
     def reweigh(self, now_s: float) -> None:
         """Set the weights from the members' standing, which the guard changes between ticks."""
         for group in self._groups.values():
             if group.rivals is None:
                 continue
-            standings = [member.standing for member in group.members]
-            busy = np.array([each.busy(now_s) for each in standings] + group.busy_siblings)
-            favoured = np.array(
-                [each.favoured for each in standings] + [False] * len(group.siblings)
-            )
-            factors = weights.factors(group.rivals, busy, favoured, group.host_cpus)
+            favours = [member.standing.favour for member in group.members]
+            favours += [1.0] * len(group.siblings)
+            busy = group.busy(now_s)
+            factors = weights.factors(group.rivals, busy, np.array(favours), group.host_cpus)
             for member, factor in zip(group.members, factors.tolist(), strict=False):
                 member.reweigh(factor)
 
