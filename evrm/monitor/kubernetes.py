@@ -1,5 +1,6 @@
 """The containers of this node's pods, with figures from their cgroups."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from evrm.backend import Instance, Monitor, Sample
@@ -54,7 +55,7 @@ class KubernetesMonitor(Monitor):
             if resource in refusals or not node.may_lower_requests(pod, container):
                 least = max(least, owners.get(knob, 0))
             minimums[resource] = least / PER_UNIT[resource]
-            if ranges and LIMIT[resource] in owners:
+            if ranges and LIMIT[resource] in owners and math.isfinite(ranges[resource].most):
                 most = max(ranges[resource].most, owners[LIMIT[resource]])
                 maximums[resource] = most / PER_UNIT[resource]
         if node.memory_limits_fixed and LIMIT[MEMORY] in owners:
