@@ -72,7 +72,7 @@ def affordable_favours(rivals: Rivals, busy: Mask, favoured: Mask) -> Array:
     the kernel spreads threads over the CPUs by load, which is weight times the time runnable, so
     added load moves CPU time from one busy rival to another.
     """
-    most = np.minimum(_FAVOUR, _MOST_FAVOURED / rivals.class_factor)
+    most: Array = np.minimum(_FAVOUR, _MOST_FAVOURED / rivals.class_factor)
     giving_way = ~favoured & (rivals.used_cores > _ACTIVE_CORES)
     if giving_way.sum() <= 1 and busy[giving_way].all():
         return most
