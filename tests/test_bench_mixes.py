@@ -38,8 +38,8 @@ def drawn(mixes=SHIPPED.mixes, cpus=2):
 
 def test_the_draw_depends_on_the_seed_alone():
     assert drawn() == drawn()
-    assert drawn(Mixes(count=3)) == drawn()[:3]
-    assert len({mix.members for mix in drawn() + drawn(Mixes(seed=2))}) == 40
+    assert drawn(Mixes(count=3, seed=2)) == drawn()[:3]
+    assert len({mix.members for mix in drawn() + drawn(Mixes(seed=1))}) == 40
 
 
 def test_the_shipped_draw_is_varied():
