@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -113,7 +114,7 @@ def test_ticks_that_keep_failing_end_the_loop(journal, monkeypatch):
     controller.tick = fail
     requests = Requests(controller, journal, Config, lambda: None)
     with pytest.raises(EvrmError, match=r"no tick has worked .* Input/output error"):
-        loop.Loop(controller, []).run(requests, None, 0, 60)
+        loop.Loop(controller, []).run(requests, SimpleNamespace(check=lambda: None), 0, 60)
     assert len(tries) > 1
 
 

@@ -76,8 +76,10 @@ def test_the_short_scenario_survives_an_interruption(docker_lab, tmp_path):
 
 def test_a_mix_survives_an_interruption(docker_lab, tmp_path):
     lab, before = docker_lab, inventory(docker_lab)
-    # It has a managed job under a quota, and an unmanaged bursty container.
-    arguments = ("mixes", "--mix", "15", "--repeat", "1", "--scale", "0.5", "--out", tmp_path)
+    # Mix 15 of this draw has a managed job under a quota, and an unmanaged bursty container.
+    scenario = tmp_path / "drawn.toml"
+    scenario.write_text('version = 1\npolicies = ["owner", "ddpg"]\nmixes.seed = 1\n')
+    arguments = (scenario, "--mix", "15", "--repeat", "1", "--scale", "0.5", "--out", tmp_path)
 
     process = start(lab, *arguments)
     wait_for(lambda: process.poll() is not None or any(tmp_path.glob("runs/*.json")), 120, "a run")

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from evrm.executor.scheduler import COARSE
 from evrm.resources import GIB
 from tests.engines.harness import NO_STARTUP, fill, start, until, until_cores
 from tests.lab.workloads import OPT_IN, filler, go, switchable_hog
@@ -69,6 +70,10 @@ def test_classes_are_served_in_order_and_best_effort_is_not_starved(docker_lab, 
     assert burst_us(lab, hogs[0]) == 0
 
 
+def times_owners(daemon, container):
+    return daemon.instance(container.name)["cpu"]["weight"]["times_owners"]
+
+
 def test_a_light_service_is_favoured_with_no_labels_and_no_quota(docker_lab, tmp_path):
     lab = docker_lab
     service = lab.run("service", "while :; do sleep 0.2; done", cpu_shares=512)
@@ -78,9 +83,10 @@ def test_a_light_service_is_favoured_with_no_labels_and_no_quota(docker_lab, tmp
     with start(lab, tmp_path, "--manage", "*", config="") as daemon:
         until(lambda: weights(lab, both) == [16 * each for each in owners], "the favour")
         go(job)
-        until(lambda: weights(lab, both) == [16 * owners[0], owners[1]], "the job to lose it")
+        until(lambda: lab.limits(job).weight == owners[1], "the job to lose it")
+        until(lambda: lab.limits(service).weight > 16 * owners[0] / COARSE, "the full favour")
         assert [lab.limits(container).cores for container in both] == [None, None]
-        until(lambda: daemon.instance("job")["cpu"]["weight"]["times_owners"] == 1, "the status")
+        until(lambda: [times_owners(daemon, each) for each in both] == [16, 1], "the status")
         assert "weight x16, favoured" in daemon.cli("status").stdout
         assert "16 times its owner's: favoured" in daemon.cli("explain", "service").stdout
         assert daemon.stop() == 0

@@ -92,7 +92,8 @@ def test_by_default_a_light_guest_is_favoured_and_nobody_gets_a_quota(evrm, gues
 
         def favoured():
             assert [guest.quota_cores() for guest in guests] == [None, None]
-            return [light.weight(), busy.weight()] == [16 * owners[0], owners[1]]
+            # One vCPU does not fill the host, so the favour depends on how much `light` uses.
+            return light.weight() > 2 * owners[0] and busy.weight() == owners[1]
 
         wait_for(favoured, 60, lambda: f"the weights; {light.weight()} and {busy.weight()}", 0.3)
         assert daemon.stop() == 0
