@@ -1,5 +1,7 @@
 """EVRM under the shipped unit, on Docker with runc 1.1 and 1.4, and on Podman with crun."""
 
+import shutil
+
 import pytest
 
 from evrm.resources import MIB
@@ -109,3 +111,18 @@ def test_busy_latency_containers_leave_the_engine_its_part(lab, count=6):
         for container in containers:
             rest(container)
         assert (service.faults(), service.alarms()) == ([], [])
+
+
+@pytest.mark.parametrize("lab", ["runc14"], indirect=True)
+def test_a_deleted_state_folder_ends_in_a_restore_and_a_fresh_start(lab):
+    service = Service(lab, NO_STARTUP)
+    containers = lab.run_hogs(tenant={"labels": OPT_IN, "nano_cpus": 200_000_000})
+    before = settings(lab, containers)
+    with service:
+        until(lambda: lab.limits(containers[0]).cores > 1, "the owner's quota to be lifted")
+        with service.frozen():
+            shutil.rmtree(service.state_dir)
+        until(lambda: systemctl("is-failed", service.unit, check=False) == "failed", "the end")
+        assert "the state folder was lost" in service.log
+        assert differences(before, settings(lab, containers)) == {}
+        service.start()
