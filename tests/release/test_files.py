@@ -1,6 +1,8 @@
 """What the first release stored still opens whole."""
 
 import contextlib
+import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -8,16 +10,20 @@ import pytest
 import safetensors.numpy
 
 from evrm.backend import Backend
+from evrm.calculator.model import load_model
 from evrm.calculator.policies import make_policy
 from evrm.config.load import load_config
 from evrm.daemon import handover
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.writer import Writer
-from evrm.resources import CPU, GIB, MIB
+from evrm.resources import CPU, GIB, MIB, RESOURCES
+from evrm_envs.traces import read_traces
+from tests.lab.base import run
+from tests.lab.daemon import EVRM
 from tests.test_controller import Fake
 
-RELEASE = Path(__file__).parent / "fixtures/release-1"
+RELEASE = Path(__file__).parents[1] / "fixtures/release-1"
 MODES = ["engine", "cgroup"]
 
 
@@ -66,3 +72,50 @@ def test_its_hand_over_gives_history_shares_and_pauses(tmp_path, monkeypatch):
         assert all(member.share[CPU] > 0 for member in controller.roster.members.values())
         assert all((controller.history.arrays[key] == kept).all() for key, kept in arrays.items())
         assert controller.history.age[0, CPU].min() > 5
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    children = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, child in children for k, v in leaves(child, (*path, key)).items()}
+
+
+def recorded_rows(instance):
+    (path,) = RELEASE.glob("recording/*.csv")
+    rows = csv.DictReader(path.read_text().splitlines()[1:])
+    return [row for row in rows if row["instance"] == instance]
+
+
+def test_its_recording_gives_the_same_report():
+    done = run([*EVRM, "report", RELEASE / "recording", "--format", "json"])
+    found = leaves(json.loads(done.stdout))
+    stored = leaves(json.loads((RELEASE / "report.json").read_text()))
+    assert {path: found.get(path, "absent") for path in stored} == pytest.approx(stored)
+
+
+def test_its_recording_is_a_trace():
+    traces = read_traces(RELEASE / "recording")
+    assert sorted(trace.name for trace in traces) == ["hog", "idle"]
+    for trace in traces:
+        for resource in RESOURCES:
+            written = [float(row[resource]) for row in recorded_rows(trace.name)]
+            assert trace.usage[resource].tolist() == written
+
+
+def test_its_events_explain_a_ceiling():
+    done = run([*EVRM, "explain", "hog", "--state-dir", RELEASE, "--format", "json"])
+    cpu, last = json.loads(done.stdout)["cpu"], recorded_rows("hog")[-1]
+    assert [cpu["share"], cpu["confirmed"]] == [float(last["cpu_share"]), 0.49]
+    first = cpu["changes"][0]
+    assert (first["ceiling"], first["engine"]["outcome"]) == ([0.1, 0.49], "confirmed")
+
+
+def test_its_training_resumes(tmp_path):
+    folder = shutil.copytree(RELEASE / "training", tmp_path / "training")
+    out = folder / "model.safetensors"
+    (updates,) = safetensors.numpy.load_file(f"{out}.progress")["updates"]
+    assert updates > 0
+    done = run([*EVRM, "train", "--recipe", folder / "recipe.toml", "--out", out])
+    assert f"Resuming at update {updates}." in done.stderr
+    assert load_model(out).about["recipe"]["actor_layers"] == [4]
