@@ -51,6 +51,9 @@ def connect(url: str) -> Any:
             f"Podman {version['Version']} at {url} has no working call to change a container's"
             " limits; upgrade to Podman 5.1 or later"
         )
+    if podman:
+        # It closes a connection after ten idle seconds, and a call sent just then would fail.
+        client.headers["Connection"] = "close"
     # Scanning the environment for proxies is a third of a call's cost, and no use on a socket.
     client.trust_env = not url.startswith("unix:")
     return client

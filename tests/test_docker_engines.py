@@ -34,8 +34,13 @@ from tests.lab.base import wait_for
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    answered = False
 
     def do_GET(self):
+        if self.answered and self.server.drops_idle_connections:
+            self.close_connection = True
+            return None
+        self.answered = True
         engine, words = self.server, self.path.partition("?")[0].split("/")
         if words[-1] == "events":
             return self.stream(engine.events)
@@ -49,6 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.dumps(reply).encode()
         self.send_response(404 if reply is None else 200)
         self.send_header("Content-Length", len(body))
+        self.send_header("Connection", self.headers["Connection"])
         self.end_headers()
         return self.wfile.write(body)
 
@@ -67,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Engine(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
-    listed, describing_s = None, 0
+    listed, describing_s, drops_idle_connections = None, 0, False
 
     def __init__(self, path, name, version):
         path.parent.mkdir(exist_ok=True)
@@ -202,6 +208,13 @@ def test_podman_may_take_longer_to_describe_itself_than_over_other_calls(host, m
     engine.describing_s = 1.2
     with contextlib.closing(connect(engine.url)) as client:
         assert client.info()["NCPU"] == 2
+
+
+def test_no_call_meets_podman_closing_an_idle_connection(host):
+    engine = host.start(host.podman)
+    engine.drops_idle_connections = True
+    with contextlib.closing(connect(engine.url)) as client:
+        assert [client.info()["NCPU"] for _ in range(2)] == [2, 2]
 
 
 def test_a_lack_of_descriptors_is_named(host):
