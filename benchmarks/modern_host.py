@@ -9,8 +9,10 @@ after any fault, warning or changed setting. Nothing is timed, so the machine ne
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
+from pathlib import Path
 
 from tests.lab.modern import ModernHost
 
@@ -19,6 +21,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=10, help="of load in all (default: 10)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", metavar="DIR", help="where to put the daemons' recordings")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ModernHost(folder + "/guest") as host:
         host.sync()
@@ -28,6 +31,10 @@ def main():
         if status:
             return output
         result = json.loads((host.share / "result").read_text())
+        if arguments.keep:
+            host.run("cd /var/lib && cp -r --parents evrm-*/recording /share", timeout_s=120)
+            for state in host.share.glob("evrm-*"):
+                shutil.copytree(state, Path(arguments.keep, state.name), dirs_exist_ok=True)
     print(json.dumps(vars(arguments) | result, indent=1))
     halves = [half for engine in result.values() for half in engine.values()]
     problems = ("faults", "alarms", "broken_promises", "changed_settings")

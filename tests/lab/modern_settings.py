@@ -53,7 +53,8 @@ def _files(folder):
     table = {f.name: f.read_text().strip() for f in files if not f.name.endswith(ACTIONS)}
     if "cpuset.cpus" in table:
         table["cpuset.cpus"] = cpus(table["cpuset.cpus"])
-    return table
+    # An empty file sets nothing, like one whose controller the runtime has not yet enabled.
+    return {name: value for name, value in table.items() if value != ""}
 
 
 def _properties(text):
