@@ -1,5 +1,6 @@
 """The loop on a fake backend, for faults that are hard to cause on a real one."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -238,6 +239,22 @@ def test_the_rule_takes_over_from_a_bad_agent_for_a_while(loop, propose, cause):
     assert fake.quota["a"] > 1
     fake.controller.policy = Agent(lambda state: 1.4 * state.usage)
     assert fake.run(310)["instances"][0]["policy"] == "ddpg"
+
+
+@pytest.mark.parametrize(
+    ("wants", "labels"), [({"a": 2.0, "b": 2.0}, {}), ({"a": 2.0}, {"evrm.cpu.max": "1"})]
+)
+def test_swings_that_the_pool_or_a_bound_cuts_off_are_no_fault(loop, wants, labels):
+    cores = itertools.cycle([1.2, 2.0])
+    fake = loop(wants, Agent(lambda state: next(cores) + 0 * state.share), labels)
+    assert {instance["policy"] for instance in fake.run(30)["instances"]} == {"ddpg"}
+    assert set(fake.quota.values()) == {1.0}
+
+
+def test_swings_of_the_share_in_a_full_pool_are_a_fault(loop):
+    cores = itertools.cycle([(0.5, 2.0), (2.0, 2.0)])
+    fake = loop({"a": 2.0, "b": 2.0}, Agent(lambda state: next(cores) + 0 * state.share))
+    assert [i["policy"] for i in fake.run(30)["instances"]] == ["threshold", "ddpg"]
 
 
 def test_the_takeover_is_for_that_instance_alone(loop):

@@ -25,8 +25,11 @@ def takeovers(proposed: Array, state: HostState, history: History) -> Ints:
     last, direction = history.kept("takeover.proposed"), history.kept("takeover.direction")
     usable = (proposed >= 0) & (proposed < np.inf)
     sane = np.where(usable, np.minimum(proposed, state.pool), 0)
-    move = (sane > _SWING * last).astype(np.float32) - (sane * _SWING < last)
-    move *= np.abs(sane - last) > 0.02 * state.pool
+    # A proposal beyond what the instance can be given moves no share, however it swings.
+    most = np.minimum(state.share + np.maximum(state.pool - total(state.share), 0), state.maximum)
+    now, before = np.minimum(sane, most), np.minimum(last, most)
+    move = (now > _SWING * before).astype(np.float32) - (now * _SWING < before)
+    move *= np.abs(now - before) > 0.02 * state.pool
     recent = history.usage(PATIENCE_TICKS)
     # Under a low ceiling use follows the share, so throttling in turns counts as steady load too.
     steady = recent.max(0) <= _SWING * recent.min(0)
