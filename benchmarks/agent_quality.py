@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from evrm.calculator.model import SHIPPED_MODEL, load_model
+from evrm.calculator.policy.model import SHIPPED_MODEL, load_model
 from evrm_envs.evaluation.report import report
 from evrm_envs.evaluation.sweep import Sweeper, Swept
 from evrm_envs.evaluation.tally import Tally

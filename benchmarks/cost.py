@@ -11,12 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from evrm.calculator.decision import Refinement
-from evrm.calculator.policies import make_policy
-from evrm.calculator.refine import refine
-from evrm.calculator.state import History
-from evrm.calculator.takeover import takeovers
-from evrm.resources import MIB
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.refine.decision import Refinement
+from evrm.calculator.step import Step
+from evrm.core.resources import MIB
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 from tests.engines.harness import start
@@ -100,19 +98,17 @@ def decide() -> None:
     """History, features, actor, the watch on the agent and refinement, on recorded states."""
     policy, times_ms = make_policy(), {100: [], 300: [], 1000: []}
     hosts = {n: Hosts(generate(0, 1, n, 200), np.zeros(1, int), 1.0, Control()) for n in times_ms}
-    histories, peak_bytes = {n: History(1, n) for n in times_ms}, {}
+    steps, peak_bytes = {n: Step(1, n, Refinement()) for n in times_ms}, {}
     for tick in range(150):
         for count, host in hosts.items():
-            state, history = host.state, histories[count]
+            state, step = host.state, steps[count]
             if tick == 149:
                 tracemalloc.start()
             began_s = time.perf_counter()
-            history.push(state)
-            proposed = policy.propose(state, history)
-            takeovers(proposed, state, history)
-            decision = refine(proposed, state, history.peak, Refinement())
+            state = step.observe(state)
+            decision = step.decide(step.propose(policy, state)[0], state)
             times_ms[count].append((time.perf_counter() - began_s) * 1000)
-            kept_bytes = sum(array.nbytes for array in history.arrays.values())
+            kept_bytes = sum(array.nbytes for array in step.history.arrays.values())
             peak_bytes[count] = kept_bytes + tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             host.run(decision.share, decision.ceiling, guard=False)

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from evrm.resources import MIB
+from evrm.core.resources import MIB
 from tests.lab import workloads
 from tests.lab.base import Namespace, wait_for
 from tests.lab.daemon import Daemon

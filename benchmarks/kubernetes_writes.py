@@ -13,14 +13,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evrm.backend import Target
-from evrm.calculator.policies import make_policy
-from evrm.calculator.refine import refine
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.refine.chain import refine
 from evrm.config.kubernetes import KubernetesConfig
-from evrm.kube.budget import Budget
-from evrm.kube.knobs import LIMIT, PER_UNIT, REQUEST, Values, whole
-from evrm.kube.sizing import CROWDED_S, Situation, Sizer
-from evrm.resources import CPU, MEMORY
+from evrm.core.contracts import Target
+from evrm.core.resources import CPU, MEMORY
+from evrm.executor.kubernetes.budget import Budget
+from evrm.executor.kubernetes.sizing import CROWDED_S, Situation, Sizer
+from evrm.platform.kube.knobs import LIMIT, PER_UNIT, REQUEST, Values, whole
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 

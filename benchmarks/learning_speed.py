@@ -13,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from evrm.calculator.features import observe, to_share
-from evrm.calculator.model import load_model
+from evrm.calculator.policy.actions import to_share
+from evrm.calculator.policy.features import observe
+from evrm.calculator.policy.model import load_model
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 from evrm_envs.task import Task, mean_reward

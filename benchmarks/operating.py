@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from prometheus_client import generate_latest
 
-from evrm.observe.metrics import Metrics
-from evrm.observe.recorder import Recorder
-from evrm.resources import GIB
-from tests.observe.snapshots import NOON, change, snapshot
+from evrm.core.resources import GIB
+from evrm.telemetry.metrics import Metrics
+from evrm.telemetry.recorder import Recorder
+from tests.lab.snapshots import NOON, change, snapshot
 
 EVRM = [sys.executable, "-m", "evrm"]
 TICKS = 3600

@@ -7,10 +7,10 @@ import re
 import sys
 from pathlib import Path
 
-from evrm.bench.report import median_run
-from evrm.bench.results import load_runs
-from evrm.bench.summary import by_scenario
-from evrm.observe.plot import COLOURS, Axis, Series, escape, line_chart
+from evrm.views.plot import COLOURS, Axis, Series, escape, line_chart
+from evrm_bench.report import median_run
+from evrm_bench.results import load_runs
+from evrm_bench.summary import by_scenario
 
 PANELS = {"static": "Static equal split", "ddpg": "EVRM"}
 WIDTH, CHART_HEIGHT, TITLE_HEIGHT = 540, 150, 22

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evrm.resources import CPU
+from evrm.core.resources import CPU
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 from tests.lab.base import Namespace, wait_for

@@ -12,14 +12,14 @@ from pathlib import Path
 import docker.errors
 import requests
 
-from evrm.calculator.policies import make_policy
+from evrm.calculator.policy.catalogue import make_policy
 from evrm.config.schema import Config
+from evrm.core.resources import MIB
+from evrm.core.units import parse_seconds
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import Journal
 from evrm.daemon.writer import Writer
-from evrm.observe import open_observers
-from evrm.resources import MIB
-from evrm.units import parse_seconds
+from evrm.telemetry import open_observers
 from evrm_envs.backend import sim_backend
 from tests.engines.harness import start, traffic_control
 from tests.lab.base import Namespace

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from evrm.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from evrm.api import Allocation, Calculator, EvrmError, ModelError, Reading
 
-__version__ = "0.1.0"
 __all__ = ["Allocation", "Calculator", "EvrmError", "ModelError", "Reading"]
 
 

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
-from evrm.calculator.decision import Decision, Refinement
-from evrm.calculator.policies import ModelError, make_policy
-from evrm.calculator.refine import refine
-from evrm.calculator.state import MEMORY_ROW, History, HostState, Policy
-from evrm.errors import EvrmError
-from evrm.resources import CLASSES, MEMORY, RESOURCES, Objective, ServiceClass
+from evrm.calculator.allocator import Allocator, Plan, Settings
+from evrm.calculator.policy.catalogue import ModelError, make_policy
+from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.refine.decision import Refinement
+from evrm.core.contracts import Capabilities, Instance, Limits, ResourceTerms, Terms
+from evrm.core.errors import EvrmError
+from evrm.core.observation import Figures, Observation
+from evrm.core.resources import CLASSES, CPU, MEMORY, Objective, ServiceClass, is_known
+from evrm.core.state import Layout
 
 __all__ = ["Allocation", "Calculator", "EvrmError", "ModelError", "Reading"]
 
@@ -57,90 +58,92 @@ class Calculator:
         overcommit: bool = False,
     ) -> None:
         """Only the resources in `pool` are divided."""
-        self._pool = np.array(_row(pool, 0.0, "the pool"))
-        if not (np.isfinite(self._pool).all() and self._pool.any()):
+        self._layout = Layout(name for name in pool if is_known(str(name)))
+        self._pool = self._row(pool, 0.0, "the pool")
+        if not any(self._pool):
             raise EvrmError('the pool needs a finite size for some resource, as in {"cpu": 4}')
         path = None if model is None else Path(model)
         self.policy = make_policy(policy, path, objective) if isinstance(policy, str) else policy
-        self._settings = Refinement(lend_spare=lend_spare, overcommit=overcommit)
-        self._history, self._last = History(1, 0), HostState.empty(1, 0)
-        self._slots: dict[str, int] = {}
+        settings = Settings(Refinement(lend_spare=lend_spare, overcommit=overcommit))
+        self._allocator = Allocator(self._layout, settings)
+        sizes = dict(zip(self._layout, self._pool, strict=True))
+        self._undivided = {r: "not in the pool" for r, size in sizes.items() if not size}
+        self._last: dict[str, tuple[list[float], float]] = {}  # ceilings, and memory in use
 
     def decide(self, readings: Iterable[Reading]) -> dict[str, dict[str, Allocation]]:
         """One tick, taken to be a second. An instance that is not in `readings` has gone."""
-        readings = list(readings)
-        slots = {reading.name: slot for slot, reading in enumerate(readings)}
-        if len(slots) < len(readings):
+        observations = list(map(self._observe, readings))
+        if len({seen.key for seen in observations}) < len(observations):
             raise EvrmError("two readings have the same name; give each instance once")
-        sources = [self._slots.get(name, -1) for name in slots]
-        state = self._state(readings, sources)
-        if sources != list(range(len(self._slots))):
-            self._history.rearrange(sources)
-        self._slots, self._last = slots, state
-        if not readings:
-            return {}
-        self._history.push(state)
-        proposed = self.policy.propose(state, self._history)
-        decision = refine(proposed, state, self._history.peak, self._settings)
-        state.share, state.ceiling = decision.share, decision.ceiling
-        rows = np.flatnonzero(self._pool).tolist()
+        plan = self._allocator.tick(self.policy, observations, self._pool)
+        self._allocator.changes.clear()
+        self._last = {
+            seen.key: (ceilings, seen.figures.usage[MEMORY])
+            for seen, ceilings in zip(observations, plan.decided.ceiling[0].T.tolist(), strict=True)
+        }
         return {
-            name: {RESOURCES[row]: _allocation(decision, (0, row, slot)) for row in rows}
-            for name, slot in slots.items()
+            seen.key: {
+                str(resource): _allocation(plan, (0, row, slot))
+                for row, resource in enumerate(self._layout)
+                if resource not in self._undivided
+            }
+            for slot, seen in enumerate(observations)
         }
 
-    def _state(self, readings: list[Reading], sources: list[int]) -> HostState:
-        state, last = HostState.empty(1, len(readings)), self._last
-        state.pool[0, :, 0] = self._pool
-        state.managed[...] = state.pool > 0
-        for slot, (reading, source) in enumerate(zip(readings, sources, strict=True)):
-            at, name = (0, slice(None), slot), repr(reading.name)
-            if reading.service_class not in CLASSES:
-                raise EvrmError(f"the class of {name} must be one of {', '.join(CLASSES)}")
-            state.usage[at] = _row(reading.usage, math.nan, f"the usage of {name}")
-            state.pressure[at] = np.minimum(_row(reading.pressure, 0, f"the pressure of {name}"), 1)
-            state.owner_limit[at] = limit = _row(reading.limit, math.inf, f"the limit of {name}")
-            state.minimum[at] = _row(reading.minimum, 0, f"the minimum of {name}")
-            state.maximum[at] = _row(reading.maximum, math.inf, f"the maximum of {name}")
-            if "memory" not in reading.maximum:
-                state.maximum[0, MEMORY, slot] = limit[MEMORY] * (1 if reading.balloon else 2)
-            if reading.balloon and limit[MEMORY] == math.inf:
-                raise EvrmError(f"{name} has a balloon, so give its size as its memory limit")
-            state.rank[at] = CLASSES.index(reading.service_class)
-            state.hard_memory[at] = reading.balloon
-            if source >= 0:
-                state.share[at], state.ceiling[at] = (
-                    last.share[0, :, source],
-                    last.ceiling[0, :, source],
-                )
-                growth = state.usage[0, MEMORY, slot] - last.usage[0, MEMORY, source]
-                state.growth_bytes_s[at] = np.fmax(growth, 0)
-            else:
-                state.ceiling[at] = limit
-                state.share[at] = np.minimum(limit, self._pool / len(readings))
-                if reading.balloon and self._pool[MEMORY]:
-                    state.share[0, MEMORY, slot] = limit[MEMORY]
-        state.held_bytes = np.nan_to_num(state.ceiling[MEMORY_ROW], posinf=0)
-        return state
+    def _observe(self, reading: Reading) -> Observation:
+        name = repr(reading.name)
+        if reading.service_class not in CLASSES:
+            raise EvrmError(f"the class of {name} must be one of {', '.join(CLASSES)}")
+        usage = self._row(reading.usage, math.nan, f"the usage of {name}")
+        pressure = self._row(reading.pressure, 0, f"the pressure of {name}")
+        limit = self._row(reading.limit, math.inf, f"the limit of {name}")
+        minimum = self._row(reading.minimum, 0, f"the minimum of {name}")
+        maximum = self._row(reading.maximum, math.inf, f"the maximum of {name}")
+        if reading.balloon and limit[MEMORY] == math.inf:
+            raise EvrmError(f"{name} has a balloon, so give its size as its memory limit")
+        bounds = {
+            resource: ResourceTerms(True, least, most if resource in reading.maximum else None)
+            for resource, least, most in zip(self._layout, minimum, maximum, strict=True)
+        }
+        sized = reading.balloon and MEMORY not in reading.maximum
+        maximums = {MEMORY: limit[MEMORY]} if sized else {}
+        in_force, last_bytes = self._last.get(reading.name, (limit, math.nan))
+        growth_bytes = usage[MEMORY] - last_bytes
+        return Observation(
+            reading.name,
+            "",
+            Capabilities(),
+            Instance(reading.name, reading.name, maximums=maximums, balloon=reading.balloon),
+            Terms(CLASSES.index(reading.service_class), 0, bounds),
+            Figures(usage, [min(p, 1) for p in pressure], growth_bytes if growth_bytes > 0 else 0),
+            self._limits(in_force),
+            self._limits(limit),
+            self._undivided,
+        )
+
+    def _limits(self, row: list[float]) -> Limits:
+        return Limits(
+            row[CPU], row[MEMORY], others=dict(zip(self._layout[2:], row[2:], strict=True))
+        )
+
+    def _row(self, amounts: Amounts, default: float, what: str) -> list[float]:
+        """In the order of the layout. NaN stands for a value that is not given."""
+        row: dict[str, float] = dict.fromkeys(self._layout, default)
+        for name, value in amounts.items():
+            if name not in row:
+                raise EvrmError(f"{what} names {name!r}; the resources are {', '.join(row)}")
+            try:
+                usable = math.isnan(value) or 0 <= value < 2**62 or value == default
+            except (TypeError, OverflowError):
+                usable = False
+            if not usable:
+                raise EvrmError(f"{what} has {name}={value!r}; give a finite number, 0 or more")
+            row[name] = default if math.isnan(value) else float(value)
+        return list(row.values())
 
 
-def _row(amounts: Amounts, default: float, what: str) -> list[float]:
-    """In the order of RESOURCES. NaN stands for a value that is not given."""
-    row = dict.fromkeys(RESOURCES, default)
-    for name, value in amounts.items():
-        if name not in row:
-            raise EvrmError(f"{what} names {name!r}; the resources are {', '.join(RESOURCES)}")
-        try:
-            usable = math.isnan(value) or 0 <= value < 2**62 or value == default
-        except (TypeError, OverflowError):
-            usable = False
-        if not usable:
-            raise EvrmError(f"{what} has {name}={value!r}; give a finite number, 0 or more")
-        row[name] = default if math.isnan(value) else float(value)
-    return list(row.values())
-
-
-def _allocation(decision: Decision, at: tuple[int, int, int]) -> Allocation:
+def _allocation(plan: Plan, at: tuple[int, int, int]) -> Allocation:
+    decision = plan.decision
     reasons = tuple(reason.value for reason, _ in decision.share_steps(at))
     amounts = (decision.share, decision.ceiling, decision.proposed)
     share, ceiling, proposed = (float(values[at]) for values in amounts)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 from evrm_envs.traces import TraceOptions, files, read_traces
 
 NAN = math.nan

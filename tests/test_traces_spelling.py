@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 from evrm_envs.traces import TraceOptions, read_traces
 
 CLEAN = "time,instance,cpu,memory\n0,wéb,0.5,2048\n10,wéb,1.25,4096\n"

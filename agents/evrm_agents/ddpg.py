@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evrm.calculator.features import FEATURE_SETS, FINE, STRETCH, unsqueezed
-from evrm.calculator.model import MARGIN, MOST_LOGIT, Model
+from evrm.calculator.policy.actions import FINE, STRETCH
+from evrm.calculator.policy.features import FEATURE_SETS, unsqueezed
+from evrm.calculator.policy.model import MARGIN, MOST_LOGIT, Model
 from evrm_agents.recipe import Recipe
 from evrm_agents.replay import Batch, Replay
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from evrm.calculator.actor import PRICES, Agent
-from evrm.calculator.model import Model
-from evrm.errors import EvrmError
+from evrm.calculator.policy.actor import PRICES, Agent
+from evrm.calculator.policy.model import Model
+from evrm.core.errors import EvrmError
 from evrm_agents.training import Recorded
 from evrm_envs.evaluation.tally import play
 from evrm_envs.host import Control

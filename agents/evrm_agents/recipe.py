@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from evrm.errors import EvrmError
-from evrm.units import printable
+from evrm.core.errors import EvrmError
+from evrm.core.units import printable
 from evrm_envs.task import Reward
 
 Part = Annotated[float, Field(ge=0, le=1)]

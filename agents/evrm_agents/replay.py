@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evrm.calculator.state import Array
+from evrm.core.state import Array
 
 
 class Batch(NamedTuple):

@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from evrm import __version__
-from evrm.calculator.model import Model, write_whole
-from evrm.calculator.state import Array
-from evrm.errors import EvrmError
+from evrm.calculator.policy.model import Model, write_whole
+from evrm.core.errors import EvrmError
+from evrm.core.state import Array
 from evrm_agents.ddpg import Learner
 from evrm_agents.recipe import Recipe
 from evrm_agents.replay import Replay

@@ -8,11 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evrm.backend import Backend, Executor, Instance, Limits, Monitor, Sample, Settings, Target
-from evrm.calculator.levels import TINY
-from evrm.calculator.state import COMPRESSIBLE, total
-from evrm.errors import GoneError
-from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT, RESOURCES
+from evrm.backends.sim import SPEC
+from evrm.core.contracts import (
+    Backend,
+    Executor,
+    Instance,
+    Limits,
+    Monitor,
+    Sample,
+    Settings,
+    Target,
+)
+from evrm.core.errors import GoneError
+from evrm.core.resources import COMMON, CPU, MEMORY, NET_IN, NET_OUT, Resource
+from evrm.core.state import COMMON_LAYOUT, total
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts, Outcome
 
@@ -42,7 +51,7 @@ class Totals:
 class SimMonitor(Monitor):
     """Plays the host up to the clock's time whenever it is looked at or changed."""
 
-    pinning = False
+    resources = COMMON
 
     def __init__(self, seed: int, clock: Callable[[], float], instances: int, churn: float) -> None:
         cast = [_CAST[slot % len(_CAST)] for slot in range(instances)]
@@ -56,12 +65,12 @@ class SimMonitor(Monitor):
         )
         self._hosts = Hosts(workload, np.zeros(1, int), 1.0, Control())
         # The owners have divided all of the host but a fifth of its memory.
-        self._hosts.state.pool = total(workload.owner_limit) * np.where(COMPRESSIBLE, 1, 1.25)
+        self._hosts.state.pool = total(workload.owner_limit) * np.where(COMMON_LAYOUT.rate, 1, 1.25)
         self._clock, self._began_s, self._played_s = clock, clock(), 0.0
         self._lock = threading.Lock()
-        self._counters = np.zeros((2, len(RESOURCES), instances))  # use and pressure, over time
+        self._counters = np.zeros((2, len(COMMON), instances))  # use and pressure, over time
         self._kills, self._memory_bytes = np.zeros(instances), np.zeros(instances)
-        self._sums = np.zeros((5, len(RESOURCES), instances))
+        self._sums = np.zeros((5, len(COMMON), instances))
         self._running: dict[int, Instance] = {}
         self._slots: dict[str, int] = {}
         self._started = 0
@@ -89,25 +98,26 @@ class SimMonitor(Monitor):
                 resident_bytes=held_bytes if instance.balloon else memory_bytes,
                 memory_stall_s=pressed[MEMORY],
                 oom_kills=float(self._kills[slot]),
-                net_in_bytes=used[NET_IN],
-                net_out_bytes=used[NET_OUT],
+                used={NET_IN: used[NET_IN], NET_OUT: used[NET_OUT]},
             )
 
     def glance(self, instance: Instance) -> Sample | None:
         return self.sample(instance)
 
-    def pool(self, managed_ids: frozenset[str]) -> Mapping[int, float]:
-        return dict(enumerate(self._hosts.state.pool[0, :, 0].tolist()))
+    def pool(self, managed_ids: frozenset[str]) -> Mapping[Resource, float]:
+        return dict(zip(COMMON, self._hosts.state.pool[0, :, 0].tolist(), strict=True))
 
     def totals(self) -> dict[str, Totals]:
         """By resource name. With nobody managing the host, these are the static limits' figures."""
         with self._lock:
             self._catch_up()
             demand, served, *_ = self._sums.sum(-1)
-            wanted, _, unmet, covered, share = (self._sums / (self._hosts.mean[0] + TINY)).sum(-1)
+            wanted, _, unmet, covered, share = (
+                self._sums / (self._hosts.mean[0] + COMMON_LAYOUT.tiny)
+            ).sum(-1)
         unmet, slack = unmet / (wanted + 1e-12), (share - covered) / (share + 1e-12)
         rows = np.array([demand, served, unmet, slack]).T.tolist()
-        return {name: Totals(*row) for name, row in zip(RESOURCES, rows, strict=True)}
+        return {name: Totals(*row) for name, row in zip(COMMON, rows, strict=True)}
 
     def settings(self, id: str, changes: Settings) -> Settings:
         """Make `changes`, then give each resource's [share, ceiling]."""
@@ -119,8 +129,8 @@ class SimMonitor(Monitor):
                 a[0, :, slot] for a in (self._hosts.state.share, self._hosts.state.ceiling)
             )
             for name, pair in changes.items():
-                share[RESOURCES.index(name)], ceiling[RESOURCES.index(name)] = pair
-            return dict(zip(RESOURCES, np.array([share, ceiling]).T.tolist(), strict=True))
+                share[COMMON.index(name)], ceiling[COMMON.index(name)] = pair
+            return dict(zip(COMMON, np.array([share, ceiling]).T.tolist(), strict=True))
 
     def _catch_up(self) -> None:
         now_s, hosts = self._clock() - self._began_s, self._hosts
@@ -184,8 +194,8 @@ class SimExecutor(Executor):
         self, instance: Instance, target: Target, original: Settings, now: Settings
     ) -> Settings:
         wanted = {
-            RESOURCES[row]: [float(share), float(target.ceiling[row])]
-            for row, share in target.share.items()
+            str(resource): [float(share), float(target.ceiling[resource])]
+            for resource, share in target.share.items()
         }
         return {name: pair for name, pair in wanted.items() if now.get(name) != pair}
 
@@ -202,4 +212,4 @@ def sim_backend(
 ) -> Backend:
     """Opted-in containers and guests under static limits. A part `churn` of them come and go."""
     monitor = SimMonitor(seed, clock, instances, churn)
-    return Backend("sim", monitor, SimExecutor(monitor), shapes_network=True)
+    return Backend("sim", monitor, SimExecutor(monitor), SPEC.can)

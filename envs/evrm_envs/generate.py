@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.random import Generator
 
-from evrm.calculator.state import Array, Ints, Mask
-from evrm.resources import CPU, GIB, MEMORY, NET_IN, NET_OUT, STANDARD, TABLE
+from evrm.core.resources import COMMON, CPU, GIB, MEMORY, NET_IN, NET_OUT, STANDARD
+from evrm.core.state import COMMON_LAYOUT, Array, Ints, Mask
 from evrm_envs.workload import Workload
 
 Shapes = tuple[Array, Array]
@@ -119,7 +119,7 @@ KINDS: dict[str, Callable[[Generator, int, int], Shapes]] = {
 def _demand(rng: Generator, ticks: int, kinds: Sequence[str]) -> Array:
     """Demand [ticks, resources, instances] with a mean of 1."""
     count = len(kinds)
-    demand = np.empty((ticks, len(TABLE), count), np.float32)
+    demand = np.empty((ticks, len(COMMON), count), np.float32)
     for name, kind in KINDS.items():
         if slots := [slot for slot in range(count) if kinds[slot] == name]:
             demand[:, CPU, slots], demand[:, MEMORY, slots] = kind(rng, ticks, len(slots))
@@ -150,7 +150,7 @@ def _spells(rng: Generator, ticks: int, count: int, sleepy: float) -> Array:
     on, off = log_uniform(rng, 10, 300, count), log_uniform(rng, 50, 1000, count)
     awake = phases(rng, ticks, on, off, np.full(count, 0.8))[0]
     awake[:, rng.random(count) >= sleepy] = 1
-    residue = log_uniform(rng, 1e-5, 1e-2, (len(TABLE), count))
+    residue = log_uniform(rng, 1e-5, 1e-2, (len(COMMON), count))
     return np.maximum(awake[:, None], residue).astype(np.float32)
 
 
@@ -177,7 +177,7 @@ def generate(
     rng = np.random.default_rng(seed)
     count, each = hosts * instances, (hosts, 1, instances)
     demand = _demand(rng, ticks, [kinds[slot % len(kinds)] for slot in range(count)])
-    demand = demand.reshape(ticks, len(TABLE), hosts, instances).transpose(2, 0, 1, 3).copy()
+    demand = demand.reshape(ticks, len(COMMON), hosts, instances).transpose(2, 0, 1, 3).copy()
     demand *= draw_sizes(rng, hosts, instances)[:, None]
     alive = lifetimes(rng, ticks, count, churn).reshape(ticks, *each).swapaxes(0, 1).copy()
     # Owners size CPU and bandwidth for most ticks, and memory for the peak, not always rightly.
@@ -185,7 +185,7 @@ def generate(
     owner_limit = np.quantile(demand, 0.9, axis=1) * rng.uniform(1, 1.5, each)
     memory_margin = np.where(guest, rng.uniform(1.5, 2.5, each), rng.uniform(0.9, 2.5, each))
     owner_limit[:, MEMORY] = demand[:, :, MEMORY].max(1) * memory_margin[:, 0]
-    steps = np.array([[resource.step] for resource in TABLE])
+    steps = COMMON_LAYOUT.step
     if sleepy:
         demand *= (
             _spells(rng, ticks, count, sleepy)

@@ -1,7 +1,7 @@
 """The simulated host as Gymnasium environments.
 
 Observation
-    One row for each resource and instance, of the features in `evrm.calculator.features`.
+    One row for each resource and instance, of the features in `evrm.calculator.policy.features`.
 Action
     One number in [-1, 1] a row. The proposed share is last use times exp(0.1 sinh(5.2 a)). It
     passes through the daemon's refinement, so no action is unsafe.
@@ -24,10 +24,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.random import Generator
 
-from evrm.calculator.actor import PRICES
-from evrm.calculator.features import FEATURE_SETS
-from evrm.calculator.state import Array, Mask
-from evrm.resources import RESOURCES
+from evrm.calculator.policy.actor import PRICES
+from evrm.calculator.policy.features import FEATURE_SETS
+from evrm.core.resources import COMMON
+from evrm.core.state import Array, Mask
 from evrm_envs.generate import generate
 from evrm_envs.host import Control
 from evrm_envs.task import Task
@@ -48,7 +48,7 @@ class _Episodes:
 
     @property
     def rows(self) -> int:
-        return self.hosts * len(RESOURCES) * self.instances
+        return self.hosts * len(COMMON) * self.instances
 
     def begin(self, rng: Generator) -> Array:
         workload = generate(rng, self.hosts, self.instances, max(self.ticks + 1, 8), churn=0)

@@ -4,32 +4,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evrm.calculator.decision import Refinement
-from evrm.calculator.fitting import fit
-from evrm.calculator.guard import NEARLY, alarms, rescue
-from evrm.calculator.refine import refine
-from evrm.calculator.state import (
-    COMPRESSIBLE,
-    KERNEL_LENDS,
-    MEMORY_ROW,
-    Array,
-    History,
-    HostState,
-    Ints,
-    Mask,
-    total,
-)
-from evrm.resources import CPU, MIB, NET_IN
+from evrm.calculator.guard import alarms
+from evrm.calculator.refine.decision import Refinement
+from evrm.calculator.refine.fitting import fit
+from evrm.calculator.step import Step, first_shares, inferred_pressure
+from evrm.core.resources import MIB, NET_IN
+from evrm.core.state import COMMON_LAYOUT, CPU_ROW, MEMORY_ROW, Array, HostState, Ints, Mask, total
 from evrm_envs.workload import Workload
 
-_CPU_ROW, _NET_ROWS = np.s_[:, CPU : CPU + 1], np.s_[:, NET_IN:]
+_NET_ROWS = np.s_[:, NET_IN:]
 WRITE_DELAY_S = 0.03  # from a decision until its limits are in force
 # When, in a tick that begins short, the guard's limits come into force. The real one looks ten
 # times; three are played, or one with lending, where the first gives all that there is.
 GUARD_LOOKS_S = (0.15, 0.25, 0.35)
 BALLOON_IN_BYTES_S, BALLOON_OUT_BYTES_S = 200 * MIB, 1024 * MIB
 SWAP_PART = 0.1  # a guest's swap space, as a part of its defined maximum
-_SQUEEZED = 0.5
 _QUEUE_S = 5.0  # at most this much mean demand waits; the rest is dropped
 
 
@@ -77,7 +66,7 @@ class Outcome:
 
 
 def _compressible(ceiling: Array) -> Array:
-    return np.where(COMPRESSIBLE, ceiling, 0)
+    return np.where(COMMON_LAYOUT.rate, ceiling, 0)
 
 
 class Hosts:
@@ -93,22 +82,22 @@ class Hosts:
         self.workload, self.control = workload, control
         self.settings = control.refinement(workload.step_s)
         self.state = HostState.empty(len(source), workload.instances)
-        self.history = History(len(source), workload.instances)
+        self._step = Step(len(source), workload.instances, self.settings)
+        self.history = self._step.history
         self.source, self.tick = source.copy(), np.zeros(len(source), int)
         self.waiting = np.zeros_like(self.state.share)
         self.alive = np.zeros_like(self.state.starting)
         self._over_limit = np.zeros_like(self.alive)
-        self._rescued = np.zeros_like(self.state.managed)
         self._room = np.ones_like(self.state.pool)
         self.restart(np.arange(len(source)), source, room)
-        self.history.push(self.state)
+        self._observe()
 
     def restart(self, hosts: Ints, source: Ints, room: Array | float) -> None:
         """Give `hosts` new instances and pools."""
         state, workload = self.state, self.workload
         self.source[hosts], self.tick[hosts], self._room[hosts] = source, 0, room
         self.mean, self._present = workload.mean[self.source], workload.present[self.source]
-        self.patience = workload.patience[self.source] * COMPRESSIBLE
+        self.patience = workload.patience[self.source] * COMMON_LAYOUT.rate
         self._roughness = workload.roughness[self.source]
         self._coupling = workload.coupling[self.source]
         state.pool = workload.pool(self._room, self.source)
@@ -124,19 +113,22 @@ class Hosts:
         if self.control.clip_only:
             self._clip(proposed)
         else:
-            # As in the daemon, a share that the guard has just raised is not shrunk at once.
-            held = replace(state, pressure=np.maximum(state.pressure, self._rescued))
-            decision = refine(proposed, held, self.history.peak, self.settings)
+            decision = self._step.decide(proposed, state)
             state.share, state.ceiling = decision.share, decision.ceiling
         outcome = self.run(share, ceiling, guard=self.control.guard)
-        self.history.push(state)
+        self._observe()
         return outcome
+
+    def _observe(self) -> None:
+        # Without lending only ceilings hold anybody back, and their throttling is counted exactly.
+        counted = not self.control.lend_spare
+        self.state.pressure = self._step.observe(self.state, never_waited=counted).pressure
 
     def step_unlimited(self) -> Outcome:
         """A tick with no manager and no CPU or bandwidth limits: the kernel divides the pool."""
         state = self.state
         wanted = self.workload.demand[self.source, self.tick] + self.waiting
-        ceiling = np.where(COMPRESSIBLE, state.pool, state.owner_limit)
+        ceiling = np.where(COMMON_LAYOUT.rate, state.pool, state.owner_limit)
         allowed = np.minimum(wanted, ceiling)
         state.share = fit([np.zeros_like(allowed), allowed], state.pool, state.rank)
         state.ceiling = ceiling
@@ -155,16 +147,16 @@ class Hosts:
         if guard and not self.workload.coarse:
             for look_s in GUARD_LOOKS_S[: 1 if self.control.lend_spare else None]:
                 self._serve(demand.copy(), state.share, state.ceiling, last_bytes)
-                if not (alarm := alarms(state, self.settings)).any():
+                state.pressure = inferred_pressure(state, not self.control.lend_spare)
+                if not (rescued := self._step.rescue(alarms(state, self.settings), state)):
                     break
-                rescued, rest = rescue(alarm, state, self.settings), 1 - min(look_s / step_s, 1)
+                rest = 1 - min(look_s / step_s, 1)
                 share = share + rest * (rescued.share - state.share)
                 ceiling = ceiling + rest * (
                     _compressible(rescued.ceiling) - _compressible(state.ceiling)
                 )
                 changes += rescued.share != state.share
                 state.share, state.ceiling = rescued.share, rescued.ceiling
-            self._rescued = (state.share > decided) & COMPRESSIBLE
         offered, served, state.held_bytes = self._serve(demand, share, ceiling, last_bytes)
         over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
         killed, self._over_limit = over_limit & ~self._over_limit, over_limit
@@ -199,27 +191,24 @@ class Hosts:
         stall = np.minimum(beyond / np.maximum(self._swap_bytes, 1), 1)
 
         # A guest that swaps gets less done, and a throttled service sends and receives less.
-        demand[_CPU_ROW] *= 1 - stall * state.hard_memory / 2
-        cpu_wanted = demand[_CPU_ROW] + self.waiting[_CPU_ROW]
-        held_up = np.maximum(cpu_wanted - ceiling[_CPU_ROW], 0) / (cpu_wanted + 1e-9)
+        demand[CPU_ROW] *= 1 - stall * state.hard_memory / 2
+        cpu_wanted = demand[CPU_ROW] + self.waiting[CPU_ROW]
+        held_up = np.maximum(cpu_wanted - ceiling[CPU_ROW], 0) / (cpu_wanted + 1e-9)
         demand[_NET_ROWS] *= 1 - self._coupling * held_up
         offered = demand + self.waiting
 
         allowed = np.minimum(offered, ceiling)
         allowed[MEMORY_ROW] = np.minimum(offered[MEMORY_ROW], limit_bytes)
         # Shares are served first, and the kernel divides what is left.
-        room = np.where(COMPRESSIBLE, state.pool, np.inf)
+        room = np.where(COMMON_LAYOUT.rate, state.pool, np.inf)
         served = fit([np.zeros_like(share), np.minimum(allowed, share), allowed], room, state.rank)
         idle_part = 1 - offered / (ceiling + 1e-9)
         brushing = np.maximum(1 - idle_part / self._roughness, 0) ** 2
         # Waiting work runs flat out, and so is throttled, until it has been cleared.
         clearing = self.waiting / np.maximum(ceiling - demand, 1e-9)
         state.pressure = np.minimum(np.maximum(brushing, clearing), 1) * state.managed
-        if self.control.lend_spare:
-            # The pool holds an instance back with no throttling to count; the daemon infers it.
-            full = total(served) >= NEARLY * state.pool
-            squeezed = _SQUEEZED * (full & (served >= NEARLY * share) & state.managed)
-            state.pressure = np.maximum(state.pressure * ~KERNEL_LENDS, squeezed)
+        if self.control.lend_spare:  # HTB lends, and has no throttling to count
+            state.pressure *= ~COMMON_LAYOUT.kernel_lends
         state.pressure[MEMORY_ROW] = stall
         state.usage = np.where(state.managed, served, np.nan)
         state.growth_bytes_s = np.fmax(served[MEMORY_ROW] - last_bytes, 0) / step_s
@@ -246,12 +235,11 @@ class Hosts:
         limit = np.where(state.managed, limit, 0)
         usage = np.minimum(first, limit)
         state.usage = np.where(state.managed, np.where(turned, usage, state.usage), np.nan)
-        # The daemon starts from an equal part. Without lending that would be slack which no policy
-        # chose, and on a short trace it would hide the differences between them.
-        first_share = np.where(COMPRESSIBLE, np.minimum(limit, state.pool / state.headcount), usage)
-        first_share = first_share if self.control.lend_spare else usage
-        state.share = np.where(turned, first_share, state.share) * state.managed
         state.ceiling = np.where(turned | ~state.managed, limit, state.ceiling)
+        # Without lending an equal part would be slack which no policy chose, and on a short trace
+        # it would hide the differences between them.
+        first_share = first_shares(state, state.headcount) if self.control.lend_spare else usage
+        state.share = np.where(turned, first_share, state.share) * state.managed
         state.held_bytes = np.where(turned, limit[MEMORY_ROW], state.held_bytes)
         state.held_bytes[state.held_bytes == np.inf] = 0
         for values in (state.pressure, state.growth_bytes_s, self.waiting):
@@ -259,7 +247,7 @@ class Hosts:
 
     def _clip(self, proposed: Array) -> None:
         state = self.state
-        floors = np.array(self.settings.floors)[:, None]
+        floors = state.layout.floor
         share = np.minimum(np.fmax(proposed, floors), state.maximum) * state.managed
         state.share = share * np.minimum(state.pool / (total(share) + 1e-9), 1)
-        state.ceiling = np.where(COMPRESSIBLE | state.hard_memory, state.share, state.ceiling)
+        state.ceiling = np.where(COMMON_LAYOUT.rate | state.hard_memory, state.share, state.ceiling)

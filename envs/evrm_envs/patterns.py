@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from evrm.calculator.state import Array
-from evrm.resources import MEMORY, RESOURCES
+from evrm.core.resources import COMMON, MEMORY
+from evrm.core.state import Array
 from evrm_envs.generate import lifetimes, log_uniform, phases, wander
 from evrm_envs.replay import NEXT_TO_NONE, replay, timer_job
 from evrm_envs.workload import Workload
@@ -20,7 +20,7 @@ _SHORT_LIVED = 0.15
 
 def patterns(rng: Generator, hosts: int, instances: int, ticks: int) -> Workload:
     count = hosts * instances
-    each = (len(RESOURCES), count)
+    each = (len(COMMON), count)
 
     def some(chance: float, low: float, high: float) -> Array:
         """A size for each resource of the instances that have this part, and 0 for the rest."""

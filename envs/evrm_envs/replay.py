@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from evrm.calculator.state import Array
-from evrm.errors import EvrmError
-from evrm.resources import MIB, RESOURCES, STANDARD
+from evrm.core.errors import EvrmError
+from evrm.core.resources import COMMON, MIB, STANDARD
+from evrm.core.state import Array
 from evrm_envs.generate import draw_sizes, log_uniform
 from evrm_envs.traces import Trace
 from evrm_envs.workload import Workload
@@ -40,7 +40,7 @@ def series_of(traces: Sequence[Trace], piece_ticks: int = 10_000) -> tuple[list[
     for trace in traces:
         usage = trace.on_grid(step_s, fill_s=3 * step_s).usage
         blank = np.full(len(next(iter(usage.values()))), math.nan)
-        values = np.stack([usage.get(name, blank) for name in RESOURCES], 1)
+        values = np.stack([usage.get(name, blank) for name in COMMON], 1)
         values = values[~np.isnan(values).all(1)]
         for column in values.T:
             if (known := np.flatnonzero(~np.isnan(column))).size:
@@ -66,10 +66,10 @@ def replay(
             f"{len(series):,} traces of up to {max(map(len, series)):,} samples are more than the "
             f"{MAX_INSTANCE_TICKS:,} that are replayed at once; give fewer"
         )
-    demand = np.zeros((hosts, max(map(len, series)), len(RESOURCES), instances), np.float32)
+    demand = np.zeros((hosts, max(map(len, series)), len(COMMON), instances), np.float32)
     alive = np.zeros((hosts, demand.shape[1], 1, instances), bool)
     sizes = draw_sizes(rng, hosts, instances)
-    left_out = np.zeros(len(RESOURCES), int)
+    left_out = np.zeros(len(COMMON), int)
     for index, values in enumerate(series):
         slot, host = divmod(index, hosts)
         mean = values.mean(0)
@@ -113,12 +113,12 @@ def excerpts(
     def varied() -> Array:
         values = stretch() ** np.float32(rng.uniform(0.75, 1.25))
         if rng.random() < variety:  # a second program in the same instance
-            values += np.nan_to_num(stretch()) * log_uniform(rng, 0.1, 1, len(RESOURCES))
+            values += np.nan_to_num(stretch()) * log_uniform(rng, 0.1, 1, len(COMMON))
         if rng.random() < variety:
             values += timer_job(rng, ticks)[:, None] * log_uniform(rng, 0.2, 2, 4) * (1, 0.3, 1, 1)
-        values += log_uniform(rng, 1e-3, 0.3, len(RESOURCES))
+        values += log_uniform(rng, 1e-3, 0.3, len(COMMON))
         noise = rng.standard_normal(values.shape, np.float32)
-        values *= np.exp(log_uniform(rng, 1e-3, 0.2, len(RESOURCES)) * noise)
+        values *= np.exp(log_uniform(rng, 1e-3, 0.2, len(COMMON)) * noise)
         return values
 
     size = NEXT_TO_NONE.astype(np.float32) * 1000

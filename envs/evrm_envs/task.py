@@ -7,17 +7,15 @@ from typing import Literal
 import numpy as np
 from numpy.random import Generator
 
-from evrm.calculator.features import (
+from evrm.calculator.policy.actions import to_action, to_share
+from evrm.calculator.policy.features import (
     FEATURE_SETS,
     HIGH_PRICE,
     LOW_PRICE,
     price_feature,
     remember,
-    to_action,
-    to_share,
 )
-from evrm.calculator.levels import TINY
-from evrm.calculator.state import MEMORY_ROW, Array, Ints, Mask, total
+from evrm.core.state import COMMON_LAYOUT, MEMORY_ROW, Array, Ints, Mask, total
 from evrm_envs.generate import log_uniform
 from evrm_envs.host import Control, Hosts, Outcome
 from evrm_envs.workload import Workload
@@ -76,7 +74,7 @@ class Task:
 
     @property
     def unit(self) -> Array:
-        return self.hosts.mean + TINY
+        return self.hosts.mean + COMMON_LAYOUT.tiny
 
     @property
     def change_cost(self) -> Array:
@@ -86,14 +84,17 @@ class Task:
     def hindsight(self) -> Array:
         """What no policy can know, for a critic: the coming demand, as actions, and the rules."""
         hosts, workload = self.hosts, self.hosts.workload
-        coming = workload.demand[hosts.source, (hosts.tick + _FORESIGHT) % workload.ticks] + TINY
+        coming = (
+            workload.demand[hosts.source, (hosts.tick + _FORESIGHT) % workload.ticks]
+            + COMMON_LAYOUT.tiny
+        )
         coming[0] += hosts.waiting
         seen = np.empty((len(coming) + 5, *self.reference.shape), np.float32)
         seen[: len(coming)] = np.log(coming / self.reference)
         seen[-5] = np.log(self.unit / self.reference)
         seen[:-4] = to_action(seen[:-4])
         state = hosts.state
-        seen[-4] = np.log((state.pool / state.headcount + TINY) / self.unit) / 2
+        seen[-4] = np.log((state.pool / state.headcount + COMMON_LAYOUT.tiny) / self.unit) / 2
         seen[-3] = hosts.control.guard and not workload.coarse
         seen[-2], seen[-1] = workload.coarse, hosts.patience
         return seen
@@ -135,10 +136,10 @@ class Task:
 
     def _draw_hosts(self, count: int) -> tuple[Ints, Array]:
         source = self._rng.integers(self._workload.hosts, size=count)
-        return source, log_uniform(self._rng, *ROOM, (count, len(TINY), 1))
+        return source, log_uniform(self._rng, *ROOM, (count, len(COMMON_LAYOUT.tiny), 1))
 
     def _draw_prices(self, count: int) -> Array:
-        shape = (count, len(TINY), self._workload.instances)
+        shape = (count, len(COMMON_LAYOUT.tiny), self._workload.instances)
         if self._fixed_price is not None:
             return np.full(shape, self._fixed_price)
         return log_uniform(self._rng, LOW_PRICE, HIGH_PRICE, shape)

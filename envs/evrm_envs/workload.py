@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from evrm.calculator.state import COMPRESSIBLE, Array, Ints, Mask, total
+from evrm.core.state import COMMON_LAYOUT, Array, Ints, Mask, total
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,5 +52,5 @@ class Workload:
         A container's memory limit is a claim on the pool, so it counts in full instead.
         """
         limit = self.owner_limit[hosts]
-        claimed = ~COMPRESSIBLE & ~self.guest[hosts] & (limit < np.inf)
+        claimed = COMMON_LAYOUT.space & ~self.guest[hosts] & (limit < np.inf)
         return total(np.where(claimed, limit, self.mean[hosts] * room) * self.present[hosts])

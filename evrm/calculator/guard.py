@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from evrm.calculator.decision import Decision, Refinement
-from evrm.calculator.memory import firm_floor, limit_needed, memory_floor
-from evrm.calculator.refine import refine
-from evrm.calculator.state import COMPRESSIBLE, MEMORY_ROW, Array, HostState, Mask, total
-from evrm.resources import CPU, STANDARD
+from evrm.calculator.refine.chain import refine
+from evrm.calculator.refine.decision import Decision, Refinement
+from evrm.calculator.refine.limits import limit_needed
+from evrm.calculator.refine.space import spaces_of
+from evrm.core.resources import CPU, STANDARD
+from evrm.core.state import Array, HostState, Mask, total
 
 NEARLY = 0.9
 _THROTTLED = 0.25
@@ -18,22 +19,22 @@ _DENSE_FLOORS = 10  # what an idle instance gets at its first alarm, in floors
 
 
 def alarms(state: HostState, settings: Refinement) -> Mask:
-    """Who is throttled, under memory pressure, nearing a limit, or far over a share of a full pool.
+    """Who is throttled, stalled, nearing a limit, or far over a share of a full pool.
 
     `state` holds the readings of the last moments only.
     """
-    usage = state.usage
+    usage, layout = state.usage, state.layout
     full = total(np.fmax(usage, 0)) >= NEARLY * state.pool
     outgrown = full & (usage > _GROWTH * state.share) & (usage > state.pool / state.headcount / 2)
     nearing = usage >= NEARLY * state.ceiling
     if not settings.lend_spare:
         # Under a tight quota one busy period is ordinary noise, so CPU waits for real throttling.
-        nearing[:, CPU] &= state.ceiling[:, CPU] <= _DENSE_FLOORS * settings.floors[CPU]
-    alarm = COMPRESSIBLE & (nearing | outgrown)
-    # A guest sits right at its floor when the pool is tight, so half the reserve may go first.
-    hard_need = firm_floor(memory_floor(state, settings), state, settings)
-    need = np.where(state.hard_memory, hard_need, limit_needed(usage[MEMORY_ROW], state, settings))
-    alarm[MEMORY_ROW] = need > state.ceiling[MEMORY_ROW]
+        nearing[:, CPU] &= state.ceiling[:, CPU] <= _DENSE_FLOORS * CPU.kind.floor
+    alarm = layout.rate & (nearing | outgrown)
+    for space in spaces_of(state, settings):
+        # A guest sits right at its floor when the pool is tight, so half the reserve may go first.
+        need = np.where(space.hard, space.firm_floor, limit_needed(space, space.usage))
+        alarm[space.row] = need > space.ceiling
     raised: Mask = (alarm | (state.pressure > _THROTTLED)) & state.managed & ~np.isnan(usage)
     return raised
 
@@ -49,16 +50,16 @@ def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
     fair: Array = state.pool / np.maximum(rivals, 1)
     grown = np.maximum(_GROWTH * np.fmax(state.share, state.usage), fair)
     # One that has just woken would otherwise lose its loan in the same re-division.
-    waking = COMPRESSIBLE & (state.usage > _GROWTH * state.share)
+    waking = state.layout.rate & (state.usage > _GROWTH * state.share)
     if not settings.lend_spare:
         # Without lending one throttled period is common, and a leap for each would waste the
         # density that was asked for. An instance that stays throttled grows at every look.
-        woken = np.minimum(_DENSE_FLOORS * np.array(settings.floors)[:, None], fair)
+        woken = np.minimum(_DENSE_FLOORS * state.layout.floor, fair)
         gently = np.maximum(_DENSE_GROWTH * np.fmax(state.share, state.usage), woken)
         leaps = (state.rank < STANDARD) & (waking | (state.share <= woken))
         grown = np.where(leaps, grown, gently)
-    grown = np.where(COMPRESSIBLE, grown, state.share * (1 + state.pressure / 4))
+    grown = np.where(state.layout.rate, grown, state.share * (1 + state.pressure / 4))
     # A pool without an alarm is left exactly as it is.
     in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
-    # With the ceiling as the peak, no raised memory limit is taken back.
+    # With the ceiling as the peak, no raised limit is taken back.
     return refine(np.where(alarm | waking, grown, state.share), in_trouble, state.ceiling, settings)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evrm.calculator.decision import Decision, Reason
-from evrm.calculator.state import History, HostState, total
-from evrm.resources import MEMORY, RESOURCES
-from evrm.units import show
+from evrm.calculator.history import History
+from evrm.calculator.refine.decision import Decision
+from evrm.core.reasons import Reason
+from evrm.core.resources import show
+from evrm.core.state import HostState, total
 
 LASTING_TICKS = 30
 _NAMED = 3
@@ -19,7 +20,7 @@ def warnings(state: HostState) -> dict[str, str]:
     return {
         name: f"the {name} minimums add up to {show(name, minimum)}, more than the pool;"
         " they are served by class, then evenly. Lower them or enlarge the pool"
-        for name, minimum, pool in zip(RESOURCES, minimums, state.pool[0, :, 0], strict=True)
+        for name, minimum, pool in zip(state.layout, minimums, state.pool[0, :, 0], strict=True)
         if minimum > pool * 1.0001 > 0
     }
 
@@ -29,21 +30,18 @@ def advice(
 ) -> dict[str, str]:
     """For the first host: resources that have stayed short, and whose move would help most."""
     before_fit = dict(decision.share_trail)[Reason.UNKNOWN]
-    ceilings = dict(decision.ceiling_trail)
     short = (decision.share < before_fit) & (
         (state.pressure > 0.1) | (state.usage > decision.share)
     )
-    short[:, MEMORY] |= (
-        (decision.ceiling < ceilings[Reason.NEAR_LIMIT])[:, MEMORY]
-        & (ceilings[Reason.NEAR_LIMIT] > state.ceiling)[:, MEMORY]
-        & (state.usage > 0.8 * state.ceiling)[:, MEMORY]
-    )
+    needed = dict(decision.ceiling_trail)[Reason.NEAR_LIMIT]
+    raise_denied = (needed > state.ceiling) & (needed > decision.ceiling)
+    short |= state.layout.space & raise_denied & (state.usage > 0.8 * state.ceiling)
     ticks = history.kept("shortage.ticks")
     step = np.where(short.any(-1, keepdims=True), 1, -3)
     ticks[...] = np.clip(ticks + step, 0, 2 * LASTING_TICKS)
-    texts = {}
+    texts: dict[str, str] = {}
     for resource in np.flatnonzero((ticks[0] >= LASTING_TICKS).any(-1)):
-        name, usage = RESOURCES[resource], np.fmax(state.usage[0, resource], 0)
+        name, usage = state.layout[resource], np.fmax(state.usage[0, resource], 0)
         order = np.lexsort((-usage, -state.rank[0, 0]))
         worth = [i for i in order if usage[i] >= 0.2 * usage.mean()][:_NAMED]
         movers = ", ".join(f"{names[i]} ({show(name, usage[i])})" for i in worth)

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from evrm import __version__
 from evrm.cli import (
     bench,
     config,
@@ -24,8 +23,9 @@ from evrm.cli import (
     traces,
     train,
 )
-from evrm.errors import EvrmError
-from evrm.units import printable
+from evrm.core.errors import EvrmError
+from evrm.core.units import printable
+from evrm.core.version import __version__
 
 # In the order of the help.
 COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [

@@ -9,8 +9,8 @@ import typer
 from typer.core import TyperGroup
 
 from evrm.cli.common import Format, FormatOption, print_json, print_table
-from evrm.errors import EvrmError
-from evrm.units import parse_seconds, printable
+from evrm.core.errors import EvrmError
+from evrm.core.units import parse_seconds, printable
 
 
 class _RunByDefault(TyperGroup):
@@ -85,8 +85,8 @@ def run(
     evrm bench short --policy static --policy 'ddpg guard.enable=false'
     evrm bench mixes --mix 3 --mix 8 --repeat 15
     """
-    from evrm.bench.session import run_session
-    from evrm.bench.stage import Options
+    from evrm_bench.session import run_session
+    from evrm_bench.stage import Options
 
     if not 0.001 <= scale <= 100:
         raise EvrmError(f"--scale is {scale:g}; give a number from 0.001 to 100")
@@ -114,10 +114,10 @@ def report(
     format: FormatOption = Format.table,
 ) -> None:
     """Summarise a results folder, and write its results.json and report.html again."""
-    from evrm.bench.mixes import tables
-    from evrm.bench.report import write_report
-    from evrm.bench.results import load_runs
-    from evrm.bench.summary import notes_of, table_of
+    from evrm_bench.mixes import tables
+    from evrm_bench.report import write_report
+    from evrm_bench.results import load_runs
+    from evrm_bench.summary import notes_of, table_of
 
     runs = load_runs(folder)
     if not runs:
@@ -148,7 +148,7 @@ def report(
 @app.command("list")
 def list_scenarios(format: FormatOption = Format.table) -> None:
     """Name the shipped scenarios."""
-    from evrm.bench.scenario import load_scenario, shipped
+    from evrm_bench.scenario import load_scenario, shipped
 
     found = [
         {"name": name, "about": load_scenario(name)[1].about, "file": str(path)}
@@ -166,7 +166,7 @@ def read(
     format: FormatOption = Format.table,
 ) -> None:
     """Read the output of DaCapo, http_load or ab. A failed or cut run has no time."""
-    from evrm.bench.logs import read_log
+    from evrm_bench.logs import read_log
 
     runs = [run.to_json() | {"file": str(path)} for path in logs for run in read_log(path)]
     if format is Format.json:

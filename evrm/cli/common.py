@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from evrm.units import printable
+from evrm.core.units import printable
 
 
 class Format(StrEnum):

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from evrm.errors import EvrmError
-from evrm.units import printable
+from evrm.core.errors import EvrmError
+from evrm.core.units import printable
 
 app = typer.Typer(no_args_is_help=True, help="Check a config file, or print one to start from.")
 
@@ -29,7 +29,7 @@ def check(
     """
     from evrm.config.load import load_config
     from evrm.daemon.policy import load_policy
-    from evrm.observe.metrics import parse_listen
+    from evrm.telemetry.metrics import parse_listen
 
     if not (path := file or config):
         raise typer.BadParameter("name the config to check", param_hint="FILE")

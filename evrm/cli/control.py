@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from evrm.cli.common import ConfigOption, StateDirOption, find_state_dir
+from evrm.core.errors import EvrmError
+from evrm.core.units import printable
 from evrm.daemon.control import ask
-from evrm.errors import EvrmError
-from evrm.units import printable
 
 NameArgument = Annotated[
     str | None, typer.Argument(metavar="[NAME]", help="One instance. By default, all.")

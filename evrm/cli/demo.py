@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from evrm.cli.common import Format, FormatOption, print_json, print_table
-from evrm.resources import CPU, MEMORY, RESOURCES
-from evrm.units import show
+from evrm.core.resources import CPU, MEMORY, show
 
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from evrm.daemon.snapshot import Snapshot
+    from evrm.core.snapshot import Snapshot
 
 _SPEED = 30  # simulated seconds for each real one, while somebody is watching
 _BAR = 14
@@ -81,7 +80,7 @@ def demo(
                 f"{before[name].unmet:6.1%} -> {after[name].unmet:5.1%}",
                 f"{before[name].slack:4.0%} -> {after[name].slack:4.0%}",
             )
-            for name in RESOURCES
+            for name in before
         ),
     )
     print("\nNext, on a real host: evrm doctor, then evrm run --dry-run --manage '*'")
@@ -94,12 +93,12 @@ def _table(snapshot: "Snapshot", second: int, minutes: int) -> "Table":
     table = Table(title=title, caption="[green]█[/] in use  [cyan]░[/] share, unused", box=None)
     table.add_column("instance", width=11)
     for resource in (CPU, MEMORY):
-        table.add_column(f"{RESOURCES[resource]} use/share", justify="right", width=16)
+        table.add_column(f"{resource} use/share", justify="right", width=16)
         table.add_column(width=_BAR - 4 * (resource == MEMORY))
     for index, row in enumerate(snapshot.rows):
         cells = [row.name]
         for resource in (CPU, MEMORY):
-            name, width = RESOURCES[resource], _BAR - 4 * (resource == MEMORY)
+            name, width = resource, _BAR - 4 * (resource == MEMORY)
             use, share = (
                 snapshot.state.usage[0, resource, index],
                 snapshot.share[0, resource, index],

@@ -15,10 +15,10 @@ from evrm.cli.common import (
     print_json,
 )
 from evrm.cli.run import BackendOption, open_backends
-from evrm.units import printable
+from evrm.core.units import printable
 
 if TYPE_CHECKING:
-    from evrm.observe.checks import Check, Verdict
+    from evrm.views.checks import Check, Verdict
 
 _STYLES = {"ok": "green", "note": "blue", "warn": "yellow", "fail": "bold red"}
 
@@ -42,7 +42,7 @@ def doctor(
     evrm doctor --config /etc/evrm/evrm.toml --pool net=1Gbit
     """
     from evrm.config.load import load_config, parse_pool
-    from evrm.observe.checks import examine
+    from evrm.views.checks import examine
 
     names = [name.value for name in backend or ()]
     settings = load_config(config, {"backends": names, "manage": manage, "pool": parse_pool(pool)})
@@ -64,7 +64,7 @@ def _print(checks: "list[Check]", verdicts: "list[Verdict]", failed: bool) -> No
     from rich.table import Table
     from rich.text import Text
 
-    from evrm.observe.checks import how_to_opt_in
+    from evrm.views.checks import how_to_opt_in
 
     console = Console(width=None if sys.stdout.isatty() else 10_000)
 

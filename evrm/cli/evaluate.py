@@ -15,7 +15,7 @@ from evrm.cli.traces import (
     TimeUnitOption,
     load_traces,
 )
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 _GENERATED_INSTANCES = 24
 
@@ -55,7 +55,7 @@ def evaluate(
     if plot and (plot.suffix != ".html" or plot.is_dir() or not os.access(plot.parent, os.W_OK)):
         raise EvrmError(f"cannot write {plot}; give --plot an .html file in a writable folder")
 
-    from evrm.calculator.model import load_model, write_whole
+    from evrm.calculator.policy.model import load_model, write_whole
     from evrm_envs.evaluation import present
     from evrm_envs.evaluation.report import report
     from evrm_envs.evaluation.sweep import Sweeper

@@ -15,10 +15,10 @@ from evrm.cli.common import (
     find_state_dir,
     print_json,
 )
-from evrm.errors import EvrmError
-from evrm.observe.moments import parse_moment, show_moment, show_span
-from evrm.resources import RESOURCES
-from evrm.units import printable, show, show_ceiling
+from evrm.core.errors import EvrmError
+from evrm.core.resources import COMMON, show, show_ceiling
+from evrm.core.units import printable
+from evrm.views.moments import parse_moment, show_moment, show_span
 
 Json = dict[str, Any]
 _RECENT_S = 5
@@ -44,8 +44,9 @@ def explain(
     evrm explain web --at '2025-01-31 14:05'
     """
     from evrm.daemon.control import NotRunningError, ask
-    from evrm.observe import explanation, store
-    from evrm.observe.recording import NoRecordingError, Recording
+    from evrm.telemetry import store
+    from evrm.telemetry.recording import NoRecordingError, Recording
+    from evrm.views import explanation
 
     folder, name, now_s = find_state_dir(state_dir, config), printable(name), time.time()
     at_s = now_s if at is None else parse_moment(at, "--at", now_s)
@@ -81,12 +82,12 @@ def _lines(described: Json, at_s: float) -> Iterator[str]:
         yield f"This is its last record, {show_span(gap_s)} before the time asked for."
     if described["dry_run"]:
         yield "Dry run: these are the changes that EVRM would have made."
-    for resource in RESOURCES:
+    for resource in COMMON:
         if described[resource]["managed"]:
             yield ""
             yield from _resource(resource, described[resource], described["time"])
     yield ""
-    for resource in RESOURCES:
+    for resource in COMMON:
         if not (figures := described[resource])["managed"]:
             why = figures["reason"] or "left alone"
             ceiling = figures["ceiling"]

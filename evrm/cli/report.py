@@ -18,9 +18,10 @@ from evrm.cli.common import (
     print_table,
 )
 from evrm.cli.progress import progress
-from evrm.errors import EvrmError
-from evrm.observe.moments import parse_moment, show_span
-from evrm.units import printable, show
+from evrm.core.errors import EvrmError
+from evrm.core.resources import show
+from evrm.core.units import printable
+from evrm.views.moments import parse_moment, show_span
 
 _PAGE = Path("evrm-report.html")
 
@@ -54,10 +55,10 @@ def report(
     evrm run --dry-run --manage '*' --duration 1h && evrm report
     evrm report --since 24h --match 'web-*' -o web.html
     """
-    from evrm.observe.recording import Recording
-    from evrm.observe.report import to_html, to_json
-    from evrm.observe.store import FOLDER
-    from evrm.observe.summary import summarise
+    from evrm.telemetry.recording import Recording
+    from evrm.telemetry.store import FOLDER
+    from evrm.views.report import to_html, to_json
+    from evrm.views.summary import summarise
 
     since_s = parse_moment(since, "--since", time.time()) if since else -math.inf
     until_s = parse_moment(until, "--until", time.time()) if until else math.inf

@@ -6,11 +6,11 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evrm.backends import BackendName
+from evrm.backends import SPECS, open_all, passed_over
 from evrm.cli.common import (
     ConfigOption,
     Format,
@@ -19,15 +19,15 @@ from evrm.cli.common import (
     find_state_dir,
     print_json,
 )
-from evrm.errors import EvrmError
-from evrm.units import parse_seconds, printable
+from evrm.core.errors import EvrmError
+from evrm.core.units import parse_seconds, printable
 
 if TYPE_CHECKING:
-    from evrm.backend import Backend
     from evrm.config.schema import Config
+    from evrm.core.contracts import Backend
 
 # Typer takes the choices of a repeated option only from an enum.
-_BackendChoice = StrEnum("_BackendChoice", get_args(BackendName))  # type: ignore[misc]
+_BackendChoice = StrEnum("_BackendChoice", list(SPECS))  # type: ignore[misc]
 BackendOption = Annotated[
     list[_BackendChoice] | None,
     typer.Option("--backend", help="May be repeated. By default, what the host has."),
@@ -81,9 +81,8 @@ def run(
 
     signals.block()  # before any import can start a thread
 
-    from evrm import stderr
     from evrm.config.load import load_config, parse_pool
-    from evrm.daemon import restart
+    from evrm.daemon import restart, stderr
     from evrm.daemon.lifecycle import Daemon, Ending
 
     try:
@@ -116,27 +115,19 @@ def run(
 
 
 def open_backends(config: "Config") -> list["Backend"]:
-    from evrm.backends import detect, open_backend, passed_over
-
-    names = detect(config)
-    if "sim" in names:
+    if "sim" in config.backends:
         from evrm_envs.backend import sim_backend
 
-        if len(names) > 1:
+        if set(config.backends) != {"sim"}:
             raise EvrmError("the simulated host cannot share a pool; pass --backend sim alone")
         return [sim_backend()]
-    backends, errors = [], []
-    for name in names:
-        try:
-            backends.append(open_backend(name, config))
-        except EvrmError as error:
-            errors.append(error)
+    backends, errors = open_all(config)
     # One that was merely found, and does not work, is no reason to leave the others unmanaged.
     if errors and (config.backends or not backends):
-        raise errors[0]
-    for skipped in errors:
+        raise next(iter(errors.values()))
+    for skipped in errors.values():
         print(f"evrm: going on without one backend: {skipped}", file=sys.stderr)
-    if note := passed_over(config):
+    for note in passed_over(config).values():
         print(f"evrm: {note}", file=sys.stderr)
     return backends
 
@@ -153,10 +144,10 @@ def restore(
     evrm restore
     evrm restore --backend kubernetes     its originals are kept in the cluster
     """
-    from evrm import stderr
+    from evrm.daemon import stderr
     from evrm.daemon.journal import FILES
+    from evrm.daemon.logs import set_up_logging
     from evrm.daemon.restore import restore_folder
-    from evrm.logs import set_up_logging
 
     stderr.never_block()
     flags = {"backends": [name.value for name in backend or ()]}

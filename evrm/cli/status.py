@@ -11,8 +11,8 @@ from evrm.cli.common import (
     print_json,
     print_table,
 )
-from evrm.resources import RESOURCES
-from evrm.units import printable, show, show_ceiling
+from evrm.core.resources import show, show_ceiling
+from evrm.core.units import printable
 
 
 def status(
@@ -61,8 +61,8 @@ def _rows(instance: dict[str, Any], pool: dict[str, float]) -> list[list[str]]:
             show_ceiling(name, figures["ceiling"]) + " (not in force)" * _unenforced(figures),
             _reason(figures),
         ]
-        for name in RESOURCES
-        if name in pool and (figures := instance[name])
+        for name in pool
+        if (figures := instance[name])
     ]
 
 

@@ -20,12 +20,12 @@ from evrm.cli.common import (
     print_json,
 )
 from evrm.cli.run import BackendOption, open_backends
+from evrm.core.errors import EvrmError
+from evrm.core.resources import COMMON
 from evrm.daemon.control import NotRunningError, ask
-from evrm.errors import EvrmError
-from evrm.resources import RESOURCES
 
 if TYPE_CHECKING:
-    from evrm.observe.screen import Screen
+    from evrm.views.screen import Screen
 
 # Twice a tick, so that none is missed.
 _ASK_S = 0.5
@@ -64,8 +64,8 @@ def top(
     evrm top --sort pressure --filter web
     evrm top --backend sim
     """
-    from evrm.observe.screen import Screen
-    from evrm.observe.terminal import print_page, watch
+    from evrm.views.screen import Screen
+    from evrm.views.terminal import print_page, watch
 
     screen, folder = Screen(sort.value, filter), find_state_dir(state_dir, config)
     read: Callable[[], dict[str, Any]] = partial(ask, folder, "status")
@@ -75,7 +75,7 @@ def top(
     with contextlib.ExitStack() as stack:
         if status is None:
             from evrm.config.load import load_config
-            from evrm.observe.preview import preview
+            from evrm.views.preview import preview
 
             settings = load_config(config, {"backends": [name.value for name in backend or ()]})
             controller = stack.enter_context(preview(settings, open_backends(settings)))
@@ -105,14 +105,14 @@ def _refresh(screen: "Screen", read: Callable[[], dict[str, Any]]) -> None:
 
 def _recall(screen: "Screen", state_dir: Path, status: dict[str, Any]) -> None:
     """Start with the history that the daemon has recorded."""
-    from evrm.observe.recording import Recording
-    from evrm.observe.screen import HISTORY_TICKS
-    from evrm.observe.store import FOLDER
+    from evrm.telemetry.recording import Recording
+    from evrm.telemetry.store import FOLDER
+    from evrm.views.screen import HISTORY_TICKS
 
     with contextlib.suppress(EvrmError):
         recording, now_s = Recording(state_dir / FOLDER), status["time"]
         tail_bytes = HISTORY_TICKS * _ROW_BYTES * (len(status["instances"]) + 1)
         span = (now_s - HISTORY_TICKS, now_s - 0.01)
         for rows in recording.rows(recording.stamps[-1], *span, tail_bytes=tail_bytes):
-            for name, usages in zip(RESOURCES, rows.of("usage").T.tolist(), strict=True):
+            for name, usages in zip(COMMON, rows.of("usage").T.tolist(), strict=True):
                 screen.remember((rows.backend, rows.name), name, usages)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evrm.cli.common import Format, FormatOption, print_json, print_table
-from evrm.units import printable, show
+from evrm.core.resources import show
+from evrm.core.units import printable
 
 if TYPE_CHECKING:
     from evrm_envs.traces import Trace

@@ -18,7 +18,7 @@ from evrm.cli.traces import (
     TimeUnitOption,
     load_traces,
 )
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 if TYPE_CHECKING:
     from evrm_agents.training import Trainer
@@ -70,7 +70,7 @@ def train(
         raise EvrmError('training needs torch; in EVRM\'s folder run: pip install ".[train]"')
     _check_destination(out)
 
-    from evrm.calculator.model import load_model
+    from evrm.calculator.policy.model import load_model
     from evrm_agents.recipe import load_recipe
 
     current = load_model(model) if tuning else None

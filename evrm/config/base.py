@@ -1,10 +1,12 @@
 """Building blocks of the config's sections."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr, model_validator
 
-from evrm.units import parse_bytes, parse_cores, parse_rate, parse_seconds
+from evrm.core.resources import COMMON, Resource, is_known
+from evrm.core.units import parse_bytes, parse_cores, parse_rate, parse_seconds
 
 Cores = Annotated[float, BeforeValidator(parse_cores)]
 Bytes = Annotated[float, BeforeValidator(parse_bytes)]
@@ -14,3 +16,46 @@ Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class BackendSection(Section):
+    """The section that is named after a backend."""
+
+    ADDRESS: ClassVar[str | None] = "url"  # the key that says where the engine is
+    VARIABLE: ClassVar[str | None] = None  # the environment variable that wins over that key
+
+    def at(self, endpoint: str) -> Self:
+        return self.model_copy(update={self.ADDRESS: endpoint} if self.ADDRESS and endpoint else {})
+
+
+class ByResource(Section):
+    """A table with fields for the common resources, which also takes any other by its name."""
+
+    _others: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def parse_other(cls, resource: Resource, value: Any) -> Any:
+        return resource.kind.unit.parse(value)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_others(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(data, dict):
+            return validate(data)
+        others = [Resource(key) for key in data if is_known(key) and key not in COMMON]
+        table = validate({key: value for key, value in data.items() if key not in others})
+        for resource in others:
+            try:
+                table._others[resource] = cls.parse_other(resource, data[resource])
+            except ValueError as error:
+                raise ValueError(f"{resource}: {error}") from None
+        return table
+
+    @property
+    def others(self) -> tuple[Resource, ...]:
+        return tuple(map(Resource, self._others))
+
+    def given(self, resource: Resource) -> list[Any]:
+        """What the table says under each of the resource's names, the most general first."""
+        values = (vars(self).get(name, self._others.get(name)) for name in resource.names)
+        return [value for value in values if value is not None]

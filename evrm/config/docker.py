@@ -2,10 +2,12 @@
 
 from typing import Literal
 
-from evrm.config.base import Section
+from evrm.config.base import BackendSection
 
 
-class DockerConfig(Section):
-    url: str | None = None  # DOCKER_HOST wins over it
+class DockerConfig(BackendSection):
+    VARIABLE = "DOCKER_HOST"
+
+    url: str | None = None
     cpu_writes: Literal["engine", "cgroup"] = "engine"
     update_gpu_containers: bool = False

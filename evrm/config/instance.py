@@ -2,39 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import ValidationError
 
-from evrm.backend import Instance
-from evrm.config.load import describe
+from evrm.config.problems import describe
 from evrm.config.schema import Bounds, Config, InstanceKeys, LabelsConfig
-from evrm.errors import EvrmError
-from evrm.resources import CLASSES, RESOURCES
+from evrm.core.contracts import Instance, ResourceTerms, Terms
+from evrm.core.errors import EvrmError
+from evrm.core.resources import CLASSES, COMMON, Resource
 
 _PREFIX = "evrm."
 _MAX_LABEL_CHARS = 100
 
 
-@dataclass(frozen=True)
-class ResourceTerms:
-    enable: bool
-    minimum: float
-    maximum: float | None  # None for the default
-    grow_only: bool
-
-
-@dataclass(frozen=True)
-class Terms:
-    rank: int
-    startup_s: float
-    resources: tuple[ResourceTerms, ...]
-    notes: tuple[str, ...]
-
-
-def terms_for(instance: Instance, config: Config) -> Terms | None:
+def terms_for(
+    instance: Instance, config: Config, layout: Sequence[Resource] = COMMON
+) -> Terms | None:
     """None unless the instance is opted in. Raises EvrmError for a label that cannot be read."""
     rules = [rule for rule in config.instances if _matches(instance, [rule.match])]
     by_config = _last(rule.enable for rule in rules)
@@ -55,10 +40,12 @@ def terms_for(instance: Instance, config: Config) -> Terms | None:
             notes.append(f"asks for class {labels.service_class}; the config allows {allowed}")
     elif not given:
         rank = max(rank, CLASSES.index(config.labels.highest_class))
-    resources = tuple(
-        _resource_terms(name, _bounds(name, rules), _bounds(name, [labels]), config.labels, notes)
-        for name in RESOURCES
-    )
+    resources = {
+        each: _resource_terms(
+            each, _bounds(each, rules), _bounds(each, [labels]), config.labels, notes
+        )
+        for each in layout
+    }
     asked_s = _last([config.refinement.startup, labels.startup])
     if labels.startup and asked_s > config.labels.longest_startup:
         notes.append("asks for a longer start-up than the config allows")
@@ -96,16 +83,15 @@ def _parse_labels(labels: Mapping[str, str]) -> InstanceKeys:
         raise EvrmError(f"label {_PREFIX}{describe(error, InstanceKeys)}") from None
 
 
-def _bounds(resource: str, tables: Sequence[InstanceKeys]) -> Bounds:
+def _bounds(resource: Resource, tables: Sequence[InstanceKeys]) -> Bounds:
     """Later tables beat earlier ones, and `net_in` beats `net`."""
-    keys = (resource.partition("_")[0], resource)
-    given = [getattr(table, key) for table in tables for key in keys]
+    given = [bounds for table in tables for bounds in table.given(resource)]
     merged = {name: _last(getattr(b, name) for b in given) for name in Bounds.model_fields}
     return Bounds.model_construct(**merged)
 
 
 def _resource_terms(
-    resource: str, rule: Bounds, label: Bounds, caps: LabelsConfig, notes: list[str]
+    resource: Resource, rule: Bounds, label: Bounds, caps: LabelsConfig, notes: list[str]
 ) -> ResourceTerms:
     def within(key: str, *allowed: float | None) -> float | None:
         asked: float | None = getattr(label, key)
@@ -115,12 +101,11 @@ def _resource_terms(
             return most
         return asked
 
-    kind = resource.partition("_")[0]
-    cap = _last([getattr(caps.largest_max, kind), rule.max])
+    cap = _last([caps.largest_max.amount(resource), rule.max])
     maximum = _last([cap, within("max", cap)])
     if maximum is not None and rule.min is not None:
         maximum = max(maximum, min(rule.min, _last([math.inf, rule.max])))
-    minimum_cap = _last([getattr(caps.largest_min, kind), rule.min])
+    minimum_cap = _last([caps.largest_min.amount(resource), rule.min])
     asked_minimum = within("min", minimum_cap, maximum, cap)
     # Leaving a resource alone would escape a max, and growing only would escape a min.
     enable = None if cap is not None else label.enable

@@ -4,11 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from evrm.config.base import Seconds, Section
+from evrm.config.base import BackendSection, Seconds
 
 
-class KubernetesConfig(Section):
-    url: str | None = None  # a kubeconfig file; KUBECONFIG wins over it
+class KubernetesConfig(BackendSection):
+    VARIABLE = "KUBECONFIG"
+
+    url: str | None = None  # a kubeconfig file
     # Where the owners' values are kept; by default the agent's own, or else evrm-system.
     namespace: str | None = Field(default=None, pattern=r"^[a-z0-9-]{1,63}$")
     lower_requests: Literal["never", "annotated", "all"] = "annotated"

@@ -1,11 +1,13 @@
 """The [libvirt] section."""
 
-from evrm.config.base import Bytes, Cores, Seconds, Section
-from evrm.resources import MIB
+from evrm.config.base import BackendSection, Bytes, Cores, Seconds
+from evrm.core.resources import MIB
 
 
-class LibvirtConfig(Section):
-    url: str | None = None  # LIBVIRT_DEFAULT_URI wins over it
+class LibvirtConfig(BackendSection):
+    VARIABLE = "LIBVIRT_DEFAULT_URI"
+
+    url: str | None = None
     min_cpu: Cores = 0.05  # a guest's kernel needs some CPU to move its balloon and report
     min_memory: Bytes = 256 * MIB  # no balloon goes below this
     host_reserve: Bytes = 256 * MIB  # what a restore leaves free on the host

@@ -1,34 +1,29 @@
 """Reading the config: flags beat the environment, which beats the file."""
 
 import codecs
-import difflib
 import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from evrm.config.problems import describe
 from evrm.config.schema import Config
-from evrm.errors import EvrmError
-from evrm.resources import MIB
+from evrm.core.errors import EvrmError
+from evrm.core.resources import MIB
 
 MAX_CONFIG_BYTES = MIB
-_ENVIRONMENT = {
-    "docker": "DOCKER_HOST",
-    "libvirt": "LIBVIRT_DEFAULT_URI",
-    "kubernetes": "KUBECONFIG",
-}
 
 
 def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     """`flags` has the file's shape; what is None or empty in it was not given."""
     data = read_toml(path) if path else {}
     _validated(data, f"{path}: ")
-    for backend, variable in _ENVIRONMENT.items():
-        if url := os.environ.get(variable):
-            data.setdefault(backend, {})["url"] = url
+    for name, section in Config.backend_sections().items():
+        if section.VARIABLE and (address := os.environ.get(section.VARIABLE)):
+            data.setdefault(name, {})[section.ADDRESS] = address
     for key, value in (flags or {}).items():
         if isinstance(value, dict):
             data.setdefault(key, {}).update(value)
@@ -78,50 +73,3 @@ def _validated(data: dict[str, Any], source: str) -> Config:
         return Config.model_validate(data)
     except ValidationError as error:
         raise EvrmError(source + describe(error, Config)) from None
-
-
-def describe(error: ValidationError, model: type[BaseModel]) -> str:
-    """The first problem as one line: the key, what is wrong, and what may have been meant."""
-    problems = error.errors()
-    # A mistyped key also makes the right one go missing; the typo is the cause.
-    problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
-    keys = [part for part in problem["loc"] if isinstance(part, str)]
-    where = "".join(f".{p}" if isinstance(p, str) else f"[{p + 1}]" for p in problem["loc"])[1:80]
-    if problem["type"] == "extra_forbidden":
-        return f"{where} is not a known key; {_suggestion(keys, model)}"
-    text = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "model_type":
-        text = "must be a table of keys, not a single value"
-    elif problem["type"] == "tuple_type":
-        text = "must be a list; for tables, write [[double brackets]]"
-    elif problem["type"] not in ("value_error", "missing"):
-        text = f"{text.replace('Input should', 'must')}, not {str(problem['input'])[:40]!r}"
-    return f"{where}: {text}" if where else text
-
-
-def _suggestion(keys: list[str], model: type[BaseModel]) -> str:
-    section = model
-    for key in keys[:-1]:
-        section = _subsections(section).get(key, section)
-    known = _keys(section)
-    if close := difflib.get_close_matches(keys[-1].lower(), known, 1):
-        return f"did you mean {close[0]}?"
-    for name, other in _subsections(model).items():
-        if keys[-1] in _keys(other) and other is not section:
-            return f"did you mean {name}.{keys[-1]}?"
-    if keys[-1] in _keys(model):
-        return "it belongs at the top, above the first [table]"
-    return f"the keys there are {', '.join(known)}"
-
-
-def _keys(model: type[BaseModel]) -> list[str]:
-    return [field.alias or name for name, field in model.model_fields.items()]
-
-
-def _subsections(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
-    return {
-        name: kind
-        for name, field in model.model_fields.items()
-        for kind in (field.annotation, *get_args(field.annotation))
-        if isinstance(kind, type) and issubclass(kind, BaseModel)
-    }

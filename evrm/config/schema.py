@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    IPvAnyNetwork,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from evrm.backends import BackendName
-from evrm.config.base import Bytes, Cores, Rate, Seconds, Section
+from evrm.config.base import BackendSection, ByResource, Bytes, Cores, Rate, Seconds, Section
 from evrm.config.docker import DockerConfig
 from evrm.config.kubernetes import KubernetesConfig
 from evrm.config.libvirt import LibvirtConfig
-from evrm.resources import GIB, MIB, Objective, ServiceClass
+from evrm.config.problems import describe
+from evrm.core.resources import GIB, MIB, Objective, Resource, ServiceClass
 
 VERSION = 1
 
@@ -36,7 +44,7 @@ Part = Annotated[float, Field(ge=0, le=1)]
 
 class Bounds(Section):
     min: float | None = None
-    max: float | None = None
+    max: Annotated[float, Field(gt=0)] | None = None
     grow_only: bool | None = None
     enable: bool | None = None
 
@@ -62,7 +70,7 @@ class NetBounds(Bounds):
     max: SomeRate | None = None
 
 
-class InstanceKeys(Section):
+class InstanceKeys(ByResource):
     """What labels and [[instances]] tables can both say."""
 
     enable: bool | None = None
@@ -74,15 +82,28 @@ class InstanceKeys(Section):
     net_in: NetBounds = NetBounds()
     net_out: NetBounds = NetBounds()
 
+    @classmethod
+    def parse_other(cls, resource: Resource, value: Any) -> Bounds:
+        if isinstance(value, dict):
+            amounts = value.keys() & {"min", "max"}
+            value = value | {key: resource.kind.unit.parse(value[key]) for key in amounts}
+        try:
+            return Bounds.model_validate(value)
+        except ValidationError as error:
+            raise ValueError(describe(error, Bounds)) from None
+
 
 class InstanceRule(InstanceKeys):
     match: str
 
 
-class Amounts(Section):
+class Amounts(ByResource):
     cpu: SomeCores | None = None
     memory: SomeBytes | None = None
     net: SomeRate | None = None
+
+    def amount(self, resource: Resource) -> float | None:
+        return next(reversed(self.given(resource)), None)
 
 
 class PoolConfig(Amounts):
@@ -131,7 +152,7 @@ class LogConfig(Section):
 
 class Config(Section):
     version: int = VERSION
-    backends: Annotated[tuple[BackendName, ...], BeforeValidator(_as_list)] = ()
+    backends: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     manage: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     dry_run: bool = False
     policy: str = "ddpg"
@@ -152,6 +173,20 @@ class Config(Section):
     libvirt: LibvirtConfig = LibvirtConfig()
     kubernetes: KubernetesConfig = KubernetesConfig()
     instances: tuple[InstanceRule, ...] = ()
+
+    @classmethod
+    def backend_sections(cls) -> dict[str, BackendSection]:
+        defaults = {name: field.default for name, field in cls.model_fields.items()}
+        return {name: each for name, each in defaults.items() if isinstance(each, BackendSection)}
+
+    @field_validator("backends")
+    @classmethod
+    def _known_backends(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        known = [*cls.backend_sections(), "sim"]
+        for name in names:
+            if name not in known:
+                raise ValueError(f"must be among {', '.join(known)}, not {name[:40]!r}")
+        return names
 
     @model_validator(mode="before")
     @classmethod

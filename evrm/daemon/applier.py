@@ -1,170 +1,86 @@
-"""From a decision to engine calls."""
+"""From targets to engine calls."""
 
 import logging
-import os
+import math
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from evrm.backend import Target
-from evrm.calculator.decision import Decision
-from evrm.calculator.state import HostState
 from evrm.config.schema import Config
-from evrm.daemon.ledger import View
+from evrm.core.contracts import Target, View
+from evrm.core.resources import CPU
 from evrm.daemon.member import Member
-from evrm.daemon.network import Network, Wish
-from evrm.daemon.snapshot import Change
 from evrm.daemon.writer import Job, Kind, Writer
 from evrm.executor.scheduler import COARSE
-from evrm.resources import BEST_EFFORT, CPU, LATENCY, MEMORY, MIB, NET_IN, NET_OUT, RESOURCES
-from evrm.units import show
 
 log = logging.getLogger(__name__)
 
-_RECLAIM_FROM = 0.95  # of the pool
-_RECLAIM_STEP_BYTES = 64 * MIB
-
-
-def record(
-    members: Sequence[Member],
-    state: HostState,
-    decision: Decision,
-    deciders: Sequence[str],
-    dry_run: bool,
-) -> list[Change]:
-    """Give the members their new shares and ceilings, each with its reason."""
-    changes, now_unix_s = [], time.time()
-    moved = (decision.share != state.share) | (decision.ceiling != state.ceiling)
-    for resource, index in np.argwhere(moved[0]).tolist():
-        member, at, name = members[index], (0, resource, index), RESOURCES[resource]
-        change = Change(
-            now_unix_s,
-            member.instance.name,
-            name,
-            deciders[index],
-            float(state.usage[at]),
-            float(state.pressure[at]),
-            float(decision.proposed[at]),
-            (member.share[resource], float(decision.share[at])),
-            (member.ceiling[resource], float(decision.ceiling[at])),
-            decision.share_steps(at),
-            decision.ceiling_steps(at, member.ceiling[resource]),
-        )
-        member.share[resource], member.ceiling[resource] = change.share[1], change.ceiling[1]
-        member.reasons[resource] = change.reason
-        if resource == MEMORY and member.instance.balloon:
-            member.raises.note(*change.ceiling)
-        changes.append(change)
-        # Shares move often and softly; a ceiling is what an operator will be asked about.
-        level = logging.INFO if change.ceiling[0] != change.ceiling[1] else logging.DEBUG
-        if log.isEnabledFor(level):
-            fields = {
-                "instance": change.instance,
-                "resource": name,
-                "share": "->".join(show(name, value) for value in change.share),
-                "ceiling": "->".join(show(name, value) for value in change.ceiling),
-                "reason": member.reasons[resource],
-            }
-            log.log(level, "would change" if dry_run else "change", extra=fields)
-    return changes
-
 
 def write(
-    members: Sequence[Member], state: HostState, writer: Writer, rescue: bool = False
+    members: Sequence[Member], targets: Sequence[Target], writer: Writer, rescue: bool = False
 ) -> None:
     """Queue a write for every member whose settings differ from what it should have."""
     jobs, now_s = [], time.monotonic()
-    confined = _confined(members, float(state.pool[0, CPU, 0]))
-    known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
-    for member, resources in zip(members, known, strict=True):
+    for member, target in zip(members, targets, strict=True):
         view = member.ledger.view
         if view is None or member.decided_on is None:
             continue
         if member.on_hold:
-            jobs += _end_of_favour(member, view, writer, now_s)
+            jobs += _end_of_favour(member, target, view, writer, now_s)
             continue
-        # With no fresh figures a resource's last target stands, and a first one waits.
-        before = member.target.share if member.target else {}
-        chosen = [
-            r
-            for r, fresh in enumerate(resources)
-            if fresh or (r in before and r not in member.left_alone)
-        ]
-        target = member.target = Target(
-            {r: member.share[r] for r in chosen},
-            {r: member.ceiling[r] for r in chosen},
-            member.rank,
-            member.weight,
-            confined.get(member, member.cpus),
-            member.needs_quota,
-        )
-        if not _differs(member, target):
+        if member.target and member.target.weight != target.weight:
+            weight = f"{member.target.weight:.3g}->{target.weight:.3g}"
+            log.debug("change", extra={"instance": member.instance.name, "weight": weight})
+        member.target = target
+        if not _differs(member, target, view):
             writer.cancel(member.key)  # a write that still waits is out of date
             member.backoff.succeeded()
             member.ledger.withdraw(target)
-        elif member.backoff.ready(now_s) or (
-            rescue and _kind(member, rescue) is Kind.MEMORY_GROWTH
-        ):
+            continue
+        kind = _kind(target, view, rescue)
+        if member.backoff.ready(now_s) or (rescue and kind is Kind.MEMORY_GROWTH):
             apply = partial(member.ledger.apply, member.instance, target, member.decided_on)
-            jobs.append(Job(member.key, _kind(member, rescue), partial(member.attempt, apply)))
+            jobs.append(Job(member.key, kind, partial(member.attempt, apply)))
         else:
-            jobs += _end_of_favour(member, view, writer, now_s)
+            jobs += _end_of_favour(member, target, view, writer, now_s)
     writer.submit(jobs)
 
 
-def _end_of_favour(member: Member, view: View, writer: Writer, now_s: float) -> list[Job]:
+def _end_of_favour(
+    member: Member, target: Target, view: View, writer: Writer, now_s: float
+) -> list[Job]:
     """A raised weight comes down even while all else waits: it was given for being light."""
     in_force = view.limits.weight / view.owner_limits.weight
-    weight, last = max(member.weight, 1.0), member.target
+    weight, last = max(target.weight, 1.0), member.target
     unreachable = member.instance.on_hold or member.backend.monitor.fault
     waiting = writer.busy(member.key) or not member.read_backoff.ready(now_s)
-    if last is None or weight * COARSE > in_force or unreachable or waiting:
+    if not last or CPU not in last.share or weight * COARSE > in_force or unreachable or waiting:
         return []
-    cores = view.limits.cpu_cores
-    target = Target({CPU: member.share[CPU]}, {CPU: cores}, last.rank, weight, last.cpus)
-    apply = partial(member.ledger.apply, member.instance, target, view)
+    share, ceiling = {CPU: last.share[CPU]}, {CPU: view.limits.cpu_cores}
+    lighter = replace(last, share=share, ceiling=ceiling, weight=weight, needs_quota=True)
+    apply = partial(member.ledger.apply, member.instance, lighter, view)
     return [Job(member.key, Kind.SHRINK, partial(member.attempt, apply, reading=True))]
 
 
-def _confined(members: Sequence[Member], pool_cores: float) -> dict[Member, tuple[int, ...]]:
-    """CPUs for best-effort work that no weight holds back, since another backend runs its betters.
-
-    Under a quota alone it would run on every CPU at once, at the start of each period.
-    """
-    urgent = {m.backend.name for m in members if m.rank <= LATENCY}
-    if not urgent:
-        return {}
-    taken_cores = sum(
-        min(m.share[CPU], m.meter.usage[CPU]) for m in members if m.rank < BEST_EFFORT
-    )
-    count = max(round(pool_cores - taken_cores), 1)
-    return {
-        m: (m.cpus or tuple(sorted(os.sched_getaffinity(0))))[:count]
-        for m in members
-        if m.rank == BEST_EFFORT and urgent - {m.backend.name} and m.backend.monitor.pinning
-    }
-
-
-def _differs(member: Member, target: Target) -> bool:
-    view = member.ledger.view
+def _differs(member: Member, target: Target, view: View) -> bool:
+    executor = member.backend.executor
     try:
-        return bool(
-            view and member.backend.executor.plan(member.instance, target, view.original, view.now)
-        )
+        executor.follow(member.instance, target, member.meter.figures.sample, view)
+        return bool(executor.plan(member.instance, target, view.original, view.now))
     except Exception:
         return True  # the job plans again, and keeps the failure to this instance
 
 
-def _kind(member: Member, rescue: bool) -> Kind:
-    assert member.decided_on is not None
-    limits = (member.ledger.view or member.decided_on).limits
-    if member.ceiling[MEMORY] > limits.memory_bytes:
+def _kind(target: Target, view: View, rescue: bool) -> Kind:
+    rises = {r: ceiling - view.limits.ceiling(r) for r, ceiling in target.ceiling.items()}
+    if any(rise > 0 for resource, rise in rises.items() if resource.kind.space):
         return Kind.MEMORY_GROWTH
-    lighter = member.weight * member.decided_on.owner_limits.weight * COARSE < limits.weight
-    if member.ceiling[CPU] < limits.cpu_cores or lighter:
+    lighter = target.weight * view.owner_limits.weight * COARSE < view.limits.weight
+    # A limit that the engine does not hold, such as tc's, shows as none there.
+    held = (r for r in rises if r == CPU or view.limits.ceiling(r) < math.inf)
+    if lighter or any(rises[r] < 0 for r in held if not r.kind.space):
         return Kind.RESCUE_SHRINK if rescue else Kind.SHRINK
     return Kind.RESCUE_GROWTH if rescue else Kind.GROWTH
 
@@ -189,33 +105,11 @@ def audit(members: Sequence[Member], writer: Writer, config: Config) -> None:
     writer.submit(jobs)
 
 
-def reclaim(members: Sequence[Member], pool_bytes: float, writer: Writer) -> None:
-    """When the pool is nearly all occupied, take cache beyond a share, lowest class first."""
-    residents = [(m, m.meter.last.resident_bytes) for m in members if m.meter.last]
-    excess_bytes = sum(size for _, size in residents if size > 0) - _RECLAIM_FROM * pool_bytes
-    if excess_bytes <= 0:
-        return
+def reclaim(members: Sequence[Member], amounts_bytes: Mapping[str, int], writer: Writer) -> None:
     jobs = []
-    for member, size in sorted(residents, key=lambda pair: -pair[0].rank):
-        amount = min(size - member.share[MEMORY], _RECLAIM_STEP_BYTES, excess_bytes)
-        calm = member.meter.usage[MEMORY] >= 0 and not member.meter.pressure[MEMORY]
-        held = member.on_hold or MEMORY in member.left_alone or writer.busy(member.key)
-        if amount >= MIB and calm and not held:
-            excess_bytes -= amount
-            call = partial(member.backend.executor.reclaim, member.instance.id, int(amount))
+    for member in members:
+        if member.key in amounts_bytes and not writer.busy(member.key):
+            take = member.backend.executor.reclaim
+            call = partial(take, member.instance.id, amounts_bytes[member.key])
             jobs.append(Job(member.key, Kind.READ, partial(member.attempt, call, reading=True)))
     writer.submit(jobs)
-
-
-def shape(members: Sequence[Member], pool_bytes_s: float, network: Network) -> None:
-    wishes = {}
-    for member in members:
-        directions = [r for r in (NET_IN, NET_OUT) if member.terms.resources[r].enable]
-        if member.ports and directions and NET_IN not in member.instance.refusals:
-            rates_in, rates_out = (
-                (member.share[r], min(member.ceiling[r], pool_bytes_s)) for r in (NET_IN, NET_OUT)
-            )
-            waiting = member.on_hold or member.key in network.refusals
-            rates = None if waiting else (rates_in, rates_out)
-            wishes[member.key] = Wish(member.ports, member.rank, rates)
-    network.submit(pool_bytes_s, wishes)

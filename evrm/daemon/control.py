@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 log = logging.getLogger(__name__)
 

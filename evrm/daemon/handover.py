@@ -9,8 +9,10 @@ from pathlib import Path
 import safetensors
 import safetensors.numpy
 
+from evrm.calculator.inheritance import Inheritance
+from evrm.core.errors import EvrmError
+from evrm.core.resources import COMMON
 from evrm.daemon.controller import Controller
-from evrm.errors import EvrmError
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +22,17 @@ _GOOD_FOR_S = 300
 
 
 def save(controller: Controller, state_dir: Path) -> None:
-    members = controller.roster.members
+    left = controller.allocator.bequeath()
     about = {
         "time": time.time(),
-        "slots": list(controller.slots),
+        "resources": left.resources,
+        "slots": left.keys,
         "paused": sorted(controller.paused),
-        "shares": {key: members[key].share for key in controller.slots if key in members},
+        "shares": left.shares,
     }
     metadata = {"version": VERSION, "about": json.dumps(about)}
     try:
-        data = safetensors.numpy.save(controller.history.unrolled(), metadata)
+        data = safetensors.numpy.save(left.history, metadata)
         (state_dir / FILE).write_bytes(data)
     except OSError as error:
         raise EvrmError(f"cannot write {state_dir / FILE}: {error.strerror}; free space") from None
@@ -47,15 +50,11 @@ def load(controller: Controller, state_dir: Path) -> None:
             if metadata["version"] != VERSION or abs(time.time() - about["time"]) > _GOOD_FOR_S:
                 raise ValueError("too old, or from a newer EVRM")
             arrays = {name: file.get_tensor(name).copy() for name in names}
-        controller.history.rearrange([-1] * len(about["slots"]))
-        controller.history.arrays.update(arrays)
-        controller.slots = {key: slot for slot, key in enumerate(about["slots"])}
+        rows = about.get("resources", COMMON)  # the first release had no others
+        controller.allocator.inherit(Inheritance(rows, about["slots"], about["shares"], arrays))
         controller.paused = frozenset(about["paused"])
-        for key, share in about["shares"].items():
-            if member := controller.roster.members.get(key):
-                member.share = share
         log.info("took over from the last daemon", extra={"instances": len(about["slots"])})
-    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         log.warning("starting without the last daemon's history", extra={"error": error})
     with contextlib.suppress(OSError):
         path.unlink()

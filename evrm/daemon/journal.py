@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from evrm.backend import Entry, Store
+from evrm.core.contracts import Entry, Store
+from evrm.core.errors import EvrmError
 from evrm.daemon import descriptors
-from evrm.errors import EvrmError
 
 log = logging.getLogger(__name__)
 

@@ -5,30 +5,28 @@ import logging
 import math
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from evrm.backend import DRIFT, KERNEL, Entry, Executor, Instance, Limits, Settings, Store, Target
-from evrm.errors import DeferredError, EngineError, EvrmError, GoneError, RefusedError
-from evrm.resources import CPU, MEMORY
-from evrm.units import show
+from evrm.core.contracts import (
+    DRIFT,
+    KERNEL,
+    Entry,
+    Executor,
+    Instance,
+    Limits,
+    Settings,
+    Store,
+    Target,
+    View,
+)
+from evrm.core.errors import DeferredError, EngineError, EvrmError, GoneError, RefusedError
+from evrm.core.resources import CPU, MEMORY, Resource, show
 
 log = logging.getLogger(__name__)
 
 _MOST_UNCONFIRMED = 8
 _RESTORE_TRIES = 3
-
-
-@dataclass(frozen=True)
-class View:
-    """An instance's settings as last read. The loop reads this while workers replace it."""
-
-    original: Settings
-    now: Settings
-    owner_limits: Limits
-    limits: Limits
-    owner_changes: int  # counts changes by hand
-    not_in_force: Mapping[int, str] = field(default_factory=dict)  # resource -> what is instead
 
 
 class Ledger:
@@ -41,7 +39,7 @@ class Ledger:
         self._journalled = False
         self._in_doubt: dict[str, list[Any]] = {}  # writes that timed out, and may still land
         self._unmet: Settings = {}  # what the last write failed to bring about
-        self._ceiling: Mapping[int, float] = {}  # of the last target
+        self._ceiling: Mapping[Resource, float] = {}  # of the last target
         self._owner_changes = 0
         self._publishing = threading.Lock()
         self.view: View | None = None
@@ -244,7 +242,7 @@ def _last_writes(entry: Entry) -> Settings:
     return {knob: ours[-1] for knob, ours in entry.ours.items() if ours}
 
 
-def _instead(have: Limits, want: Limits) -> dict[int, str]:
+def _instead(have: Limits, want: Limits) -> dict[Resource, str]:
     """Per resource, the gravest way in which the limits in force are not the wanted ones."""
     figures = (
         (CPU, "CPU limit", [show("cpu", each.cpu_cores) for each in (have, want)]),
@@ -252,6 +250,14 @@ def _instead(have: Limits, want: Limits) -> dict[int, str]:
         (CPU, "CPU weight", [f"{each.weight:.3g}" for each in (have, want)]),
         (MEMORY, "memory limit", [show("memory", each.memory_bytes) for each in (have, want)]),
         (MEMORY, "reservation", [show("memory", each.reservation_bytes) for each in (have, want)]),
+        *(
+            (
+                resource,
+                f"{resource} limit",
+                [show(resource, e.ceiling(resource)) for e in (have, want)],
+            )
+            for resource in want.others
+        ),
     )
     return {
         resource: f"its {name} is {has}, not {wants}"

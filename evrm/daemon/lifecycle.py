@@ -8,15 +8,17 @@ from contextlib import ExitStack
 from enum import Enum, auto
 from pathlib import Path
 
-from evrm import __version__
-from evrm.backend import Backend
 from evrm.config.schema import Config
+from evrm.core.contracts import Backend
+from evrm.core.errors import EvrmError
+from evrm.core.snapshot import Observer
+from evrm.core.version import __version__
 from evrm.daemon import control, descriptors, handover, signals, systemd
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import Journal
 from evrm.daemon.locks import Claims, FolderLock
+from evrm.daemon.logs import set_up_logging
 from evrm.daemon.loop import Loop
-from evrm.daemon.network import open_network, remove_shaping
 from evrm.daemon.observers import Relay
 from evrm.daemon.policy import load_policy
 from evrm.daemon.requests import NEEDS_RESTORE, Requests
@@ -24,9 +26,8 @@ from evrm.daemon.restore import restore_all
 from evrm.daemon.roster import CLAIMED
 from evrm.daemon.upkeep import Upkeep
 from evrm.daemon.writer import Writer
-from evrm.errors import EvrmError
-from evrm.logs import set_up_logging
-from evrm.observe import open_observers
+from evrm.telemetry.recorder import Recorder
+from evrm.telemetry.store import FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -61,28 +62,25 @@ class Daemon:
         with ExitStack() as stack:
             backends = self._open_backends(config)
             for backend in backends:
-                stack.callback(backend.executor.close)
-                stack.callback(backend.monitor.close)
+                stack.callback(backend.close)
             folder = stack.enter_context(contextlib.closing(FolderLock(self._state_dir)))
             self._journal = Journal(self._state_dir, folder.hold)
             stack.callback(self._journal.close)
             if self._journal.damaged:
                 raise EvrmError(f"{self._journal.damaged[0]} is damaged; run `evrm restore` first")
-            real = not config.dry_run and any(backend.name != "sim" for backend in backends)
+            real = not config.dry_run and any(not backend.can.simulated for backend in backends)
             claims = stack.enter_context(contextlib.closing(Claims())) if real else None
             controller = Controller(config, policy, backends, self._journal, Writer(), claims)
             self._controller, controller.policy_fault = controller, policy_fault
             self._admit()
-            relays = [Relay(observer) for observer in open_observers(config, self._state_dir)]
+            relays = [Relay(observer) for observer in _open_observers(config, self._state_dir)]
             for relay in relays:
                 stack.callback(relay.close)
             loop = Loop(controller, relays)
             requests = Requests(controller, self._journal, self._load_config, loop.wake)
             server = control.Server(self._state_dir, requests.answer)
             stack.callback(server.close)
-            controller.network = open_network(backends, self._journal, config)
-            if controller.network is None and not config.dry_run:
-                remove_shaping(self._journal)
+            controller.devices.configure(config)
             upkeep = stack.enter_context(contextlib.closing(Upkeep(folder, self._journal, server)))
             self._announce(config)
             self.started, successor = True, None
@@ -125,20 +123,18 @@ class Daemon:
         controller, config = self._controller, self._controller.config
         systemd.notify("RELOADING=1" if successor else "STOPPING=1")
         controller.writer.close(_DRAIN_S)
-        executors = {backend.name: backend.executor for backend in controller.backends}
         if successor:
             keep = all(getattr(successor, key) == getattr(config, key) for key in NEEDS_RESTORE)
         else:
             stopping = signals.stop_asked() and not config.dry_run
-            keep = stopping and any(executor.restarting() for executor in executors.values())
+            keep = stopping and any(each.executor.restarting() for each in controller.backends)
         try:
             self._journal.keep()
         except EvrmError as error:  # a successor would take our limits for the owners'
             log.warning(str(error))
             keep = False
         try:
-            if controller.network:
-                controller.network.close(keep)
+            controller.devices.close(keep)
             if keep:
                 handover.save(controller, self._state_dir)
         except EvrmError as error:
@@ -148,6 +144,7 @@ class Daemon:
             return Ending.RESTART if successor else Ending.HANDED_OVER
         for member in controller.roster.members.values():  # the restore may need their descriptors
             member.backend.monitor.release(member.instance)
+        executors = {backend.name: backend.executor for backend in controller.backends}
         outcomes = [] if config.dry_run else restore_all(self._journal, executors, config, claims)
         for outcome in outcomes:
             for line in outcome.left_different:
@@ -157,3 +154,13 @@ class Daemon:
         if successor:
             return Ending.RESTART
         return Ending.LEFT_DIFFERENT if unfinished else Ending.RESTORED
+
+
+def _open_observers(config: Config, state_dir: Path) -> list[Observer]:
+    recorder = Recorder(state_dir / FOLDER, config.recording.max_size)
+    observers: list[Observer] = [recorder] if config.recording.enable else []
+    if config.listen:
+        from evrm.telemetry.metrics import Metrics  # its library is loaded only when it is used
+
+        observers.append(Metrics(config.listen, config.interval, lambda: recorder.fault))
+    return observers

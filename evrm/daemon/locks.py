@@ -8,7 +8,7 @@ import struct
 import threading
 from pathlib import Path
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 
 class BusyError(EvrmError):

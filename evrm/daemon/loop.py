@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from evrm.core.errors import EvrmError
+from evrm.core.faults import Faults
 from evrm.daemon import descriptors, signals, systemd
 from evrm.daemon.controller import Controller
-from evrm.daemon.faults import Faults
 from evrm.daemon.observers import Relay
 from evrm.daemon.requests import Requests
 from evrm.daemon.upkeep import Upkeep
-from evrm.errors import EvrmError
 
 log = logging.getLogger(__name__)
 

@@ -1,68 +1,55 @@
 """One opted-in instance, as the loop follows it."""
 
 import logging
-import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
-from evrm.backend import Backend, Instance, Target
-from evrm.calculator.standing import Standing
-from evrm.config.instance import Terms
-from evrm.daemon.balloon import Raises
-from evrm.daemon.faults import Backoff
-from evrm.daemon.ledger import Ledger, View
-from evrm.daemon.meter import Meter
-from evrm.errors import DeferredError, EvrmError, GoneError
-from evrm.monitor.netdev import Port
-from evrm.resources import CLASSES, MEMORY, RESOURCES, STANDARD
+from evrm.core.contracts import Backend, Instance, Sample, Target, Terms, View
+from evrm.core.errors import DeferredError, EvrmError, GoneError
+from evrm.core.faults import Backoff
+from evrm.core.observation import Figures, Observation
+from evrm.core.resources import MEMORY, Resource
+from evrm.core.state import Layout
+from evrm.daemon.ledger import Ledger
+from evrm.monitor.meter import Meter
 
 log = logging.getLogger(__name__)
 
 _UNPROTECTED = "its reservation protects nothing until its slice has as large a MemoryLow"
+_STRANDED_TICKS = 30
 
 
-@dataclass(eq=False)
 class Member:
-    backend: Backend
-    instance: Instance
-    terms: Terms
-    ledger: Ledger
-    meter: Meter = field(default_factory=Meter)  # from tick to tick
-    fast_meter: Meter = field(default_factory=Meter)  # from one look of the guard to the next
-    backoff: Backoff = field(default_factory=Backoff)  # of writes
-    read_backoff: Backoff = field(default_factory=Backoff)
-    share: list[float] = field(default_factory=lambda: [math.nan] * len(RESOURCES))
-    ceiling: list[float] = field(default_factory=lambda: [math.inf] * len(RESOURCES))
-    reasons: list[str] = field(default_factory=lambda: ["unchanged"] * len(RESOURCES))
-    left_alone: dict[int, str] = field(default_factory=dict)  # resource -> why, as of this tick
-    on_hold: str | None = None  # why nothing is changed just now
-    rank: int = 0  # its class, or the one below if pinning was refused
-    cpus: tuple[int, ...] | None = None
-    standing: Standing = field(default_factory=Standing)
-    weight: float = 1.0  # CPU weight as a multiple of its owner's
-    needs_quota: bool = True  # False where weights alone divide the CPUs
-    pin_refusal: str | None = None
-    decided_on: View | None = None
-    restarted: bool = False  # since its settings were last read
-    target: Target | None = None
-    audit_due_s: float = 0.0
-    stranded_ticks: int = 0  # for how long its balloon has been small and unmanageable
-    raises: Raises = field(default_factory=Raises)  # of its balloon
-    returns_after_restore: bool = False
-    left_different: list[str] | None = None  # by the last restore; None before any
+    """It holds what was read and what was written. Decisions stay with the allocator."""
 
-    @property
-    def key(self) -> str:
-        return f"{self.backend.name}/{self.instance.id}"
+    def __init__(
+        self, backend: Backend, instance: Instance, terms: Terms, ledger: Ledger, layout: Layout
+    ) -> None:
+        self.backend, self.instance, self.terms, self.ledger = backend, instance, terms, ledger
+        self.key = f"{backend.name}/{instance.id}"
+        self.meter = Meter(layout)  # from tick to tick
+        self.fast_meter = Meter(layout)  # from one look of the guard to the next
+        self.backoff, self.read_backoff = Backoff(), Backoff()
+        self.on_hold: str | None = None  # why nothing is changed just now
+        self.decided_on: View | None = None  # the settings that the last decision started from
+        self.target: Target | None = None  # the last that was planned
+        self.audit_due_s = 0.0
+        self.left_different: list[str] | None = None  # by the last restore; None before any
+        self._layout = layout
+        self._restarted = False  # since its settings were last read
+        self._stranded_ticks = 0
 
     @property
     def ready(self) -> bool:
-        return self.meter.has_rates and self.ledger.view is not None
+        """One that has restarted keeps its place until it has figures again."""
+        return bool(self.decided_on or (self.meter.has_rates and self.ledger.view))
 
     @property
-    def ports(self) -> tuple[Port, ...]:
-        return self.backend.monitor.ports(self.instance)
+    def view(self) -> View:
+        """The settings as last known, once it is ready."""
+        view = self.ledger.view or self.decided_on
+        assert view is not None
+        return view
 
     @property
     def fault(self) -> str | None:
@@ -70,26 +57,67 @@ class Member:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        notes = [*self.instance.notes, *self.terms.notes, self.pin_refusal]
-        if view := self.ledger.view or self.decided_on:
-            asked = view.owner_limits.reservation_bytes, self.terms.resources[MEMORY].minimum
-            if max(asked) > view.limits.parent_reservation_bytes:
-                notes.append(_UNPROTECTED)
-        return tuple(filter(None, notes))
+        asked_bytes = self.view.owner_limits.reservation_bytes, self.terms.resources[MEMORY].minimum
+        unprotected = max(asked_bytes) > self.view.limits.parent_reservation_bytes
+        return self.instance.notes + self.terms.notes + (_UNPROTECTED,) * unprotected
 
     @property
-    def weight_reason(self) -> str:
-        causes = [f"class {CLASSES[self.rank]}"] * (self.rank != STANDARD)
-        causes += ["favoured for staying under its fair part"] * self.standing.favoured
-        if causes or self.weight == 1:
-            return ", ".join(causes) or "as its owner set it"
-        return "to win its min" if self.weight > 1 else "giving way to busy higher classes"
+    def stranded(self) -> bool:
+        """A shrunken guest whose figures have stopped would never be seen to need more."""
+        return self._stranded_ticks > _STRANDED_TICKS
 
-    def reweigh(self, weight: float) -> None:
-        before, self.weight = self.weight, weight
-        if weight != before and log.isEnabledFor(logging.DEBUG):
-            fields = {"instance": self.instance.name, "weight": f"{before:.3g}->{weight:.3g}"}
-            log.debug("change", extra=fields | {"reason": self.weight_reason})
+    def follow(self, instance: Instance, terms: Terms) -> None:
+        """Its engine or the config has something new to say of it."""
+        before, self.instance, self.terms = self.instance, instance, terms
+        if instance.started_at_s != before.started_at_s:
+            self.meter, self.fast_meter = Meter(self._layout), Meter(self._layout)
+            self._restarted, self.ledger.view = True, None
+        if (instance.revision, instance.started_at_s) != (before.revision, before.started_at_s):
+            self.audit_due_s = 0.0
+
+    def read(self, paused: bool, now_s: float, stale_after_s: float) -> None:
+        """Take this tick's figures."""
+        self.meter.update(self._safely(self.backend.monitor.sample), now_s, stale_after_s)
+        hold = self.instance.on_hold or self.backend.monitor.fault
+        self.on_hold = "paused; `evrm resume` goes on" if paused else hold
+        view, unmanageable = self.ledger.view, MEMORY in self.instance.refusals
+        shrunk = view and view.limits.memory_bytes < view.owner_limits.memory_bytes
+        stranded = shrunk and unmanageable and self.instance.balloon and not self.on_hold
+        self._stranded_ticks = self._stranded_ticks + 1 if stranded else 0
+
+    def glance(self, now_s: float, stale_after_s: float) -> Figures | None:
+        """The figures of the last moments, or None if it was at rest and still is."""
+        sample = self._safely(self.backend.monitor.glance)
+        if self.fast_meter.skip_if_still(sample, now_s):
+            return None
+        self.fast_meter.update(sample, now_s, stale_after_s)
+        return self.fast_meter.figures
+
+    def observe(
+        self, figures: Figures, left_alone: Mapping[Resource, str], now_unix_s: float
+    ) -> Observation:
+        """What the coming decision rests on."""
+        before, view = self.decided_on, self.view
+        reset = self._restarted or (
+            before is not None and before.owner_changes != view.owner_changes
+        )
+        if self._restarted and self.ledger.view:
+            self._restarted, self.target = False, None
+        self.decided_on = view
+        return Observation(
+            self.key,
+            self.backend.name,
+            self.backend.can,
+            self.instance,
+            self.terms,
+            figures,
+            view.limits,
+            view.owner_limits,
+            left_alone,
+            on_hold=bool(self.on_hold),
+            starting=0 <= now_unix_s - self.instance.started_at_s < self.terms.startup_s,
+            reset=reset,
+        )
 
     def attempt(self, call: Callable[[], object], reading: bool = False) -> None:
         """Run an engine call, keeping whatever goes wrong to this instance."""
@@ -111,3 +139,10 @@ class Member:
         self.left_different = self.ledger.restore()
         if self.left_different:
             raise EvrmError("; ".join(self.left_different))
+
+    def _safely(self, read: Callable[[Instance], Sample | None]) -> Sample | None:
+        try:
+            return read(self.instance)
+        except Exception:  # one instance's figures are unknown; the others go on
+            log.debug("cannot read", exc_info=True, extra={"instance": self.instance.name})
+            return None

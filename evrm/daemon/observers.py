@@ -4,8 +4,8 @@ import logging
 import threading
 from queue import SimpleQueue
 
-from evrm.daemon.faults import Faults
-from evrm.daemon.snapshot import Observer, Snapshot
+from evrm.core.faults import Faults
+from evrm.core.snapshot import Observer, Snapshot
 
 log = logging.getLogger(__name__)
 

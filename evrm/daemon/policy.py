@@ -1,7 +1,7 @@
 """The policy that a config asks for, or its fallback."""
 
-from evrm.calculator.policies import ModelError, Threshold, make_policy
-from evrm.calculator.state import Policy
+from evrm.calculator.policy.catalogue import ModelError, Threshold, make_policy
+from evrm.calculator.policy.protocol import Policy
 from evrm.config.schema import Config
 
 

@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 
-from evrm.backend import Backend
 from evrm.config.schema import PoolConfig
+from evrm.core.contracts import Backend
+from evrm.core.resources import CPU, MEMORY, Resource
+from evrm.core.state import Layout
 from evrm.daemon.member import Member
-from evrm.monitor import host
-from evrm.resources import CPU, MEMORY
+from evrm.platform import host
 
 # Unmanaged work fills whatever CPU we give up, so following it all the way would end at nothing.
 _LEAST_CPU_PART = 0.5
@@ -20,8 +21,8 @@ _MEMORY_DEAD_BAND = 0.01
 
 
 class Pool:
-    def __init__(self, backends: Sequence[Backend]) -> None:
-        self._backends = backends
+    def __init__(self, backends: Sequence[Backend], layout: Layout) -> None:
+        self._backends, self._layout = backends, layout
         self._cpu_count = host.cpu_count()
         self._busy = (time.monotonic(), host.busy_cpu_s())
         self._unmanaged_cores = 0.0
@@ -29,20 +30,18 @@ class Pool:
         self._memory_bytes = 0.0
 
     def sizes(self, config: PoolConfig, members: Sequence[Member]) -> list[float]:
-        """Per resource; 0 for bandwidth that is only observed."""
-        net = config.net or 0.0
-        given = dict(enumerate((config.cpu, config.memory, config.net, config.net)))
-        known = {resource: size for resource, size in given.items() if size}
+        """Per row; 0 for a resource that is only observed."""
+        known = {resource: size for resource in self._layout if (size := config.amount(resource))}
         for backend in self._backends:
             ids = frozenset(m.instance.id for m in members if m.backend is backend)
             known = {**(backend.monitor.pool(ids) or {}), **known}
         if CPU not in known or MEMORY not in known:
             known = self._from_host(config, members) | known
-        return [known.get(resource, net) for resource in given]
+        return [known.get(resource, 0.0) for resource in self._layout]
 
-    def _from_host(self, config: PoolConfig, members: Sequence[Member]) -> dict[int, float]:
+    def _from_host(self, config: PoolConfig, members: Sequence[Member]) -> dict[Resource, float]:
         (before_s, busy_before_s), self._busy = self._busy, (time.monotonic(), host.busy_cpu_s())
-        usages = [member.meter.usage for member in members]
+        usages = [member.meter.figures.usage for member in members]
         if (elapsed_s := self._busy[0] - before_s) > 0.05 and all(u[CPU] >= 0 for u in usages):
             busy_cores = (self._busy[1] - busy_before_s) / elapsed_s
             others = busy_cores - sum(u[CPU] for u in usages if u[CPU] > 0)
@@ -66,6 +65,6 @@ class Pool:
 
 
 def _occupied_bytes(member: Member) -> float:
-    sample = member.meter.last
+    sample = member.meter.figures.sample
     known = (sample.memory_bytes, sample.resident_bytes) if sample else ()
     return next((amount for amount in known if not math.isnan(amount)), 0.0)

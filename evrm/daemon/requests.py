@@ -8,22 +8,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from evrm import __version__
-from evrm.backends import ENGINES
 from evrm.config.schema import Config
+from evrm.core.errors import EvrmError
+from evrm.core.snapshot import Snapshot
+from evrm.core.version import __version__
 from evrm.daemon import control
 from evrm.daemon.controller import EVERYTHING, Controller
 from evrm.daemon.journal import Journal
-from evrm.daemon.network import open_network
+from evrm.daemon.logs import set_up_logging
 from evrm.daemon.policy import load_policy
-from evrm.daemon.snapshot import Snapshot
-from evrm.errors import EvrmError
-from evrm.logs import set_up_logging
 
 log = logging.getLogger(__name__)
 
 # A successor that differs in one of these would not find, or not keep, our journal's entries.
-NEEDS_RESTORE = ("backends", "dry_run", "state_dir", *ENGINES)
+NEEDS_RESTORE = ("backends", "dry_run", "state_dir", *Config.backend_sections())
 _NEEDS_RESTART = (*NEEDS_RESTORE, "listen", "recording")
 _COMMANDS = ("status", "pause", "resume", "reload", "restart")
 
@@ -135,9 +133,7 @@ class Requests:
                 if getattr(new, key) != getattr(old, key):
                     raise EvrmError(f"a change of {key} needs `evrm restart`")
             policy, policy_fault = load_policy(new)
-            shaping = [(bool(c.pool.net), c.pool.exempt_networks) for c in (old, new)]
-            if shaping[0] != shaping[1]:
-                self._replace_network(old, new)
+            self._configure_devices(old, new)
         except EvrmError as error:
             log.error(f"keeping the old settings: {error}")
             raise EvrmError(f"keeping the old settings: {error}") from None
@@ -146,13 +142,9 @@ class Requests:
         set_up_logging(new.log)
         log.info("reloaded", extra={"policy": policy.name})
 
-    def _replace_network(self, old: Config, new: Config) -> None:
-        controller = self._controller
-        if controller.network:  # it holds the lock that the new one needs
-            controller.network.close()
-            controller.network = None
+    def _configure_devices(self, old: Config, new: Config) -> None:
         try:
-            controller.network = open_network(controller.backends, self._journal, new)
+            self._controller.devices.configure(new)
         except EvrmError:
-            controller.network = open_network(controller.backends, self._journal, old)
+            self._controller.devices.configure(old)
             raise

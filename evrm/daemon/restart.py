@@ -8,15 +8,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from evrm import stderr
 from evrm.backends import detect
 from evrm.config.schema import Config
-from evrm.daemon import signals, systemd
+from evrm.core.errors import EvrmError
+from evrm.daemon import signals, stderr, systemd
 from evrm.daemon.journal import FILES
 from evrm.daemon.lifecycle import Daemon, Ending
 from evrm.daemon.locks import BusyError
 from evrm.daemon.restore import restore_folder
-from evrm.errors import EvrmError
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ def _take_over(
 
 def _restore(state_dir: Path, config: Config) -> bool:
     with contextlib.suppress(EvrmError):  # Kubernetes keeps its own journal, so it must be named
-        config = config.model_copy(update={"backends": tuple(detect(config))})
+        config = config.model_copy(update={"backends": tuple(spec.name for spec in detect(config))})
     outcomes, damaged = restore_folder(state_dir, config)
     if len(damaged) == len(FILES):
         raise EvrmError(f"both journal files in {state_dir} were damaged; check the limits by hand")

@@ -7,18 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.backend import Entry, Executor, Store
-from evrm.backends import open_executor
+from evrm.backends import SPECS, reopen_executor
+from evrm.backends.devices import DEVICES
 from evrm.config.schema import Config
-from evrm.daemon import systemd
+from evrm.core.contracts import Capabilities, Entry, Executor, Store
+from evrm.core.errors import EvrmError
+from evrm.daemon import devices, systemd
 from evrm.daemon.journal import Journal, JournalError
 from evrm.daemon.ledger import Ledger
 from evrm.daemon.locks import Claims, FolderLock
-from evrm.daemon.network import JOURNAL_ENTRY, remove_shaping
-from evrm.errors import EvrmError
 
-# Guests go one by one, since each must see the free memory that the last one left.
-_AT_ONCE = {"docker": 8, "kubernetes": 16}
 _SLOW_S = 3.0  # a failure that took this long was a time-out
 _SILENCE_S = 20.0
 _LEAST_UNANSWERED = 4  # one or two instances that hang say nothing of their engine
@@ -37,12 +35,13 @@ def restore_folder(state_dir: Path, config: Config) -> tuple[list[Outcome], list
         stack.callback(FolderLock(state_dir).close)
         journal = stack.enter_context(contextlib.closing(Journal(state_dir)))
         executors, outcomes = {}, []
-        if "kubernetes" in config.backends:  # the journal names every other engine itself
+        # The journal names every other engine itself.
+        for name in (name for name in set(config.backends) if SPECS[name].can.own_journal):
             try:
-                executors["kubernetes"] = open_executor("kubernetes", config)
-                stack.callback(executors["kubernetes"].close)
+                executors[name] = SPECS[name].open_executor(config)
+                stack.callback(executors[name].close)
             except EvrmError as error:
-                outcomes.append(Outcome("pods", "kubernetes", [str(error)]))
+                outcomes.append(Outcome(name, name, [str(error)]))
         claims = stack.enter_context(contextlib.closing(Claims()))
         outcomes += restore_all(journal, executors, config, claims)
         if damaged := list(journal.damaged):
@@ -69,21 +68,25 @@ def restore_all(
         by_engine.setdefault((entry.backend, entry.endpoint), []).append(entry)
     for (backend, endpoint), entries in sorted(by_engine.items()):
         try:
-            if backend == JOURNAL_ENTRY.backend:
-                remove_shaping(journal)
-                outcomes.append(Outcome(JOURNAL_ENTRY.name, backend, []))
-            elif backend == "sim" and backend not in executors:
+            if device := next((d for d in DEVICES if d.entry.backend == backend), None):
+                devices.undo(device, journal)
+                outcomes.append(Outcome(device.entry.name, backend, []))
+            elif _can(backend).simulated and backend not in executors:
                 for entry in entries:  # that host ended with its daemon
                     journal.delete(entry)
             elif backend in executors and executors[backend].endpoint == endpoint:
                 outcomes += _restore(entries, executors[backend], journal, claims, backend)
             else:
-                executor = open_executor(backend, config, endpoint)
+                executor = reopen_executor(backend, config, endpoint)
                 outcomes += _restore(entries, executor, journal, claims, backend)
                 executor.close()
         except EvrmError as error:
             outcomes += [Outcome(entry.name, backend, [str(error)]) for entry in entries]
     return outcomes
+
+
+def _can(backend: str) -> Capabilities:
+    return SPECS[backend].can if backend in SPECS else Capabilities()
 
 
 class _WhereWritable(Store):
@@ -147,7 +150,7 @@ def _restore(
 
     done: list[Outcome] = []
     waiting = list(entries)
-    with ThreadPoolExecutor(_AT_ONCE.get(backend, 1)) as threads:
+    with ThreadPoolExecutor(_can(backend).restores_at_once) as threads:
         # What one gives back may be the room that another needed, so go round while that helps.
         while True:
             tried = list(zip(waiting, threads.map(one, waiting), strict=True))

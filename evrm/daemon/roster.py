@@ -3,49 +3,42 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
-from evrm.backend import Backend, Instance, Store
-from evrm.config.instance import Terms, terms_for
+from evrm.config.instance import terms_for
 from evrm.config.schema import Config
+from evrm.core.contracts import Backend, Instance, Store, Terms
+from evrm.core.errors import EvrmError
+from evrm.core.snapshot import Refused
+from evrm.core.state import Layout
 from evrm.daemon.ledger import Ledger
 from evrm.daemon.locks import Claims
 from evrm.daemon.member import Member
-from evrm.daemon.meter import Meter
 from evrm.daemon.writer import Job, Kind, Writer
-from evrm.errors import EvrmError
 
 log = logging.getLogger(__name__)
 
 MAX_INSTANCES = 2000
 CLAIMED = "another evrm manages it; stop that one, or narrow --manage"
 _RESTORE_TRIES = 10  # about four minutes; what is left then waits for a stop or `evrm restore`
-_NO_TERMS = Terms(0, 0, (), ())
-
-
-@dataclass(frozen=True)
-class Refused:
-    """An instance that asks to be managed and is not."""
-
-    name: str
-    backend: str
-    reason: str
+_NO_TERMS = Terms(0, 0, {})
 
 
 class Roster:
     def __init__(
-        self, backends: Sequence[Backend], journal: Store, writer: Writer, claims: Claims | None
+        self,
+        backends: Sequence[Backend],
+        layout: Layout,
+        journal: Store,
+        writer: Writer,
+        claims: Claims | None,
     ) -> None:
-        self._backends, self._journal, self._writer, self._claims = (
-            backends,
-            journal,
-            writer,
-            claims,
-        )
+        self._backends, self._layout, self._journal = backends, layout, journal
+        self._writer, self._claims = writer, claims
         self.members: dict[str, Member] = {}
         self.refused: dict[str, Refused] = {}
         self.leaving: dict[str, Member] = {}  # no longer managed, and not yet restored
+        self._returning: set[str] = set()  # those leaving only to be managed afresh
         self._seen: dict[str, Instance] = {}
         self._started = False
 
@@ -73,6 +66,8 @@ class Roster:
         self._seen, self._started = present, True
         for key in [key for key in self.members if key not in present]:
             self._dismiss(key)
+        for member in [m for m in self.members.values() if m.stranded and not config.dry_run]:
+            self._start_over(member)
         self.refused = {key: why for key, why in self.refused.items() if key in present}
 
     def see_off(self, dry_run: bool) -> None:
@@ -83,11 +78,12 @@ class Roster:
                 continue
             if dry_run or member.left_different == []:
                 del self.leaving[key]
+                self._returning.discard(key)
                 self._seen.pop(key, None)
                 if self._claims:
                     self._claims.release(key)
-            elif member.returns_after_restore and member.backoff.fault:
-                member.returns_after_restore = False
+            elif key in self._returning and member.backoff.fault:
+                self._returning.remove(key)
                 self._seen.pop(key, None)
             elif member.backoff.failures < _RESTORE_TRIES and member.backoff.ready(
                 time.monotonic()
@@ -95,16 +91,16 @@ class Roster:
                 jobs.append(Job(key, Kind.SHRINK, partial(member.attempt, member.restore)))
         self._writer.submit(jobs)
 
-    def start_over(self, member: Member) -> None:
+    def _start_over(self, member: Member) -> None:
         """The way to give one resource back: restore them all, then manage it afresh."""
         self._dismiss(member.key)
-        member.returns_after_restore = True
+        self._returning.add(member.key)
 
     def _consider(self, key: str, backend: Backend, instance: Instance, config: Config) -> None:
         self.refused.pop(key, None)
         member = self.members.get(key)
         try:
-            terms = terms_for(instance, config)
+            terms = terms_for(instance, config, self._layout)
             if terms and not member and len(self.members) >= MAX_INSTANCES:
                 raise EvrmError(f"one daemon manages at most {MAX_INSTANCES} instances")
             if terms and not member and not self._claim(key):
@@ -115,9 +111,9 @@ class Roster:
             if member:
                 self._dismiss(key)
         elif member and _switches_off(member.terms, terms):
-            self.start_over(member)
+            self._start_over(member)
         elif member is None:
-            if key in self.leaving and self.leaving[key].returns_after_restore:
+            if key in self._returning:
                 return
             member = self.members[key] = self._new_member(backend, instance, terms)
             if returning := self.leaving.pop(key, None):
@@ -127,17 +123,12 @@ class Roster:
             level = logging.INFO if self._started else logging.DEBUG
             log.log(level, "managing", extra={"instance": instance.name, "backend": backend.name})
         else:
-            before, member.instance, member.terms = member.instance, instance, terms
-            if instance.started_at_s != before.started_at_s:
-                member.meter, member.fast_meter, member.restarted = Meter(), Meter(), True
-                member.ledger.view = None
-            if (instance.revision, instance.started_at_s) != (before.revision, before.started_at_s):
-                member.audit_due_s = 0.0
+            member.follow(instance, terms)
 
     def _new_member(self, backend: Backend, instance: Instance, terms: Terms) -> Member:
         store = backend.executor.store or self._journal
         ledger = Ledger(backend.name, backend.executor, store, instance.id, instance.name)
-        return Member(backend, instance, terms, ledger)
+        return Member(backend, instance, terms, ledger, self._layout)
 
     def _claim(self, key: str) -> bool:
         return self._claims is None or self._claims.take(key)
@@ -152,5 +143,5 @@ class Roster:
 
 
 def _switches_off(before: Terms, after: Terms) -> bool:
-    pairs = zip(before.resources, after.resources, strict=True)
+    pairs = zip(before.resources.values(), after.resources.values(), strict=True)
     return any(old.enable and not new.enable for old, new in pairs)

@@ -3,11 +3,11 @@
 import threading
 import time
 
+from evrm.core.errors import EvrmError
+from evrm.core.faults import Faults
 from evrm.daemon import control, descriptors
-from evrm.daemon.faults import Faults
 from evrm.daemon.journal import Journal
 from evrm.daemon.locks import FolderLock
-from evrm.errors import EvrmError
 
 _EVERY_S = 0.25
 _LONGEST_LOSS_S = 5.0

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from evrm.backend import Settings
+from evrm.core.contracts import Settings
 from evrm.executor import scheduler
-from evrm.executor.cgroup import LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
-from evrm.monitor.cgroup import CgroupPaths
+from evrm.executor.cgroup_files import LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
+from evrm.platform.cgroup import CgroupPaths
 
 
 @dataclass(frozen=True)

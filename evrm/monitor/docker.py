@@ -10,16 +10,16 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from evrm.backend import UNKNOWN, Instance, Monitor, Sample
 from evrm.config.docker import DockerConfig
-from evrm.docker_client import DEFAULT_URL, connect, engine_errors, engine_name
-from evrm.docker_events import REMOVALS, EventStream
-from evrm.errors import EngineError, EvrmError, GoneError
-from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
+from evrm.core.contracts import Instance, Monitor, Port, Sample
+from evrm.core.errors import EngineError, EvrmError, GoneError
+from evrm.core.resources import CPU, MEMORY, NET_IN, NET_OUT, Resource
 from evrm.monitor.docker_gpu import has_gpu
-from evrm.monitor.docker_stats import StatsStream
-from evrm.monitor.netdev import Port, host_veths, namespace_traffic
-from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT
+from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
+from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors, engine_name
+from evrm.platform.docker.events import REMOVALS, EventStream
+from evrm.platform.docker.stats import StatsStream
+from evrm.platform.netdev import host_veths, namespace_traffic
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,6 @@ class _Details:
 class DockerMonitor(Monitor):
     """A thread follows the engine's events; figures come straight from the kernel."""
 
-    weights = True
-
     def __init__(self, config: DockerConfig, proc: Path = Path("/proc")) -> None:
         self._config, self._proc = config, proc
         self._url = config.url or DEFAULT_URL
@@ -78,11 +76,11 @@ class DockerMonitor(Monitor):
         reader = self._reader(instance)
         sample = reader.sample()
         if sample and not instance.details.own_network:
-            sample.net_in_bytes = sample.net_out_bytes = UNKNOWN
+            sample.used = {}
         elif sample and isinstance(reader, CgroupReader):
             with contextlib.suppress(OSError, GoneError):
-                traffic = namespace_traffic(instance.details.pid, self._proc)
-                sample.net_in_bytes, sample.net_out_bytes = traffic
+                in_bytes, out_bytes = namespace_traffic(instance.details.pid, self._proc)
+                sample.used = {NET_IN: in_bytes, NET_OUT: out_bytes}
         return sample
 
     def glance(self, instance: Instance) -> Sample | None:
@@ -100,9 +98,9 @@ class DockerMonitor(Monitor):
                 details.ports_due_s = time.monotonic() + _FIRST_RETRY_S
         return details.ports or ()
 
-    def cgroup(self, instance: Instance) -> CgroupPaths | None:
+    def cgroup_folders(self, instance: Instance) -> Mapping[str, Path]:
         details: _Details = instance.details
-        return details.cgroup
+        return details.cgroup.scope.folders if details.cgroup else {}
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         reader = self._reader(instance)
@@ -112,7 +110,7 @@ class DockerMonitor(Monitor):
         if opened := self._readers.pop(instance.id, None):
             opened[1].close()
 
-    def pool(self, managed_ids: frozenset[str]) -> Mapping[int, float] | None:
+    def pool(self, managed_ids: frozenset[str]) -> Mapping[Resource, float] | None:
         if self._url.startswith("unix:"):
             return None
         # This machine's figures say nothing of a remote engine's host.
@@ -213,7 +211,7 @@ class DockerMonitor(Monitor):
             details=_Details(state["Pid"], cgroup, own_network),
         )
 
-    def _refusals(self, attrs: dict[str, Any], cgroup: CgroupPaths | None) -> dict[int, str]:
+    def _refusals(self, attrs: dict[str, Any], cgroup: CgroupPaths | None) -> dict[Resource, str]:
         if has_gpu(attrs) and not self._config.update_gpu_containers:
             why = "an update can cut it off from its GPU; see docker.update_gpu_containers"
             return {CPU: why, MEMORY: why}

@@ -3,21 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from evrm.backend import Instance, Monitor, Sample
 from evrm.config.kubernetes import KubernetesConfig
-from evrm.kube.cgroups import CgroupFinder, Gauge
-from evrm.kube.knobs import LIMIT, PER_UNIT, REQUEST
-from evrm.kube.node import LOWER_REQUESTS, Node
-from evrm.kube.pods import Container, Pod, Progress
-from evrm.resources import MEMORY, NET_IN, NET_OUT
+from evrm.core.contracts import Instance, Monitor, Sample
+from evrm.core.resources import MEMORY, NET_IN, NET_OUT, Resource
+from evrm.platform.kube.cgroups import CgroupFinder, Gauge
+from evrm.platform.kube.knobs import LIMIT, PER_UNIT, REQUEST
+from evrm.platform.kube.node import LOWER_REQUESTS, Node
+from evrm.platform.kube.pods import Container, Pod, Progress
 
 _OBSERVED = dict.fromkeys((NET_IN, NET_OUT), "a pod's bandwidth is only observed")
 
 
 class KubernetesMonitor(Monitor):
-    pinning = False
-    requests = True
-
     def __init__(self, config: KubernetesConfig) -> None:
         self._node = Node.shared(config)
         self._finder = CgroupFinder()
@@ -119,7 +116,7 @@ class KubernetesMonitor(Monitor):
         if gauge := self._node.gauges.pop(instance.id, None):
             gauge.reader.close()
 
-    def pool(self, managed_ids: frozenset[str]) -> Mapping[int, float]:
+    def pool(self, managed_ids: frozenset[str]) -> Mapping[Resource, float]:
         """The node's allocatable, less the requests of everything that is not managed."""
         pool = self._node.room()
         for _, container in filter(None, map(self._node.find, managed_ids)):

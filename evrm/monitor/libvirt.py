@@ -7,17 +7,19 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import libvirt
 
-from evrm.backend import UNKNOWN, Instance, Monitor, Sample
 from evrm.config.libvirt import LibvirtConfig
-from evrm.errors import EngineError, GoneError
-from evrm.monitor.cgroup import CgroupPaths
-from evrm.monitor.libvirt_balloon import STALE_S, BalloonWatch, Report
-from evrm.monitor.libvirt_domain import KIB, MIGRATING, Description, describe, hold_for_state
-from evrm.monitor.libvirt_link import (
+from evrm.core.contracts import UNKNOWN, Instance, Monitor, Port, Sample
+from evrm.core.errors import EngineError, GoneError
+from evrm.core.resources import CPU, MEMORY, NET_IN, NET_OUT, Resource
+from evrm.monitor.libvirt_process import CpuReader, Process, find_processes
+from evrm.platform.libvirt.balloon import STALE_S, BalloonWatch, Report
+from evrm.platform.libvirt.domain import KIB, MIGRATING, Description, describe, hold_for_state
+from evrm.platform.libvirt.link import (
     LIVE,
     Connection,
     Domain,
@@ -26,9 +28,7 @@ from evrm.monitor.libvirt_link import (
     guest_id,
     is_migrating,
 )
-from evrm.monitor.libvirt_process import CpuReader, Process, find_processes
-from evrm.monitor.netdev import Port, port_by_name, read_devices
-from evrm.resources import CPU, MEMORY, NET_IN, NET_OUT
+from evrm.platform.netdev import port_by_name, read_devices
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +80,6 @@ class _Guest:
 
 
 class LibvirtMonitor(Monitor):
-    weights = True
-
     def __init__(self, config: LibvirtConfig) -> None:
         self._config = config
         self._link = Link(config.url)
@@ -108,7 +106,8 @@ class LibvirtMonitor(Monitor):
             sample = Sample(reading.time_s, reading.cpu_s)
         if counters := self._tap_counters(guest.taps):
             # What a tap sends, the guest receives.
-            sample.net_out_bytes, sample.net_in_bytes = map(sum, zip(*counters, strict=True))
+            out_bytes, in_bytes = map(sum, zip(*counters, strict=True))
+            sample.used = {NET_IN: in_bytes, NET_OUT: out_bytes}
         # Paging is reported once a second, which the guard would take for one violent moment.
         sample.memory_stall_s = guest.balloon.stall_s
         return _with_memory(sample, guest)
@@ -119,9 +118,10 @@ class LibvirtMonitor(Monitor):
             return None
         return _with_memory(sample, guest)
 
-    def cgroup(self, instance: Instance) -> CgroupPaths | None:
+    def cgroup_folders(self, instance: Instance) -> Mapping[str, Path]:
         guest = self._guests.get(instance.id)
-        return guest.process.cgroup if guest and guest.process else None
+        cgroup = guest and guest.process and guest.process.cgroup
+        return cgroup.scope.folders if cgroup else {}
 
     def release(self, instance: Instance) -> None:
         if reader := self._cpu_readers.pop(instance.id, None):
@@ -294,7 +294,7 @@ def _hold(guest: _Guest) -> str | None:
     return hold_for_state(reading.stats["state.state"])
 
 
-def _refusals(guest: _Guest) -> dict[int, str]:
+def _refusals(guest: _Guest) -> dict[Resource, str]:
     survey = guest.reading.survey
     description = survey.description
     network = description.network_refusal

@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.backend import Sample
-from evrm.monitor.cgroup import CgroupPaths, CgroupReader, find_cgroup
+from evrm.core.contracts import Sample
+from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
 
 
 @dataclass(frozen=True)

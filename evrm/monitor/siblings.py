@@ -3,19 +3,13 @@
 import os
 import time
 from collections.abc import Container
-from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.monitor.cgroup import CgroupPaths
-from evrm.monitor.host import parse_cpu_list
+from evrm.core.observation import Sibling
+from evrm.platform.cgroup import CgroupPaths
+from evrm.platform.host import parse_cpu_list
 
 _NEGLIGIBLE_CORES = 0.002
-
-
-@dataclass(frozen=True)
-class Sibling:
-    used_cores: float
-    weight: float  # as a multiple of the kernel's default
 
 
 class Siblings:

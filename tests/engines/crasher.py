@@ -14,7 +14,7 @@ from pathlib import Path
 
 from evrm.cli import main
 from evrm.daemon import lifecycle
-from evrm.executor import docker as executor
+from evrm.executor.docker import executor
 from evrm.monitor import docker as monitor  # noqa: F401
 
 CONFIG = """

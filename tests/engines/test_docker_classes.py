@@ -5,8 +5,8 @@ import os
 
 import pytest
 
+from evrm.core.resources import GIB
 from evrm.executor.scheduler import COARSE
-from evrm.resources import GIB
 from tests.engines.harness import NO_STARTUP, fill, start, until, until_cores
 from tests.lab.workloads import OPT_IN, filler, go, switchable_hog
 

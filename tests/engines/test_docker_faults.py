@@ -9,9 +9,9 @@ import time
 import pytest
 
 from evrm.config.docker import DockerConfig
-from evrm.errors import DeferredError
-from evrm.executor.docker import DockerExecutor
-from evrm.resources import MIB
+from evrm.core.errors import DeferredError
+from evrm.core.resources import MIB
+from evrm.executor.docker.executor import DockerExecutor
 from tests.engines.harness import NO_STARTUP, start, traffic_control, until, until_cores
 from tests.lab.base import run
 from tests.lab.workloads import OPT_IN, go, switchable_hog

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from evrm.backend import Target
-from evrm.errors import DeferredError, EngineError
-from evrm.resources import CPU, LATENCY, MEMORY, MIB
+from evrm.core.contracts import Target
+from evrm.core.errors import DeferredError, EngineError
+from evrm.core.resources import CPU, LATENCY, MEMORY, MIB
 from tests.lab.ledger import manager
 
 pytestmark = pytest.mark.engine

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from evrm.resources import GIB, MIB
+from evrm.core.resources import GIB, MIB
 from tests.engines.harness import (
     assert_agent_decides,
     cores_used,

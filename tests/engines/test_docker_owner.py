@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from evrm.errors import DeferredError
-from evrm.resources import CPU, MEMORY, MIB
+from evrm.core.errors import DeferredError
+from evrm.core.resources import CPU, MEMORY, MIB
 from tests.engines.harness import start, until
 from tests.lab.base import wait_for
 from tests.lab.owner import LOST, Race

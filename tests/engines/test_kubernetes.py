@@ -14,14 +14,14 @@ from pathlib import Path
 
 import pytest
 
-from evrm.backend import Target
 from evrm.config.kubernetes import KubernetesConfig
+from evrm.core.contracts import Target
+from evrm.core.errors import DeferredError, EngineError, GoneError
+from evrm.core.resources import CPU, MEMORY, MIB
 from evrm.daemon.ledger import Ledger
-from evrm.errors import DeferredError, EngineError, GoneError
-from evrm.executor.kubernetes import KubernetesExecutor
-from evrm.kube.node import Node
+from evrm.executor.kubernetes.executor import KubernetesExecutor
 from evrm.monitor.kubernetes import KubernetesMonitor
-from evrm.resources import CPU, MEMORY, MIB
+from evrm.platform.kube.node import Node
 from tests.lab.base import wait_for
 from tests.lab.daemon import EVRM, Daemon
 from tests.lab.kubernetes import (

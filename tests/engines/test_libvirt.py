@@ -9,15 +9,15 @@ import time
 
 import pytest
 
-from evrm.backend import Target
 from evrm.config.libvirt import LibvirtConfig
-from evrm.errors import EngineError, GoneError
-from evrm.resources import CPU, GIB, MEMORY, MIB, NET_IN
+from evrm.core.contracts import Target
+from evrm.core.errors import EngineError, GoneError
+from evrm.core.resources import CPU, GIB, MEMORY, MIB, NET_IN, NET_OUT
 from tests.lab.base import require, wait_for
 from tests.lab.libvirt import LibvirtLab, libvirt
 
 if libvirt:
-    from evrm.executor.libvirt import LibvirtExecutor
+    from evrm.executor.libvirt.executor import LibvirtExecutor
     from evrm.monitor.libvirt import LibvirtMonitor
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
@@ -284,9 +284,9 @@ def test_tap_traffic_is_named_from_the_guests_side(handle):
     main = handle("main")
     first = main.sample()
     mbit = main.guest.push_mbit("in", 0.3)
-    wait_for(lambda: main.sample().net_in_bytes - first.net_in_bytes > mbit * 0.3e6 / 8, 5, "bytes")
+    wait_for(lambda: main.sample().used[NET_IN] - first.used[NET_IN] > mbit * 0.3e6 / 8, 5, "bytes")
     last = main.sample()
-    assert last.net_out_bytes - first.net_out_bytes < (last.net_in_bytes - first.net_in_bytes) / 5
+    assert last.used[NET_OUT] - first.used[NET_OUT] < (last.used[NET_IN] - first.used[NET_IN]) / 5
 
 
 def test_a_tap_in_another_namespace_is_not_offered(lab):

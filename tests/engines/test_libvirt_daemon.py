@@ -2,7 +2,7 @@
 
 import pytest
 
-from evrm.resources import GIB, MIB
+from evrm.core.resources import GIB, MIB
 from tests.lab import workloads
 from tests.lab.base import wait_for
 from tests.lab.daemon import Daemon

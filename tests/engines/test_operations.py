@@ -10,14 +10,14 @@ import socket
 
 import pytest
 
-from evrm.monitor.netdev import host_veths
-from evrm.observe.recorder import Recorder
+from evrm.platform.netdev import host_veths
+from evrm.telemetry.recorder import Recorder
 from tests.engines.harness import start, traffic_control, until
 from tests.lab.base import Holder, require_programs, run
 from tests.lab.daemon import EVRM
+from tests.lab.snapshots import NOON, snapshot
 from tests.lab.terminal import Terminal
 from tests.lab.workloads import OPT_IN, go, switchable_hog
-from tests.observe.snapshots import NOON, snapshot
 
 pytestmark = pytest.mark.engine
 

@@ -22,7 +22,16 @@ pytestmark = pytest.mark.engine
 CHECKOUT = Path(__file__).resolve().parents[2]
 DEPLOY = CHECKOUT / "deploy"
 UNIT = (DEPLOY / "systemd/evrm.service").read_text()
-SOURCES = ("evrm", "agents", "envs", "configs", "pyproject.toml", "README.md", ".gitignore")
+SOURCES = (
+    "evrm",
+    "agents",
+    "envs",
+    "bench",
+    "configs",
+    "pyproject.toml",
+    "README.md",
+    ".gitignore",
+)
 
 
 def test_prometheus_scrapes_the_daemon_and_answers_the_dashboard(namespace, tmp_path):

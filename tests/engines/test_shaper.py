@@ -12,9 +12,9 @@ import sys
 import pytest
 from pyroute2.netlink.nlsocket import NetlinkRequest
 
-from evrm.errors import EngineError, GoneError
-from evrm.executor.tc import Shaper, ShaperBusyError, remove_all
-from evrm.monitor.netdev import host_veths, port_by_name, read_devices
+from evrm.core.errors import EngineError, GoneError
+from evrm.executor.tc.shaper import Shaper, ShaperBusyError, remove_all
+from evrm.platform.netdev import host_veths, port_by_name, read_devices
 from tests.lab.traffic import Traffic
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]

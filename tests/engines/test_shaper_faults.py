@@ -7,10 +7,9 @@ import time
 import pytest
 
 from evrm.config.schema import PoolConfig
-from evrm.daemon.journal import Journal
-from evrm.daemon.network import Network, Wish
-from evrm.executor.tc import Shaper
-from evrm.monitor.netdev import host_veths
+from evrm.executor.tc.device import Bandwidth, Wish
+from evrm.executor.tc.shaper import Shaper
+from evrm.platform.netdev import host_veths
 from tests.engines.harness import start, until
 from tests.engines.test_uplinks import address, ip, overlay, pid
 from tests.lab.base import Namespace, wait_for
@@ -117,11 +116,10 @@ def test_an_ordinary_change_keeps_the_queue(host, shaper, link):
 
 
 @pytest.fixture
-def network(tenant, tmp_path, monkeypatch):
-    monkeypatch.setattr("evrm.daemon.network._AUDIT_S", 0.2)
+def network(tenant, monkeypatch):
+    monkeypatch.setattr("evrm.executor.tc.device._AUDIT_S", 0.2)
     with (
-        contextlib.closing(Journal(tmp_path)) as journal,
-        contextlib.closing(Network(PoolConfig(), journal)) as made,
+        contextlib.closing(Bandwidth(PoolConfig())) as made,
     ):
         yield made
 
@@ -130,7 +128,7 @@ def run_until(network, tenant, condition, what, pool=POOL):
     wish = Wish(tuple(host_veths(pid(tenant))), 3, ((MBIT, 10 * MBIT), (MBIT, 10 * MBIT)))
 
     def tick():
-        network.submit(pool, {"tenant": wish})
+        network.shape(pool, {"tenant": wish})
         return condition()
 
     return wait_for(tick, 30, lambda: f"{what}; not in force: {network.not_in_force}")
@@ -168,7 +166,7 @@ def test_damage_is_said_and_repaired(host, tenant, network, link, damage, named)
 
 
 def test_a_missing_device_does_not_wait_for_the_audit(host, tenant, network, link, monkeypatch):
-    monkeypatch.setattr("evrm.daemon.network._AUDIT_S", 3600.0)
+    monkeypatch.setattr("evrm.executor.tc.device._AUDIT_S", 3600.0)
     run_until(network, tenant, lambda: is_shaped(host, link), "shaping")
     ip(host, "link del evrm-in")
     run_until(network, tenant, lambda: is_shaped(host, link), "the repair")
@@ -177,7 +175,7 @@ def test_a_missing_device_does_not_wait_for_the_audit(host, tenant, network, lin
 def test_a_qdisc_that_is_always_removed_is_said_until_that_ends(
     host, tenant, network, link, monkeypatch
 ):
-    monkeypatch.setattr("evrm.daemon.network._LAPSE_S", 0.0)
+    monkeypatch.setattr("evrm.executor.tc.device._LAPSE_S", 0.0)
     removals, said = [], []
 
     def remove():
@@ -207,9 +205,9 @@ def test_an_overlay_network_is_said_not_to_be_shaped(host, tenant, network, link
 
 
 def test_a_pool_beyond_one_core_draws_a_warning(network):
-    network.submit(10_000 * MBIT, {})
+    network.shape(10_000 * MBIT, {})
     assert "one core" in network.warnings["bandwidth pool"]
-    network.submit(1000 * MBIT, {})
+    network.shape(1000 * MBIT, {})
     assert network.warnings == {}
 
 

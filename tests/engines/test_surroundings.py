@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from evrm.backend import Entry
 from evrm.config.docker import DockerConfig
 from evrm.config.schema import Config
+from evrm.core.contracts import Entry
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.restore import restore_all
-from evrm.executor.docker import DockerExecutor
+from evrm.executor.docker.executor import DockerExecutor
 from tests.engines.harness import start, until
 from tests.lab.base import run
 from tests.lab.daemon import EVRM

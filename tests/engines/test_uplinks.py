@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from evrm.monitor.netdev import host_veths, namespace_traffic, read_devices
+from evrm.platform.netdev import host_veths, namespace_traffic, read_devices
 from tests.lab.base import Namespace
 
 pytestmark = pytest.mark.engine

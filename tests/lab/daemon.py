@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 
+from evrm.core.errors import EvrmError
 from evrm.daemon.control import ask
-from evrm.errors import EvrmError
 from tests.lab.base import IN_GUEST, wait_for
 
 EVRM = [sys.executable, "-m", "evrm"]

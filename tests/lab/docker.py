@@ -15,7 +15,7 @@ from pathlib import Path
 
 import docker
 
-from evrm.bench.images import HOST_FOLDERS, busybox_tar
+from evrm_bench.images import HOST_FOLDERS, busybox_tar
 from tests.lab.base import Holder, remove_cgroup, require_programs, run, stop, wait_for
 
 CGROUPS = Path("/sys/fs/cgroup")

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from evrm.bench.images import Kernel, build_initramfs
+from evrm_bench.images import Kernel, build_initramfs
 from tests.lab.base import require, require_programs, run
 
 CACHE = Path(__file__).resolve().parents[2] / ".lab"

@@ -20,7 +20,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from evrm.bench.images import HOST_FOLDERS, busybox_tar
+from evrm_bench.images import HOST_FOLDERS, busybox_tar
 from tests.lab.base import (
     IN_GUEST,
     Holder,

@@ -3,12 +3,12 @@
 import contextlib
 import math
 
-from evrm.backend import Instance, Target
 from evrm.config.docker import DockerConfig
+from evrm.core.contracts import Instance, Target
+from evrm.core.resources import CPU, MEMORY
 from evrm.daemon.journal import Journal
 from evrm.daemon.ledger import Ledger
-from evrm.executor.docker import DockerExecutor
-from evrm.resources import CPU, MEMORY
+from evrm.executor.docker.executor import DockerExecutor
 
 
 class Managed:

@@ -26,7 +26,7 @@ from tests.lab.base import require, run, wait_for
 from tests.lab.kernel import CACHE, kvm_works
 from tests.lab.modern_image import CHECKOUT, build_image, program
 
-SOURCE = ["evrm", "envs", "tests", "benchmarks", "configs", "deploy", "pyproject.toml"]
+SOURCE = ["evrm", "envs", "bench", "tests", "benchmarks", "configs", "deploy", "pyproject.toml"]
 TIMED_OUT = 124  # the status that timeout(1) gives
 
 

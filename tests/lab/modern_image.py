@@ -12,7 +12,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.bench.images import Kernel, build_initramfs, busybox_tar
+from evrm_bench.images import Kernel, build_initramfs, busybox_tar
 from tests.lab.base import require, require_programs, run
 from tests.lab.kernel import CACHE
 
@@ -115,7 +115,7 @@ def _install_python(tree):
     run([*pip, *options, *_requirements()], timeout=900)
     run(["chroot", tree, "/usr/bin/python3", "-m", "compileall", "/opt/evrm/lib"], timeout=900)
     (tree / "opt/evrm/src").mkdir()
-    (packages / "evrm.pth").write_text("/opt/evrm/src\n/opt/evrm/src/envs\n")
+    (packages / "evrm.pth").write_text("/opt/evrm/src\n/opt/evrm/src/envs\n/opt/evrm/src/bench\n")
     for name, main in (("evrm", "evrm.cli import main"), ("pytest", "pytest import main")):
         script = tree / "opt/evrm/bin" / name
         script.write_text(f"#!/opt/evrm/bin/python\nfrom {main}\nraise SystemExit(main())\n")

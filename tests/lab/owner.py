@@ -7,13 +7,13 @@ from collections import Counter
 
 import docker
 
-from evrm.backend import Instance, Target
 from evrm.config.docker import DockerConfig
+from evrm.core.contracts import Instance, Target
+from evrm.core.errors import EngineError
+from evrm.core.resources import CPU, MEMORY, MIB
 from evrm.daemon.journal import Journal
 from evrm.daemon.ledger import Ledger
-from evrm.errors import EngineError
-from evrm.executor.docker import DockerExecutor
-from evrm.resources import CPU, MEMORY, MIB
+from evrm.executor.docker.executor import DockerExecutor
 
 LOST = "may have been overwritten"
 

@@ -2,7 +2,7 @@
 
 import signal
 
-from evrm.resources import MIB
+from evrm.core.resources import MIB
 from tests.lab.base import catches, wait_for
 
 OPT_IN = {"evrm.enable": "true"}

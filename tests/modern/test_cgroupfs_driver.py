@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from evrm.resources import GIB, MIB
+from evrm.core.resources import GIB, MIB
 from tests.engines.harness import NO_STARTUP, fill, start, until
 from tests.lab.base import run
 from tests.lab.workloads import OPT_IN, filler, go, rest, switchable_hog

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from evrm.resources import LATENCY, MIB
+from evrm.core.resources import LATENCY, MIB
 from tests.lab.ledger import manager
 from tests.lab.modern_inside import ENGINES, engine, systemctl
 

@@ -5,8 +5,8 @@ import contextlib
 from evrm import backends
 from evrm.config.docker import DockerConfig
 from evrm.config.schema import Config
+from evrm.core.resources import CPU, MEMORY, NET_IN
 from evrm.monitor.docker import DockerMonitor
-from evrm.resources import CPU, MEMORY, NET_IN
 from tests.lab.base import run, wait_for
 from tests.lab.docker import IMAGE
 from tests.lab.modern_inside import engine, systemctl
@@ -20,7 +20,9 @@ def test_podman_is_found_and_followed(monkeypatch, tmp_path):
     lab = engine("podman")
     monkeypatch.setattr(backends, "_DOCKER_SOCKET", tmp_path / "absent")
     with contextlib.ExitStack() as stack:
-        monitor = stack.enter_context(contextlib.closing(backends.open_monitor("docker", Config())))
+        monitor = stack.enter_context(
+            contextlib.closing(backends.docker.SPEC.open(Config()))
+        ).monitor
 
         def find(name):
             return next((i for i in monitor.instances() if i.name == name), None)

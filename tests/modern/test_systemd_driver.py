@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from evrm.resources import MIB
+from evrm.core.resources import MIB
 from tests.engines.harness import NO_STARTUP, until
 from tests.lab.modern_inside import ENGINES, NO_SWAP, RESTART, Service, engine, systemctl
 from tests.lab.modern_settings import cpus, differences, settings

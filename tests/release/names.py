@@ -10,6 +10,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
+from evrm.backends import SPECS
 from evrm.cli import app
 from evrm.config.schema import Config
 from tests.engines.harness import start, until
@@ -57,7 +58,8 @@ def config_keys():
         for child in (*node.get("anyOf", ()), node.get("items")):
             yield from below(child, path) if child else ()
 
-    return below(schema, "config")
+    backends = Config(backends=list(SPECS)).backends
+    return [*below(schema, "config"), *(f"config.backends = {name}" for name in backends)]
 
 
 def python_arguments():

@@ -9,19 +9,19 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from evrm.backend import Backend
-from evrm.calculator.model import load_model
-from evrm.calculator.policies import make_policy
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.policy.model import load_model
 from evrm.config.load import load_config
+from evrm.core.contracts import Backend
+from evrm.core.resources import COMMON, CPU, GIB, MIB
 from evrm.daemon import handover
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.writer import Writer
-from evrm.resources import CPU, GIB, MIB, RESOURCES
 from evrm_envs.traces import read_traces
+from tests.daemon.test_controller import Fake
 from tests.lab.base import run
 from tests.lab.daemon import EVRM
-from tests.test_controller import Fake
 
 RELEASE = Path(__file__).parents[1] / "fixtures/release-1"
 MODES = ["engine", "cgroup"]
@@ -58,6 +58,8 @@ def test_its_hand_over_gives_history_shares_and_pauses(tmp_path, monkeypatch):
     monkeypatch.setattr(handover, "_GOOD_FOR_S", float("inf"))
     folder = shutil.copytree(RELEASE / "engine", tmp_path / "state")
     arrays = safetensors.numpy.load_file(shutil.copy(RELEASE / handover.FILE, folder))
+    with safetensors.safe_open(folder / handover.FILE, "numpy") as file:
+        about = json.loads(file.metadata()["about"])
     config = load_config(folder / "evrm.toml")
     with contextlib.closing(Journal(folder)) as journal:
         fake = Fake({entry.id: 0.1 for entry in journal.entries()}, {})
@@ -68,10 +70,17 @@ def test_its_hand_over_gives_history_shares_and_pauses(tmp_path, monkeypatch):
         controller.roster.update(config)
         handover.load(controller, folder)
         assert controller.paused == {"bare"}
-        assert controller.slots.keys() == controller.roster.members.keys()
-        assert all(member.share[CPU] > 0 for member in controller.roster.members.values())
-        assert all((controller.history.arrays[key] == kept).all() for key, kept in arrays.items())
-        assert controller.history.age[0, CPU].min() > 5
+        for _ in range(2):
+            fake.advance()
+            snapshot = controller.tick()
+    history, seats = controller.allocator.step.history, list(controller.allocator.seats)
+    slots = [seats.index(key) for key in about["slots"]]
+    assert arrays["age"][0, CPU].min() > 5
+    assert (history.age[0, CPU, slots] == arrays["age"][0, CPU] + 1).all()
+    assert (history.usage(64)[:-1][..., slots] == arrays["usage"][2:65]).all()
+    assert history.arrays.keys() >= arrays.keys()
+    shares = [about["shares"][key][CPU] for key in about["slots"]]
+    assert snapshot.state.share[0, CPU, slots].tolist() == shares
 
 
 def leaves(value, path=()):
@@ -98,7 +107,7 @@ def test_its_recording_is_a_trace():
     traces = read_traces(RELEASE / "recording")
     assert sorted(trace.name for trace in traces) == ["hog", "idle"]
     for trace in traces:
-        for resource in RESOURCES:
+        for resource in COMMON:
             written = [float(row[resource]) for row in recorded_rows(trace.name)]
             assert trace.usage[resource].tolist() == written
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from evrm.calculator.state import Array, Ints
+from evrm.core.state import Array, Ints
 from evrm_envs.evaluation.tally import Tally
 
 SLACKS = (0.2, 0.3, 0.4)

@@ -1,10 +1,13 @@
 """Several policies as one, each on its own hosts, so that they share the cost of a tick."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from evrm.calculator.state import Array, History, HostState, Policy
+from evrm.calculator.history import History
+from evrm.calculator.policy.protocol import Policy
+from evrm.core.state import Array, HostState
 
 
 class _PartOfHistory(History):
@@ -33,7 +36,9 @@ class Panel:
             self._members.append((policy, hosts, _PartOfHistory(history, hosts)))
 
     def propose(self, state: HostState, history: History) -> Array:
-        arrays = {name: array for name, array in vars(state).items() if array is not None}
+        arrays: dict[str, Any] = {
+            name: array for name, array in vars(state).items() if isinstance(array, np.ndarray)
+        }
         new = history.age == 1
         proposals, any_new = [], new.any()
         for policy, hosts, part in self._members:

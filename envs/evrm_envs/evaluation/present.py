@@ -1,6 +1,6 @@
 """A report as tables and as a page of curves."""
 
-from evrm.observe import plot
+from evrm.views import plot
 from evrm_envs.evaluation.report import Report
 
 Table = tuple[str, list[str], list[list[str]]]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from evrm.calculator.state import Array
-from evrm.resources import MEMORY, RESOURCES
+from evrm.core.resources import COMMON, MEMORY
+from evrm.core.state import Array
 from evrm_envs.evaluation import grids
 from evrm_envs.evaluation.curves import SLACKS, best_at, curve, curve_at, envelope, points, ratios
 from evrm_envs.evaluation.sweep import Swept, best_settings
@@ -39,7 +39,7 @@ def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence
     )
     pools = {
         pool: {
-            RESOURCES[r]: {
+            COMMON[r]: {
                 "unmet_vs_best_rule": _mean(each[:, p, r]),
                 "interval": _interval(drawn[:, p, r]),
                 **_details(workload, rules, references, agents, p, r),
@@ -52,14 +52,14 @@ def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence
     best = [(rules.names[index], rules.settings[index]) for index in best_settings(rules)]
     found = {
         "format": FORMAT_VERSION,
-        "unmet_vs_best_rule": {RESOURCES[r]: _mean(each[:, :, r]) for r in present},
-        "interval": {RESOURCES[r]: _interval(drawn[:, :, r]) for r in present},
-        "by_model": [{RESOURCES[r]: _mean(one[:, r]) for r in present} for one in each],
+        "unmet_vs_best_rule": {COMMON[r]: _mean(each[:, :, r]) for r in present},
+        "interval": {COMMON[r]: _interval(drawn[:, :, r]) for r in present},
+        "by_model": [{COMMON[r]: _mean(one[:, r]) for r in present} for one in each],
         "slacks": SLACKS,
         "instances": int(workload.alive.any(1).sum()),
         "ticks": workload.ticks,
         "step_s": workload.step_s,
-        "left_out": dict(zip(RESOURCES, workload.left_out, strict=True)),
+        "left_out": dict(zip(COMMON, workload.left_out, strict=True)),
         "lend_spare": False,
         "rule_settings": len(rules.names),
         "optima_on_an_edge": [_spelled(*entry) for entry in best if grids.on_an_edge(*entry)],
@@ -104,7 +104,7 @@ def _details(
             "changes_per_hour": tally.changes[:, p, r].sum(-1) / ticks * 3600 / workload.step_s,
             "imbalance": tally.unevenness[:, p, r].sum(-1) / ticks,
         }
-        if r == MEMORY:
+        if r == MEMORY.row:
             found["oom_events"] = tally.kills[:, p, r].sum(-1)
         return slack, found
 

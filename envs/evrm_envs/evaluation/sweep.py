@@ -13,11 +13,11 @@ from typing import Self
 
 import numpy as np
 
-from evrm.calculator.actor import Agent
-from evrm.calculator.model import Model
-from evrm.calculator.policies import RULES
-from evrm.calculator.state import Array
-from evrm.errors import EvrmError
+from evrm.calculator.policy.actor import Agent
+from evrm.calculator.policy.catalogue import RULES
+from evrm.calculator.policy.model import Model
+from evrm.core.errors import EvrmError
+from evrm.core.state import Array
 from evrm_envs.evaluation import grids
 from evrm_envs.evaluation.curves import best_at, deciding, points
 from evrm_envs.evaluation.tally import POOLS, Entrant, Oracle, Setting, Tally, play

@@ -6,8 +6,9 @@ from itertools import groupby
 
 import numpy as np
 
-from evrm.calculator.levels import TINY
-from evrm.calculator.state import COMPRESSIBLE, Array, History, HostState, Policy, total
+from evrm.calculator.history import History
+from evrm.calculator.policy.protocol import Policy
+from evrm.core.state import COMMON_LAYOUT, Array, HostState, total
 from evrm_envs.evaluation.panel import Panel
 from evrm_envs.host import Control, Hosts
 from evrm_envs.workload import Workload
@@ -84,8 +85,8 @@ def play(
         unevenness += (used - total(used) / headcount) ** 2 * managed
         ticks += managed
         if outcome.killed.any():
-            kills += outcome.killed & ~COMPRESSIBLE
-    sums[:4] /= np.maximum(hosts.mean, TINY)
+            kills += outcome.killed & COMMON_LAYOUT.space
+    sums[:4] /= np.maximum(hosts.mean, COMMON_LAYOUT.tiny)
     by_instance = sums.reshape(len(sums), *shape, *state.share.shape[1:]).swapaxes(3, 4)
     return Tally(*by_instance.reshape(*by_instance.shape[:4], -1))
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from evrm.errors import EvrmError
-from evrm.observe.store import stamp_in
+from evrm.core.errors import EvrmError
+from evrm.telemetry.store import stamp_in
 from evrm_envs.traces import files
 from evrm_envs.traces.assemble import Piece, assemble
 from evrm_envs.traces.files import MAX_FILE_BYTES, MAX_TOTAL_BYTES, NotATraceError

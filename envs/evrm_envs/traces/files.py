@@ -7,7 +7,7 @@ import re
 import zlib
 from pathlib import Path
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TOTAL_BYTES = 2 * 2**30

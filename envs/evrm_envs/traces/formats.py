@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 from evrm_envs.traces.numbers import (
     BYTES,
     BYTES_PER_S,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]

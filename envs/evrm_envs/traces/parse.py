@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evrm.errors import EvrmError
-from evrm.observe.store import VERSION as RECORDING_VERSION
+from evrm.core.errors import EvrmError
+from evrm.telemetry.store import VERSION as RECORDING_VERSION
 from evrm_envs.traces.assemble import Piece
 from evrm_envs.traces.files import NotATraceError, stem
 from evrm_envs.traces.formats import DOCKER_STATS, FORMATS, PLAIN, RECORDING, Format, title_unit

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 HEADER_SEARCH_LINES = 100
 SEPARATORS = (",", ";", "\t", "|", " ")

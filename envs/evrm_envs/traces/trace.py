@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from evrm.errors import EvrmError
+from evrm.core.errors import EvrmError
 
 Floats = NDArray[np.float64]
 

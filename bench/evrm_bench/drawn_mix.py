@@ -1,0 +1,125 @@
+"""Drawing a mix of containers, and the moments at which their work arrives."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+from evrm_bench.scenario import Mixes
+
+Kind = Literal["bursty", "multi-threaded", "light", "busy", "idle"]
+_DRAWN_CPUS = 2  # mixes are drawn for this many CPUs, and then scaled to the host
+
+
+class Member(BaseModel):
+    """A container of a mix. Each thread gets `work_s` of CPU time to do once in `every_s`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: str
+    kind: Kind
+    managed: bool = True
+    threads: int = 1
+    work_s: float = 0.0
+    every_s: float = 0.0
+    quota_cores: float | None = None
+    cpu_shares: int | None = None
+
+    @property
+    def spins(self) -> bool:
+        return self.kind in ("busy", "multi-threaded")
+
+    @property
+    def demand_cores(self) -> float:
+        """What it would use alone, under its owner's quota."""
+        duty = self.work_s / self.every_s if self.every_s else float(self.spins)
+        return min(self.threads * duty, self.quota_cores or math.inf)
+
+    @property
+    def liftable(self) -> bool:
+        return self.managed and self.quota_cores is not None
+
+
+@dataclass(frozen=True)
+class Mix:
+    number: int
+    members: tuple[Member, ...]
+    settle_s: float
+    window_s: float
+
+    @property
+    def pool_sizes(self) -> dict[str, float]:
+        return {}
+
+    @property
+    def opted_in(self) -> dict[str, dict[str, Any]]:
+        return {member.name: {} for member in self.members if member.managed}
+
+    @property
+    def longest_s(self) -> float:
+        """Work that is due in the window gets as long again to finish."""
+        return self.settle_s + 2 * self.window_s
+
+
+def draw_mix(mixes: Mixes, number: int, cpus: int, scale: float = 1.0) -> Mix:
+    """Odd mixes have a quota that EVRM may lift, and even ones none. Four in five fill the CPUs."""
+    chance, liftable = random.Random(f"{mixes.seed}/{number}"), number % 2 == 1
+    while True:
+        members = [_member(chance, letter, liftable) for letter in "abcdef"[: chance.randint(3, 6)]]
+        active = [member for member in members if member.kind != "idle"]
+        full = sum(member.demand_cores for member in members) >= _DRAWN_CPUS
+        if (
+            len(active) > 1
+            and any(member.managed for member in active)
+            and any(member.liftable for member in active) == liftable
+            and full == (number % 5 != 0)
+        ):
+            scaled = tuple(_scaled(member, cpus) for member in members)
+            return Mix(number, scaled, mixes.settle, max(mixes.window * scale, 1.0))
+
+
+def _member(chance: random.Random, letter: str, liftable: bool) -> Member:
+    kind, threads, work_s, every_s = chance.choice(get_args(Kind)), 1, 0.0, 0.0
+    quotas = [0.25, 0.5, 0.75]
+    if kind == "multi-threaded":
+        threads, quotas = chance.choice([2, 3, 4, 8]), [0.5, 1.0, 1.5]
+    elif kind == "light":
+        work_s = chance.choice([0.002, 0.005, 0.01, 0.03])
+        every_s, quotas = work_s / chance.choice([0.05, 0.1, 0.2]), [0.25, 0.5, 1.0]
+    elif kind == "bursty":
+        threads, every_s = chance.choice([1, 2]), chance.choice([0.5, 1.0])
+        work_s = every_s * chance.choice([0.1, 0.2, 0.3])
+        quotas = [0.4 * threads, 0.6 * threads, 0.8 * threads]
+    managed = chance.random() < 0.75
+    limited = chance.random() < 0.5 and (liftable or not managed)
+    return Member(
+        name=f"{letter}-{kind}",
+        kind=kind,
+        managed=managed,
+        threads=threads,
+        work_s=work_s,
+        every_s=every_s,
+        quota_cores=chance.choice(quotas) if limited else None,
+        cpu_shares=chance.choice([256, 512, 2048, 4096]) if chance.random() < 0.4 else None,
+    )
+
+
+def _scaled(member: Member, cpus: int) -> Member:
+    factor = cpus / _DRAWN_CPUS
+    quota_cores = member.quota_cores and round(member.quota_cores * factor, 3)
+    threads = member.threads * math.ceil(factor)
+    return member.model_copy(update={"threads": threads, "quota_cores": quota_cores})
+
+
+def due_times(mix: Mix, member: Member, thread: int, round: int) -> list[float]:
+    """One random moment in each `every_s`. A burst reaches all threads, and a request one."""
+    if not member.every_s:
+        return []
+    stream = thread if member.kind == "light" else 0
+    chance = random.Random(f"{mix.number}/{member.name}/{stream}/{round}")
+    # Slots are laid from the window's start, so that every round has the same work in it.
+    first = -int(mix.settle_s / member.every_s)
+    slots = range(first, int(mix.window_s / member.every_s))
+    return [mix.settle_s + (slot + chance.random()) * member.every_s for slot in slots]

@@ -1,0 +1,231 @@
+"""Tenants as small busybox guests. Each has swap, so a shortage stalls it and does not kill it."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape, quoteattr
+
+from evrm.core.errors import EngineError, EvrmError
+from evrm.core.resources import MIB
+from evrm_bench.images import Kernel, build_initramfs
+from evrm_bench.scenario import UNLIMITED, Contender, Job, Scenario, Tenant
+from evrm_bench.stage import Interruption, Options, Outcome, Reading
+
+_BOOT_S = 120
+_INIT = r"""
+mount -t tmpfs -o size=1t tmpfs /tmp
+until mkswap /dev/vda; do usleep 50000; done; swapon /dev/vda
+exec 3<>/dev/ttyS1; stty raw -echo <&3
+while read -r mark line <&3; do
+    said=$(eval "$line" 2>&1 3>&-); echo "$mark $?" $said >&3
+done
+"""
+# work MIB MIB_A_SECOND CENTISECONDS: take memory at that pace, keep reading it, then free it.
+_WORK = r"""#!/bin/sh -e
+now() { read -r up _ </proc/uptime; now=$((${up%.*} * 100 + 1${up#*.} - 100)); }
+until_due() { now; [ $now -ge $1 ] || usleep $((($1 - now) * 10000)); }
+now; began=$now
+for filled in $(seq 10 10 $1); do
+    dd if=/dev/zero of=/tmp/$filled bs=1M count=10 2>/dev/null
+    until_due $((began + filled * 100 / $2))
+done
+now; end=$((now + $3))
+while [ $now -lt $end ]; do
+    for file in /tmp/*; do
+        [ $now -ge $end ] || { dd if=$file of=/dev/null bs=64k 2>/dev/null; now; }
+    done
+done
+rm -f /tmp/*
+"""
+_HARM = "grep oom_kill /proc/vmstat; head -1 /proc/pressure/memory"
+_DOMAIN = """
+<domain type='{kind}'>
+  <name>{name}</name>
+  <memory unit='b'>{size}</memory>
+  {partition}
+  <os>
+    <type machine='pc'>hvm</type><kernel>{kernel}</kernel><initrd>{initramfs}</initrd>
+    <cmdline>console=ttyS0 quiet mitigations=off no_timer_check cryptomgr.notests psi=1</cmdline>
+  </os>
+  <features><acpi/></features>
+  <devices>
+    <controller type='usb' model='none'/>
+    <disk type='file'>
+      <driver name='qemu' type='raw'/><source file={swap}/><target dev='vda' bus='virtio'/>
+    </disk>
+    <serial type='null'><target port='0'/></serial>
+    <serial type='unix'><source mode='bind' path={shell}/><target port='1'/></serial>
+    <memballoon model='virtio'><stats period='1'/></memballoon>
+  </devices>
+</domain>
+"""
+
+
+def _find_kernel(image: Path | None) -> Kernel:
+    image = (image or Path(f"/boot/vmlinuz-{platform.release()}")).absolute()
+    kernel = Kernel(image.parent.parent, image.name.removeprefix("vmlinuz-"))
+    if not (kernel.image.is_file() and (kernel.root / "lib/modules" / kernel.version).is_dir()):
+        raise EvrmError(
+            f"{image} is not a kernel with modules; pass --guest-kernel ROOT/boot/vmlinuz-VERSION,"
+            " with ROOT/lib/modules/VERSION beside it"
+        )
+    return kernel
+
+
+class Guests:
+    """The guests boot once and are emptied between runs. They end with our libvirt connection."""
+
+    backend = "libvirt"
+
+    def __init__(
+        self, scenario: Scenario, prefix: str, folder: Path, options: Options, stop: Interruption
+    ) -> None:
+        try:
+            import libvirt
+        except ImportError:
+            raise EvrmError('guests need the libvirt binding; pip install ".[kvm]"') from None
+        self.url = os.environ.get("LIBVIRT_DEFAULT_URI") or "qemu:///system"
+        if not re.match(r"qemu(\+unix)?:///", self.url):
+            raise EvrmError(f"{self.url} is not a local QEMU; run evrm bench on its host")
+        self._libvirt, self._scenario, self._prefix = libvirt, scenario, prefix
+        self._folder, self._options, self._stop = folder, options, stop
+        self._kernel = _find_kernel(options.guest_kernel)
+        modules = ["virtio_pci", "virtio_blk", "virtio_balloon"]
+        self._initramfs = build_initramfs(
+            self._kernel, folder / "initramfs", _INIT, modules, {"bin/work": _WORK}
+        )
+        self._domains: dict[str, Any] = {}
+        self._shells: dict[str, socket.socket] = {}
+        self._harm_before = (0, 0.0)
+        self._runs_ended = 0
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._libvirt.libvirtError, OSError) as error:
+            raise EngineError(
+                f"a guest failed: {' '.join(str(error).split())}; check LIBVIRT_DEFAULT_URI,"
+                " and pass --emulate where KVM does not work"
+            ) from None
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        self._libvirt.registerErrorHandler(lambda *_: None, None)
+        with contextlib.ExitStack() as undo:
+            with self._errors():
+                connection = self._libvirt.open(self.url)
+                undo.callback(connection.close)
+                for tenant in self._scenario.tenants:
+                    flags = self._libvirt.VIR_DOMAIN_START_AUTODESTROY
+                    domain = connection.createXML(self._describe(tenant), flags)
+                    undo.callback(self._destroy, domain)
+                    self._domains[tenant.name] = domain
+                    shell = self._shells[tenant.name] = socket.socket(socket.AF_UNIX)
+                    undo.enter_context(shell).connect(str(self._folder / f"{tenant.name}.sock"))
+            if not self._stop.wait(_BOOT_S, lambda: all(map(self._answers, self._shells))):
+                raise EvrmError("the guests do not boot; pass --emulate where KVM does not work")
+            yield
+
+    def _destroy(self, domain: Any) -> None:
+        with contextlib.suppress(self._libvirt.libvirtError):
+            domain.destroy()
+
+    def _describe(self, tenant: Tenant) -> str:
+        size_bytes, partition = int(tenant.guest_size or 0), self._options.guest_partition
+        with (swap := self._folder / f"{tenant.name}.swap").open("wb") as file:
+            file.truncate(2 * size_bytes)
+        resource = f"<resource><partition>{escape(partition or '')}</partition></resource>"
+        return _DOMAIN.format(
+            kind="qemu" if self._options.emulate else "kvm",
+            name=f"{self._prefix}-{tenant.name}",
+            size=size_bytes,
+            partition=resource if partition else "",
+            kernel=escape(str(self._kernel.image)),
+            initramfs=escape(str(self._initramfs)),
+            swap=quoteattr(str(swap)),
+            shell=quoteattr(str(self._folder / f"{tenant.name}.sock")),
+        )
+
+    def _answers(self, name: str) -> bool:
+        return self._shell(name, "true", 0.5)[0] == 0
+
+    def _shell(self, name: str, line: str, timeout_s: float = 60) -> tuple[int, str]:
+        """Run a line in a guest. Its status is -1 if it takes too long or the run is given up."""
+        mark, heard, shell = secrets.token_hex(4), "", self._shells[name]
+        deadline_s, runs_ended = time.monotonic() + timeout_s, self._runs_ended
+        with self._errors():
+            shell.settimeout(0.2)
+            shell.sendall(f"{mark} {line}\n".encode())
+            while not (reply := re.search(rf"{mark} (\d+)(.*)\n", heard)):
+                if time.monotonic() > deadline_s or runs_ended != self._runs_ended:
+                    return -1, heard
+                with contextlib.suppress(TimeoutError):
+                    if not (received := shell.recv(4096)):
+                        raise ConnectionError("it stopped")
+                    heard += received.decode(errors="replace")
+        return int(reply[1]), reply[2].strip()
+
+    @contextlib.contextmanager
+    def occupied(self, contender: Contender) -> Iterator[None]:
+        tenants, targets = self._scenario.tenants, {}
+        part_bytes = math.inf if contender.policy == UNLIMITED else self._scenario.pool.memory
+        for tenant in tenants:
+            if self._shell(tenant.name, "rm -f /tmp/*; swapoff /dev/vda; swapon /dev/vda")[0]:
+                raise EvrmError(f"guest {tenant.name} is still busy; run the same command again")
+            targets[tenant] = min(part_bytes / len(tenants), tenant.guest_size or 0) // MIB * MIB
+            with self._errors():
+                live = self._libvirt.VIR_DOMAIN_AFFECT_LIVE
+                self._domains[tenant.name].setMemoryFlags(int(targets[tenant]) // 1024, live)
+
+        def arrived() -> bool:
+            return all(abs(self.read(t).limits["memory"] - targets[t]) < MIB for t in tenants)
+
+        if not self._stop.wait(60, arrived):
+            raise EvrmError("the guests' balloons do not reach their sizes; enlarge the pool")
+        self._harm_before = self._harm()
+        try:
+            yield
+        finally:
+            self._runs_ended += 1
+
+    def tool(self, job: Job) -> str:
+        how = "emulated" if self._options.emulate else "KVM"
+        return f"tmpfs filler in a busybox guest ({how}, Linux {self._kernel.version})"
+
+    def run(self, tenant: Tenant, job: Job, seed: int) -> Outcome:
+        assert job.memory
+        size_mib, growth_mib_s = job.memory.size // MIB, max(job.memory.growth // MIB, 1)
+        hold_cs = round(100 * job.memory.hold * self._options.scale)
+        work = f"work {max(size_mib, 10):.0f} {growth_mib_s:.0f} {hold_cs}"
+        status, output = self._shell(tenant.name, work, math.inf)
+        return Outcome(output, f"it exited with {status}" if status else None)
+
+    def read(self, tenant: Tenant) -> Reading:
+        with self._errors():
+            stats = self._domains[tenant.name].memoryStats()
+        size_bytes = stats.get("actual", math.nan) * 1024
+        # Both figures are from the guest's last report, so they agree while the balloon moves.
+        used_bytes = (stats.get("available", math.nan) - stats.get("usable", math.nan)) * 1024
+        return Reading({"memory": used_bytes}, {}, {"memory": size_bytes})
+
+    def _harm(self) -> tuple[int, float]:
+        kills, stall_s = 0, 0.0
+        for name in self._shells:
+            found = re.search(r"oom_kill (\d+).*total=(\d+)", self._shell(name, _HARM)[1])
+            if not found:
+                raise EvrmError("the guests' kernel lacks CONFIG_PSI; pass another --guest-kernel")
+            kills, stall_s = kills + int(found[1]), stall_s + int(found[2]) / 1e6
+        return kills, stall_s
+
+    def harm(self) -> tuple[int, float | None]:
+        kills, stall_s = self._harm()
+        return kills - self._harm_before[0], stall_s - self._harm_before[1]

@@ -1,0 +1,155 @@
+"""Runs as stored: one JSON file each, so that a results folder can be resumed or merged."""
+
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from evrm.core.errors import EvrmError
+from evrm_bench.drawn_mix import Member
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Track(Record):
+    """One tenant's resource over time. None is unknown, or no limit."""
+
+    use: list[float | None] = []
+    share: list[float | None] = []
+    ceiling: list[float | None] = []
+
+    def add(self, use: float, share: float, ceiling: float) -> None:
+        for series, value in ((self.use, use), (self.share, share), (self.ceiling, ceiling)):
+            series.append(float(f"{value:.4g}") if math.isfinite(value) else None)
+
+
+class JobRecord(Record):
+    tenant: str
+    tool: str
+    start_s: float
+    seconds: float | None
+    problem: str | None
+
+
+class MemberRecord(Record):
+    """How a container of a mix did in the window."""
+
+    member: Member
+    cores: float
+    seconds: float | None  # the mean for a request or a burst
+    over_quota: bool
+
+
+class Measures(Record):
+    """A run with a problem has no figures."""
+
+    problem: str | None = None
+    figures: dict[str, float] = {}
+    oom_kills: int = 0
+    failed_requests: int = 0
+    deciders: list[str] = []
+    jobs: list[JobRecord] = []
+    time_s: list[float] = []
+    tracks: dict[str, dict[str, Track]] = {}
+    members: list[MemberRecord] = []
+
+
+class Setting(Record):
+    """What runs must have in common to be compared."""
+
+    scenario: str
+    about: str
+    metric: Literal["seconds", "p99_s", "short_s", "time_ratio"]
+    workload: str  # a digest of the scenario, less its list of policies
+    scale: float
+    tools: list[str]
+    host: str
+    mix: int = 0  # counted from 1; each mix is a scenario of its own, named FAMILY/MIX
+
+    @property
+    def family(self) -> str:
+        return self.scenario.partition("/")[0]
+
+
+class Run(Measures):
+    version: Literal[1] = 1
+    setting: Setting
+    policy: str
+    model: str | None  # a digest of the model, where one decides
+    round: int
+    started_unix_s: float
+    wall_s: float  # with setting up and clearing away
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Run":
+        measured = self.members if self.setting.mix else self.setting.metric in self.figures
+        if self.figures if self.problem else not measured:
+            raise ValueError("a run has either a problem or a figure for its metric")
+        return self
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def run_name(scenario: str, policy: str, round: int) -> str:
+    readable = re.sub(r"[^\w.=]+", "-", f"{scenario} {policy}", flags=re.A)[:100]
+    return f"{readable}-{digest(f'{scenario} {policy}'.encode())[:4]}-{round}"
+
+
+def save_run(folder: Path, run: Run) -> None:
+    path = folder / "runs" / f"{run_name(run.setting.scenario, run.policy, run.round)}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".part").write_text(run.model_dump_json(), "utf-8")
+    path.with_suffix(".part").replace(path)
+
+
+def load_runs(folder: Path) -> list[Run]:
+    try:
+        # macOS leaves a hidden ._NAME beside each file that it copies.
+        stored = {path: _read_run(path) for path in sorted(folder.glob("runs/[!.]*.json"))}
+    except OSError as error:
+        raise EvrmError(
+            f"cannot read {error.filename or folder}: {error.strerror}; check the results folder"
+        ) from None
+    runs, seen = list(stored.values()), dict[tuple[str, str, int], Path]()
+    for path, run in stored.items():
+        check_comparable(folder, runs, run.setting, run.model)
+        # Ratios pair runs by their round, and a copy would count twice.
+        twin = seen.setdefault((run.setting.scenario, run.policy, run.round), path)
+        if twin != path:
+            raise EvrmError(
+                f"{twin} and {path.name} are both round {run.round} of {run.policy}; remove one"
+            )
+    return sorted(runs, key=lambda run: run.started_unix_s)
+
+
+def _read_run(path: Path) -> Run:
+    try:
+        return Run.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["loc"] == ("version",):
+                raise EvrmError(
+                    f"{path} has format version {str(problem['input'])[:20]}, which this EVRM"
+                    " does not read; upgrade EVRM, or use another folder"
+                ) from None
+        raise EvrmError(f"{path} is damaged; remove it") from None
+
+
+def check_comparable(folder: Path, runs: list[Run], setting: Setting, model: str | None) -> None:
+    for run in runs:
+        if run.setting.scenario != setting.scenario:
+            continue
+        differing = [k for k, v in setting if v != getattr(run.setting, k) and k != "about"]
+        differing += ["model"] * bool(model and run.model and model != run.model)
+        if differing:
+            raise EvrmError(
+                f"{folder} has runs of {setting.scenario} that differ in {differing[0]};"
+                " keep them in separate folders (--out)"
+            )

@@ -1,0 +1,229 @@
+"""The decision step for one host of named instances: observations in, targets out. No I/O."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from evrm.calculator import guard, shortage
+from evrm.calculator.assemble import add_memory, assemble, carry_on
+from evrm.calculator.cpu.placement import confine, pin
+from evrm.calculator.cpu.weighing import Weighing
+from evrm.calculator.inheritance import Inheritance
+from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.policy.rules import Threshold
+from evrm.calculator.policy.takeover import CAUSES
+from evrm.calculator.reclaim import reclaims
+from evrm.calculator.refine.decision import Decision, Refinement
+from evrm.calculator.seat import Seat
+from evrm.calculator.step import Step
+from evrm.core.contracts import Target
+from evrm.core.observation import CpuGroup, Figures, Machine, Moment, Observation
+from evrm.core.resources import CPU, MEMORY
+from evrm.core.snapshot import Change
+from evrm.core.state import Array, HostState, Layout, Mask
+
+_NO_STALL = 0.05
+_NO_TIME = Moment(0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    refinement: Refinement = field(default_factory=Refinement)
+    guard: bool = False
+    dry_run: bool = False
+    hard_shrink: bool = False
+    # What the operator lets instances use together. Weights divide only a whole host.
+    allowed_cores: float = math.inf
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One tick. Sequences and arrays follow the order of the observations."""
+
+    seen: HostState  # with the shares and ceilings from before
+    decision: Decision  # the policy's, refined
+    decided: HostState  # after any rescue too
+    deciders: Sequence[str]
+    takeovers: Sequence[str | None]  # why the rule decides in place of the agent
+    reclaims: Mapping[str, int]  # bytes of cache to take, by key
+    short: Mapping[str, str]  # advice, by resource that stays short
+
+
+class Allocator:
+    """It alone holds the shares, and all else that a decision depends on."""
+
+    def __init__(self, layout: Layout, settings: Settings, machine: Machine | None = None) -> None:
+        """Without a `machine` nobody is pinned or weighted, and a class only orders the service."""
+        self.layout, self.settings, self._machine = layout, settings, machine
+        self.seats: dict[str, Seat] = {}
+        self.changes: list[Change] = []  # for the caller to take away
+        self.step = Step(1, 0, settings.refinement, layout)
+        self._weighing = machine and Weighing(machine)
+        self._state = HostState.empty(1, 0, layout)
+        self._now = _NO_TIME
+        self._inherited: dict[str, tuple[Array, dict[str, Array]]] = {}
+
+    def tick(
+        self,
+        policy: Policy,
+        observations: Sequence[Observation],
+        pool: list[float],
+        groups: Sequence[CpuGroup] = (),
+        now: Moment = _NO_TIME,
+    ) -> Plan:
+        """An instance that is not in `observations` has gone."""
+        settings, step = self.settings, self.step
+        step.settings, self._now = settings.refinement, now
+        share, ceiling = self._seat(observations)
+        seats = list(self.seats.values())
+        if self._machine and self._weighing:
+            pin(seats, self._machine)
+            lend_spare = settings.refinement.lend_spare
+            self._weighing.judge(
+                seats, groups, pool[CPU], settings.allowed_cores, lend_spare, now.monotonic_s
+            )
+        seen = assemble(seats, self.layout, pool)
+        carry_on(seen, seats, share, ceiling)
+        add_memory(seen, seats, settings.hard_shrink, settings.dry_run)
+        if self._weighing:
+            seen.open_cores = np.array([[list(map(self._weighing.open_cores, seats))]], float)
+        never_waited = np.array([o.figures.cpu_stall < _NO_STALL for o in observations], bool)
+        state = step.observe(self._as_if_applied(seen), self.layout.is_cpu & never_waited)
+        seen.pressure = np.maximum(seen.pressure, state.pressure)
+
+        proposed, causes = step.propose(policy, state)
+        decision = step.decide(proposed, state)
+        takeovers = [CAUSES.get(cause) for cause in causes[0, 0].tolist()]
+        deciders = [Threshold.name if cause else policy.name for cause in takeovers]
+        self._state = state
+        self._adopt(state, decision, deciders)
+        for seat in seats:
+            seat.beyond_help = not seat.needs_quota
+        if settings.guard:  # bandwidth is read only once a tick, so its rescue comes here
+            self._rescue(self.layout.kernel_lends & (state.pressure > 0), self._state)
+        short = shortage.advice(
+            decision, state, step.history, [o.instance.name for o in observations]
+        )
+        to_reclaim = reclaims(seats, self._state)
+        return Plan(seen, decision, self._state, deciders, takeovers, to_reclaim, short)
+
+    def look(self, glances: Mapping[str, Figures], now: Moment) -> bool:
+        """The guard's turn, with the figures of those that have stirred. True if a target moved."""
+        if not glances:
+            return False
+        self._now = now
+        share, ceiling = self._state.share[0, CPU].tolist(), self._state.ceiling[0, CPU].tolist()
+        urgent = outgrown = favour_lost = False
+        used_cores = 0.0
+        for slot, (key, seat) in enumerate(self.seats.items()):
+            if (figures := glances.get(key)) is None:
+                continue
+            seat.glanced, sample, cores = figures, figures.sample, figures.usage[CPU]
+            favour_lost |= bool(sample and seat.standing.observe(sample.time_s, sample.cpu_s))
+            used_cores += cores if cores > 0 else 0
+            urgent |= figures.growth_bytes_s > 0 or any(figures.pressure[MEMORY:])
+            if not seat.beyond_help:
+                urgent |= cores >= guard.NEARLY * ceiling[slot] or figures.pressure[CPU] > 0
+                outgrown |= cores > share[slot]
+        if favour_lost and self._weighing:
+            self._weighing.reweigh(now.monotonic_s)
+        full = used_cores >= guard.NEARLY * self._state.pool[0, CPU, 0]
+        return ((urgent or (outgrown and full)) and self._look_closely()) or favour_lost
+
+    def targets(self) -> list[Target]:
+        """What each instance should have now, in the order of the seats."""
+        state, seats, rows = self._state, list(self.seats.values()), range(len(self.layout))
+        confined = confine(seats, state, self._machine) if self._machine else {}
+        targets, row_of = [], dict(zip(self.layout, rows, strict=True))
+        amounts = state.share[0].T.tolist(), state.ceiling[0].T.tolist()
+        for seat, share, ceiling in zip(seats, *amounts, strict=True):
+            shares = {resource: share[row_of[resource]] for resource in seat.targeted}
+            ceilings = {resource: ceiling[row_of[resource]] for resource in seat.targeted}
+            cpus = confined.get(seat, seat.cpus)
+            targets.append(Target(shares, ceilings, seat.rank, seat.weight, cpus, seat.needs_quota))
+        return targets
+
+    def bequeath(self) -> Inheritance:
+        shares = dict(zip(self.seats, self._state.share[0].T.tolist(), strict=True))
+        return Inheritance(self.layout, list(self.seats), shares, self.step.history.unrolled())
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        """Each instance gets its part when it is first observed."""
+        self._inherited = {key: inheritance.of(key, self.layout) for key in inheritance.keys}
+
+    def _seat(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
+        """Give each observation a slot. Returns their last shares and ceilings; NaN if none."""
+        slots = {key: slot for slot, key in enumerate(self.seats)}
+        sources = [slots.get(seen.key, -1) for seen in observations]
+        if sources != list(range(len(slots))):
+            self.step.history.rearrange(sources)
+            self.seats = {o.key: self.seats.get(o.key) or Seat(o) for o in observations}
+        last = np.array([self._state.share, self._state.ceiling])
+        share, ceiling = np.concatenate([last, np.full((*last.shape[:3], 1), np.nan)], -1)[
+            ..., sources
+        ]
+        for slot, (seat, seen) in enumerate(zip(self.seats.values(), observations, strict=True)):
+            seat.seen, seat.rank = seen, seen.terms.rank
+            if seen.reset:
+                seat.targeted = ()
+            if inherited := self._inherited.pop(seen.key, None):
+                share[0, :, slot] = inherited[0]
+                self.step.history.put_back(slot, inherited[1])
+        return share, ceiling
+
+    def _look_closely(self) -> bool:
+        last, seats = self._state, list(self.seats.values())
+        blank = Figures([math.nan] * len(self.layout), [0.0] * len(self.layout))
+        glances = [seat.glanced or blank for seat in seats]
+        usage = np.array([figures.usage for figures in glances]).T[None]
+        fresh: Mask = ~np.isnan(usage)
+        state = replace(
+            last,
+            usage=np.where(fresh, usage, last.usage),
+            pressure=np.array([figures.pressure for figures in glances]).T[None],
+            growth_bytes_s=np.fmax([[[f.growth_bytes_s for f in glances]]], last.growth_bytes_s),
+            held_bytes=np.fmax([[[seat.raises.unseen_bytes for seat in seats]]], last.held_bytes),
+        )
+        state = self._as_if_applied(state)
+        alarm = guard.alarms(state, self.step.settings) & fresh
+        if self._rescue(alarm, state):
+            return True
+        for slot in np.flatnonzero(alarm[0, CPU]):
+            seats[slot].beyond_help = True
+        return False
+
+    def _rescue(self, alarm: Mask, state: HostState) -> bool:
+        if decision := self.step.rescue(alarm, state):
+            self._adopt(state, decision, ["guard"] * len(self.seats))
+        return decision is not None
+
+    def _adopt(self, state: HostState, decision: Decision, deciders: Sequence[str]) -> None:
+        """Make `decision`, which was taken on `state`, the present one."""
+        seats = list(self.seats.values())
+        moved = (decision.share != state.share) | (decision.ceiling != state.ceiling)
+        for row, slot in np.argwhere(moved[0]).tolist():
+            seat, resource = seats[slot], self.layout[row]
+            change = decision.change(
+                (0, row, slot), state, seat.seen.instance.name, deciders[slot], self._now.unix_s
+            )
+            seat.reasons[resource] = change.reason
+            if resource == MEMORY and seat.seen.instance.balloon:
+                seat.raises.note(*change.ceiling)
+            self.changes.append(change)
+        known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
+        for seat, fresh in zip(seats, known, strict=True):
+            # With no fresh figures a resource's last target stands, and a first one waits.
+            seat.targeted = tuple(
+                resource
+                for resource, is_fresh in zip(self.layout, fresh, strict=True)
+                if is_fresh or (resource in seat.targeted and resource not in seat.seen.left_alone)
+            )
+        self._state = replace(self._state, share=decision.share, ceiling=decision.ceiling)
+
+    def _as_if_applied(self, state: HostState) -> HostState:
+        """In a dry run the owner's quota goes on throttling, however high a share we advise."""
+        if not self.settings.dry_run:
+            return state
+        return replace(state, pressure=state.pressure * ~(state.share > 1.5 * state.usage))

@@ -1,0 +1,155 @@
+"""From each instance's rivals for the CPUs to its weight, and whether it needs a quota."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evrm.calculator.cpu import weights
+from evrm.calculator.refine.decision import LEAST_CORES
+from evrm.calculator.seat import Seat
+from evrm.calculator.standing import BUSY
+from evrm.core.observation import CpuGroup, Machine
+from evrm.core.resources import CLASSES, CPU, STANDARD
+from evrm.core.state import Mask
+
+# What a group is taken to win by its own weight when other groups fill the CPUs.
+_LEAST_GROUP_CORES = 0.25
+
+
+@dataclass
+class _Contest:
+    """A group as it was judged at the last tick. Its rivals are the seats, then the siblings."""
+
+    seats: list[Seat]
+    rivals: weights.Rivals
+    busy_siblings: list[bool]
+    host_cpus: int
+
+    def busy(self, now_s: float) -> Mask:
+        return np.array([seat.standing.busy(now_s) for seat in self.seats] + self.busy_siblings)
+
+
+class Weighing:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._contests: list[_Contest] = []
+
+    def judge(
+        self,
+        seats: Sequence[Seat],
+        groups: Sequence[CpuGroup],
+        pool_cores: float,
+        allowed_cores: float,
+        lend_spare: bool,
+        now_s: float,
+    ) -> None:
+        """Set each seat's `weight` and `needs_quota`."""
+        alike = all(s.rank == STANDARD and not s.seen.terms.resources[CPU].minimum for s in seats)
+        by_default = alike and lend_spare and allowed_cores >= self._machine.cpu_count
+        for seat in seats:
+            # A pod's weight is its request, so by default the owners' requests divide the CPUs.
+            seat.needs_quota = not (by_default and seat.seen.can.requests)
+        by_key, self._contests = {seat.seen.key: seat for seat in seats}, []
+        for group in groups:
+            if not (members := [by_key[key] for key in group.keys if key in by_key]):
+                continue
+            host_cpus = round(self._host_cpus(members[0]))
+            whole_host = allowed_cores >= host_cpus
+            unused_cores = math.inf if whole_host else pool_cores - sum(s.used_cores for s in seats)
+            lowest_rank = _lowest_rank_served_by_weight(set(seats) - set(members))
+            for seat in members:
+                seat.needs_quota = not (whole_host and lend_spare and seat.rank <= lowest_rank)
+            spare_cores = max(min(_spare_cores(group, members), unused_cores), 0)
+            self._contests.append(_judge(members, group, spare_cores, host_cpus, now_s))
+        self.reweigh(now_s)
+
+    def reweigh(self, now_s: float) -> None:
+        """Set the weights from each seat's standing, which the guard changes between ticks."""
+        for contest in self._contests:
+            favours = [seat.standing.favour for seat in contest.seats]
+            favours += [1.0] * len(contest.busy_siblings)
+            busy = contest.busy(now_s)
+            factors = weights.factors(contest.rivals, busy, np.array(favours), contest.host_cpus)
+            for seat, factor in zip(contest.seats, factors.tolist(), strict=False):
+                seat.weight = factor
+
+    def open_cores(self, seat: Seat) -> float:
+        """Its CPU ceiling where weights do the dividing: its bound, or else as good as none."""
+        if seat.needs_quota:
+            return math.nan
+        bound, owners = seat.seen.terms.resources[CPU].maximum, seat.seen.owner.cpu_cores
+        if bound is None and owners == math.inf:
+            return math.inf
+        # Docker cannot take away a quota that was set with --cpus. An owner lifts one to the CPU
+        # count, so ours stays just under it, or we would take theirs for our own.
+        cpu_count = self._host_cpus(seat)
+        reachable = min(cpu_count, seat.seen.limits.parent_cpu_cores)
+        lifted = min(owners, cpu_count) if owners >= reachable else reachable - 0.001
+        return min(bound or math.inf, lifted)
+
+    def _host_cpus(self, seat: Seat) -> float:
+        """As the engine counts them, since its host may be another."""
+        return seat.seen.instance.maximums.get(CPU, self._machine.cpu_count)
+
+
+def _judge(
+    seats: list[Seat], group: CpuGroup, spare_cores: float, host_cpus: int, now_s: float
+) -> _Contest:
+    siblings = group.siblings or ()
+    rows = [_row(seat) for seat in seats]
+    rows += [(0, each.weight, STANDARD, each.used_cores, math.inf, 0) for each in siblings]
+    managed, weight, rank, used_cores, cpu_count, minimum_cores = np.array(rows, float).T
+    rivals = weights.Rivals(
+        managed=managed > 0,
+        owner_weight=weight,
+        rank=rank.astype(int),
+        used_cores=used_cores,
+        cpu_count=cpu_count,
+        minimum_cores=minimum_cores,
+        least_cores=LEAST_CORES * managed,
+        spare_cores=spare_cores,
+    )
+    fair_cores = weights.fair_parts(rivals)
+    for seat, cores in zip(seats, fair_cores.tolist(), strict=False):
+        figures = seat.seen.figures
+        if figures.sample:
+            seat.standing.observe(figures.sample.time_s, figures.sample.cpu_s)
+        if figures.usage[CPU] >= 0:
+            seat.standing.judge(figures.usage[CPU], cores, now_s)
+        if seat.seen.on_hold:  # a favour must not be frozen in
+            seat.standing.favoured = False
+    busy = rivals.used_cores > BUSY * fair_cores
+    contest = _Contest(seats, rivals, busy[len(seats) :].tolist(), host_cpus)
+    favoured = np.array([seat.standing.favoured for seat in seats] + [False] * len(siblings))
+    favours = weights.affordable_favours(rivals, contest.busy(now_s), rivals.managed & favoured)
+    for seat, favour in zip(seats, favours.tolist(), strict=False):
+        seat.standing.affordable.append(favour)
+    return contest
+
+
+def _spare_cores(group: CpuGroup, seats: Sequence[Seat]) -> float:
+    """What the group could have used beyond what it did."""
+    if group.siblings is None:
+        return group.idle_cores
+    used_cores = sum(seat.used_cores for seat in seats)
+    used_cores += sum(sibling.used_cores for sibling in group.siblings)
+    most_cores = min(seat.seen.limits.parent_cpu_cores for seat in seats)
+    return min(max(group.idle_cores, _LEAST_GROUP_CORES - used_cores), most_cores - used_cores)
+
+
+def _lowest_rank_served_by_weight(outsiders: set[Seat]) -> int:
+    """A weight makes no room for a higher class, or a minimum, in another group."""
+    if any(seat.seen.terms.resources[CPU].minimum for seat in outsiders):
+        return -1
+    return min((seat.rank for seat in outsiders), default=len(CLASSES))
+
+
+def _row(seat: Seat) -> tuple[float, ...]:
+    seen = seat.seen
+    cpu_count = min(seen.owner.cpu_count, len(seat.cpus) if seat.cpus else math.inf)
+    if CPU in seen.left_alone:
+        return 0, seen.owner.weight, STANDARD, seat.used_cores, cpu_count, 0
+    minimum_cores = seen.terms.resources[CPU].minimum
+    return 1, seen.owner.weight, seat.rank, seat.used_cores, cpu_count, minimum_cores

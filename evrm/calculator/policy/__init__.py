@@ -1,0 +1,1 @@
+"""Policies, which propose shares: the trained actor with its features, and rules."""

@@ -1,0 +1,15 @@
+"""What a policy is."""
+
+from typing import Protocol
+
+from evrm.calculator.history import History
+from evrm.core.state import Array, HostState
+
+
+class Policy(Protocol):
+    """Proposes shares. Whatever it must remember lives in the history, so it follows instances."""
+
+    @property
+    def name(self) -> str: ...
+
+    def propose(self, state: HostState, history: History) -> Array: ...

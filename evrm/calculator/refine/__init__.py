@@ -1,0 +1,1 @@
+"""Action refinement: any proposal in, a safe allocation out."""

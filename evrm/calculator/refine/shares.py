@@ -1,0 +1,65 @@
+"""From proposals to shares. These stages are the same for every kind."""
+
+import numpy as np
+
+from evrm.calculator.refine.bounds import Bounds
+from evrm.calculator.refine.decision import Refinement, Trail
+from evrm.calculator.refine.fitting import fit
+from evrm.core.reasons import Reason
+from evrm.core.state import Array, HostState
+
+
+def refine_shares(proposed: Array, bounds: Bounds, state: HostState, settings: Refinement) -> Trail:
+    """The shares after each stage."""
+    trail: Trail = []
+
+    def after(reason: Reason, values: Array) -> Array:
+        trail.append((reason, values))
+        return values
+
+    usable = (proposed >= 0) & (proposed < np.inf)
+    want = after(Reason.INVALID, np.where(usable, proposed, state.share))
+    asked = want = after(Reason.HELD, _hold(want, state, settings))
+    want = after(Reason.SLOW_SHRINK, _shrink_slowly(want, state, settings))
+    want = after(Reason.FLOOR, np.maximum(want, bounds.floor))
+    want = after(Reason.ROUNDED, _round_up(want, state.layout.step))
+    want = after(Reason.DEAD_BAND, _skip_small_changes(want, bounds, state, settings))
+    want = after(Reason.BOUNDS, np.minimum(np.maximum(want, bounds.floor), bounds.maximum))
+    want = after(Reason.UNKNOWN, np.where(bounds.changeable, want, state.share))
+    after(Reason.POOL, _fit_into_pool(want, asked, bounds, state))
+    return trail
+
+
+def _hold(want: Array, state: HostState, settings: Refinement) -> Array:
+    short = state.pressure > settings.hold_pressure
+    held = short | state.grow_only | (state.starting & state.layout.space)
+    return np.where(held, np.maximum(want, state.share), want)
+
+
+def _shrink_slowly(want: Array, state: HostState, settings: Refinement) -> Array:
+    most = np.where(state.layout.rate, settings.shrink_step, settings.memory_shrink_step)
+    least: Array = state.share * (1 - most)
+    return np.maximum(want, least)
+
+
+def _round_up(want: Array, step: Array) -> Array:
+    return np.ceil(np.minimum(want, 2.0**62) / step - 1e-9) * step
+
+
+def _skip_small_changes(
+    want: Array, bounds: Bounds, state: HostState, settings: Refinement
+) -> Array:
+    small = np.abs(want - state.share) <= settings.dead_band * state.share
+    return np.where(small & (state.share >= bounds.floor), state.share, want)
+
+
+def _fit_into_pool(want: Array, asked: Array, bounds: Bounds, state: HostState) -> Array:
+    # What slow shrinking keeps beyond the proposal is the first thing given up to a neighbour.
+    asked = np.minimum(np.maximum(asked, bounds.floor), want)
+    floors = (bounds.base, bounds.minimum, bounds.tight_floor, bounds.floor, asked)
+    tiers = [np.where(bounds.changeable, floor, state.share) for floor in floors]
+    # Nobody is left with nothing, even when what cannot be changed exceeds the pool.
+    bottom = np.minimum(bounds.base * state.managed, tiers[0])
+    share, step = fit([bottom, *tiers, want], state.pool, state.rank), state.layout.step
+    rounded = np.maximum(np.floor(share / step + 1e-9) * step, np.minimum(share, bounds.floor))
+    return np.where(share < want, np.minimum(rounded, share), share)

@@ -1,0 +1,91 @@
+"""The one decision step, on arrays. The daemon, the Python API and the simulator all call it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from evrm.calculator import guard
+from evrm.calculator.history import History
+from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.policy.rules import Threshold
+from evrm.calculator.policy.takeover import takeovers
+from evrm.calculator.refine.chain import refine
+from evrm.calculator.refine.decision import Decision, Refinement
+from evrm.core.state import COMMON_LAYOUT, Array, HostState, Ints, Layout, Mask, total
+
+_FIRST_MARGIN = 1.25  # over its use, for a newcomer's share of a space
+_SQUEEZED = 0.5  # the pressure of an instance that uses all that it can get
+
+
+class Step:
+    """Each tick is `observe`, `propose` and `decide`. Between ticks, the guard may `rescue`."""
+
+    def __init__(
+        self, hosts: int, instances: int, settings: Refinement, layout: Layout = COMMON_LAYOUT
+    ) -> None:
+        self.settings = settings
+        self.history = History(hosts, instances, layout)
+
+    def observe(self, state: HostState, never_waited: Mask | bool = False) -> HostState:
+        """Add the pressure that no counter shows, and remember the state."""
+        state = replace(state, pressure=inferred_pressure(state, never_waited))
+        self.history.push(state)
+        return state
+
+    def propose(self, policy: Policy, state: HostState) -> tuple[Array, Ints]:
+        """The proposal, and for each instance why the rule decides for it instead (or 0)."""
+        causes = np.zeros_like(state.rank)
+        if not causes.size:
+            return state.share, causes
+        with np.errstate(all="ignore"):
+            proposed = policy.propose(state, self.history)
+            if policy.name == "ddpg":
+                causes = takeovers(proposed, state, self.history)
+            if causes.any():
+                proposed = np.where(causes, Threshold().propose(state, self.history), proposed)
+        return proposed, causes
+
+    def decide(self, proposed: Array, state: HostState) -> Decision:
+        # The last second's average is no reason to undo a rescue from a moment ago.
+        rescued = self._just_rescued
+        held = replace(state, pressure=np.maximum(state.pressure, rescued))
+        rescued[...] = 0
+        return refine(proposed, held, self.history.peak, self.settings)
+
+    def rescue(self, alarm: Mask, state: HostState) -> Decision | None:
+        """Grow the alarmed. None if nobody could be grown; a host where nobody could is left."""
+        if not alarm.any():
+            return None
+        decision = guard.rescue(alarm, state, self.settings)
+        grown = alarm & ((decision.share > state.share) | (decision.ceiling > state.ceiling))
+        if not (helped := grown.any((1, 2), keepdims=True)).any():
+            return None
+        self._just_rescued[grown & state.layout.rate] = 1
+        share = np.where(helped, decision.share, state.share)
+        return replace(
+            decision, share=share, ceiling=np.where(helped, decision.ceiling, state.ceiling)
+        )
+
+    @property
+    def _just_rescued(self) -> Array:
+        return self.history.kept("just_rescued")
+
+
+def first_shares(state: HostState, headcount: Array | int) -> Array:
+    """What newcomers start from: an equal part of a rate, and of a space what they occupy."""
+    equal_part = state.pool / np.maximum(headcount, 1)
+    occupied = np.where(state.usage >= 0, _FIRST_MARGIN * state.usage, equal_part)
+    share = np.where(state.layout.space, occupied, equal_part)
+    return np.minimum(share, state.ceiling)
+
+
+def inferred_pressure(state: HostState, never_waited: Mask | bool = False) -> Array:
+    """Weights and HTB hold an instance back without any throttling to count."""
+    layout, nearly = state.layout, guard.NEARLY
+    full = total(np.fmax(state.usage, 0) * state.managed) >= nearly * state.pool
+    # A waking instance has the CPU weight of an equal part, but only its share of bandwidth.
+    sizeable = layout.kernel_lends | (state.usage >= 0.1 * state.pool / state.headcount)
+    at_share = full & sizeable & (state.usage >= nearly * state.share)
+    at_ceiling = layout.kernel_lends & (state.usage >= nearly * state.ceiling)
+    squeezed = layout.rate & state.managed & (at_share | at_ceiling) & ~np.asarray(never_waited)
+    return np.where(squeezed, np.maximum(state.pressure, _SQUEEZED), state.pressure)

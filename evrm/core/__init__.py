@@ -1,0 +1,1 @@
+"""What every layer shares: resources, units, errors, contracts and the snapshot."""

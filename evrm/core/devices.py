@@ -1,0 +1,44 @@
+"""What the loop asks of a device that it divides past the engines, such as the network card."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from evrm.core.contracts import Instance, Monitor, Sample
+from evrm.core.resources import Resource
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """One instance, and what it should have of the device's resources."""
+
+    instance: Instance
+    monitor: Monitor
+    rank: int
+    share: Mapping[Resource, float]
+    ceiling: Mapping[Resource, float]
+    on_hold: bool  # keep what it has
+
+
+class Device(ABC):
+    """It serves the instances of every backend, and names them by their keys.
+
+    The loop reads its mappings from another thread, and no call but `close` may wait.
+    """
+
+    refusals: Mapping[str, str]  # why an instance is left alone
+    not_in_force: Mapping[str, str]  # why its amounts do not hold
+    samples: Mapping[str, Sample]  # where the device counts its use better than its monitor
+
+    @property
+    @abstractmethod
+    def faults(self) -> Mapping[str, str]:
+        """Lasting faults that concern the whole host, by subject."""
+
+    @abstractmethod
+    def submit(self, pool: Mapping[Resource, float], tenants: Mapping[str, Tenant]) -> None:
+        """Bring these amounts into force, and let go of instances that are not among them."""
+
+    @abstractmethod
+    def close(self, keep: bool = False) -> None:
+        """`keep` leaves the limits in place for a successor."""

@@ -1,0 +1,63 @@
+"""What the calculator is told about one host at one tick."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evrm.core.contracts import UNKNOWN, Capabilities, Core, Instance, Limits, Sample, Terms
+from evrm.core.resources import Resource
+
+
+class Moment(NamedTuple):
+    monotonic_s: float
+    unix_s: float
+
+
+class Figures(NamedTuple):
+    """An instance's rates between two samples. Lists follow the layout."""
+
+    usage: list[float]
+    pressure: list[float]
+    growth_bytes_s: float = 0.0
+    cpu_stall: float = UNKNOWN  # the part of the time spent waiting for a CPU
+    sample: Sample | None = None  # the later of the two
+
+
+class Observation(NamedTuple):
+    """One instance."""
+
+    key: str
+    backend: str  # only to tell who shares an engine
+    can: Capabilities
+    instance: Instance
+    terms: Terms
+    figures: Figures
+    limits: Limits  # in force
+    owner: Limits
+    left_alone: Mapping[Resource, str]  # with the reason
+    on_hold: bool = False
+    starting: bool = False
+    reset: bool = False  # its owner, or a restart, has replaced the limits that we set
+
+
+class Sibling(NamedTuple):
+    """An unmanaged cgroup that competes with managed ones."""
+
+    used_cores: float
+    weight: float  # as a multiple of the kernel's default
+
+
+@dataclass(frozen=True)
+class CpuGroup:
+    """Instances whose CPU weights the kernel compares."""
+
+    keys: Sequence[str]
+    siblings: Sequence[Sibling] | None  # None where their cgroup is out of sight
+    idle_cores: float  # on the CPUs that they may use
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu_count: int
+    cores: Sequence[Core]
+    usable_cpus: tuple[int, ...]

@@ -1,0 +1,26 @@
+"""The stages of refinement, by the words that explain them. Recordings store these words."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    INVALID = "the proposal was not a usable number"
+    HELD = "no shrinking while short, starting or grow-only"
+    SLOW_SHRINK = "shrinking slowly"
+    DEAD_BAND = "change too small to make"
+    FLOOR = "safety floor"
+    ROUNDED = "rounded"
+    BOUNDS = "min or max bound"
+    UNKNOWN = "no fresh figures"
+    POOL = "fitted into the pool by class"
+    MEMORY_CEILING = "held to the memory ceiling"
+    # The rest are about the ceiling.
+    FOLLOWS_SHARE = "ceiling follows the share"
+    LENT = "spare capacity lent"
+    STARTING = "start-up head-room"
+    RESPONSIVE = "kept responsive"
+    BY_WEIGHT = "weights divide the CPUs, so no quota has to"
+    NEAR_LIMIT = "use is nearing the limit"
+    RAISE_RETURNED = "returning to the owner's limit"
+    CLAIMED = "the pool's memory is claimed"
+    NOT_FREE = "waiting for memory to be seen free"

@@ -1,0 +1,91 @@
+"""Resources and service classes, as data."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from evrm.core import units
+
+MIB = 2**20
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What resources of one sort have in common, on any device. Amounts are in `unit`."""
+
+    name: str
+    unit: units.Unit
+    floor: float  # the share that even an idle instance keeps
+    step: float  # shares are multiples of this
+    space: bool = False  # it is held, and running short kills; a rate only slows an instance down
+    kernel_lends: bool = False  # the kernel hands out spare capacity and enforces the pool itself
+    family: str | None = None  # a name in the config that stands for several kinds
+
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("cpu", units.CORES, floor=0.01, step=0.001),
+        Kind("memory", units.BYTES, floor=8 * MIB, step=MIB, space=True),
+        Kind("net_in", units.BANDWIDTH, floor=12_500, step=125, kernel_lends=True, family="net"),
+        Kind("net_out", units.BANDWIDTH, floor=12_500, step=125, kernel_lends=True, family="net"),
+    )
+}
+
+
+class Resource(str):
+    """What has a pool of its own, by its name: `KIND`, or `KIND:DEVICE`."""
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        """A file or a daemon of a later release may name a kind that this one can only show."""
+        name = self.partition(":")[0]
+        return KINDS.get(name) or Kind(name, units.COUNT, floor=1, step=1)
+
+    @property
+    def device(self) -> str | None:
+        return self.partition(":")[2] or None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The keys that mean it in a config, the most general first."""
+        return tuple(dict.fromkeys(filter(None, (self.kind.family, self.kind.name, self))))
+
+    @functools.cached_property
+    def row(self) -> int:
+        """Only a common resource has the same row in every layout, and can index an array."""
+        return COMMON.index(self)
+
+    def __index__(self) -> int:
+        return self.row
+
+
+# Every host has these.
+COMMON = tuple(map(Resource, ("cpu", "memory", "net_in", "net_out")))
+CPU, MEMORY, NET_IN, NET_OUT = COMMON
+
+ServiceClass = Literal["exclusive", "reserved", "latency", "standard", "best-effort"]
+# The order of service. An instance's rank is its class's index.
+CLASSES: tuple[ServiceClass, ...] = get_args(ServiceClass)
+EXCLUSIVE, RESERVED, LATENCY, STANDARD, BEST_EFFORT = range(len(CLASSES))
+
+Objective = Literal["performance", "balanced", "density"]
+
+
+def is_known(name: str) -> bool:
+    """Whether a name can be a resource's. The common ones have no devices."""
+    return name in COMMON or name.partition(":")[0] in KINDS.keys() - set(COMMON)
+
+
+def show(resource: str, amount: float | None) -> str:
+    """A short text for an amount of a resource."""
+    if amount is None or math.isnan(amount):
+        return "?"
+    return "none" if math.isinf(amount) else Resource(resource).kind.unit.show(amount)
+
+
+def show_ceiling(resource: str, amount: float | None) -> str:
+    """For a ceiling read from JSON, where null means that there is none."""
+    return show(resource, math.inf if amount is None else amount)

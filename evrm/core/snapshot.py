@@ -1,0 +1,154 @@
+"""What one tick saw and did: the source of `evrm status`, the metrics and the recording."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from evrm.core.contracts import Limits
+from evrm.core.reasons import Reason
+from evrm.core.resources import CLASSES, CPU, MEMORY, Resource, show
+from evrm.core.state import Array, HostState
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A share or ceiling that moved, and everything that led to it. Amounts are in base units."""
+
+    time_unix_s: float
+    instance: str
+    resource: Resource
+    by: str  # the policy, or "guard"
+    usage: float
+    pressure: float
+    proposed: float
+    share: tuple[float, float]  # before, after
+    ceiling: tuple[float, float]
+    share_steps: Sequence[tuple[Reason, float]]  # each step that altered it, with its result
+    ceiling_steps: Sequence[tuple[Reason, float]]
+
+    @property
+    def reason(self) -> str:
+        seen = f"use {show(self.resource, self.usage)}"
+        if self.pressure >= 0.01:
+            seen += f", pressure {self.pressure:.0%}"
+        steps = [step for step, _ in (*self.share_steps, *self.ceiling_steps)]
+        proposal = f"{self.by} proposed {show(self.resource, self.proposed)} at {seen}"
+        return "; ".join([proposal, *(step for step in steps if step is not Reason.ROUNDED)])
+
+
+@dataclass(frozen=True)
+class Refused:
+    """An instance that asks to be managed and is not."""
+
+    name: str
+    backend: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    times_owners: float
+    reason: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"times_owners": self.times_owners, "reason": self.reason}
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str
+    name: str
+    backend: str
+    policy: str  # the one now deciding for it
+    reasons: tuple[str, ...]  # per resource: why it last changed, or why it is left alone
+    notes: tuple[str, ...]
+    on_hold: str | None
+    fault: str | None
+    confirmed: Limits  # as the engine last reported
+    owner: Limits
+    not_in_force: Mapping[Resource, str] = field(default_factory=dict)  # what holds instead
+    weight: Weight | None = None  # None where EVRM sets no CPU weight
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Arrays are [1, resources, instances], in the order of `rows`."""
+
+    time_unix_s: float
+    policy: str
+    dry_run: bool
+    rows: Sequence[Row]
+    state: HostState  # what was seen, with the shares and ceilings from before this tick
+    proposed: Array
+    share: Array
+    ceiling: Array
+    changes: Sequence[Change]  # this tick's, and the guard's since the last one
+    refused: Sequence[Refused]
+    warnings: Mapping[str, str]  # lasting faults, by subject
+    short: Mapping[str, str]  # resource -> advice, while it stays short after all re-division
+    duration_s: float
+    ticks: int
+    missed_ticks: int
+
+    def to_json(self) -> dict[str, Any]:
+        """Unknown figures, and ceilings that do not exist, are null."""
+        state = self.state
+        arrays = {
+            "usage": state.usage,
+            "share": self.share,
+            "ceiling": self.ceiling,
+            "pressure": state.pressure,
+            "proposed": self.proposed,
+        }
+        values = {key: array[0].T.tolist() for key, array in arrays.items()}
+        instances = []
+        for index, row in enumerate(self.rows):
+            described: dict[str, Any] = {
+                "name": row.name,
+                "id": row.id,
+                "backend": row.backend,
+                "class": CLASSES[state.rank[0, 0, index]],
+                "policy": row.policy,
+                "on_hold": row.on_hold,
+                "fault": row.fault,
+                "notes": list(row.notes),
+            }
+            for at, resource in enumerate(state.layout):
+                described[resource] = {key: finite(values[key][index][at]) for key in arrays} | {
+                    "managed": bool(state.managed[0, at, index]),
+                    "reason": row.reasons[at],
+                    "not_in_force": row.not_in_force.get(resource),
+                }
+            for key, limits in (("confirmed", row.confirmed), ("owner_limit", row.owner)):
+                for resource in (CPU, MEMORY, *row.confirmed.others):
+                    described[resource][key] = finite(limits.ceiling(resource))
+            described[CPU]["weight"] = row.weight and row.weight.to_json()
+            instances.append(described)
+        return {
+            "time": self.time_unix_s,
+            "policy": self.policy,
+            "dry_run": self.dry_run,
+            "pool": {
+                name: float(state.pool[0, r, 0]) or None for r, name in enumerate(state.layout)
+            },
+            "instances": instances,
+            "refused": [vars(refused) for refused in self.refused],
+            "warnings": list(self.warnings.values()),
+            "short": dict(self.short),
+            "ticks": self.ticks,
+            "missed_ticks": self.missed_ticks,
+            "tick_seconds": self.duration_s,
+        }
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+class Observer(Protocol):
+    """Called on the loop after each tick, so it must be quick. It may keep the snapshot."""
+
+    def on_tick(self, snapshot: Snapshot) -> None: ...
+
+    def close(self) -> None: ...

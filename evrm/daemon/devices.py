@@ -1,0 +1,107 @@
+"""The loop's side of the devices: opening them, their figures, and their part of each decision."""
+
+from collections.abc import Mapping, Sequence
+
+from evrm.backends.devices import DEVICES, DeviceSpec
+from evrm.config.schema import Config
+from evrm.core.contracts import Backend, Store
+from evrm.core.devices import Device, Tenant
+from evrm.core.observation import Figures
+from evrm.core.resources import Resource
+from evrm.core.state import HostState, Layout
+from evrm.daemon.member import Member
+from evrm.monitor.meter import Meter
+
+_STALE_S = 30.0
+
+
+def undo(spec: DeviceSpec, journal: Store) -> None:
+    """Remove what this state folder's daemons left in the kernel, if the journal says any did."""
+    if journal.get(spec.entry.backend, spec.entry.id):
+        spec.undo()
+        journal.delete(spec.entry)
+
+
+class Devices:
+    def __init__(self, backends: Sequence[Backend], journal: Store) -> None:
+        self._specs = [spec for spec in DEVICES if any(spec.serves(b.can) for b in backends)]
+        self._journal = journal
+        self._open: dict[DeviceSpec, tuple[object, Device]] = {}  # with the settings it has
+        self._meters: dict[tuple[DeviceSpec, str], Meter] = {}
+        self.resources = {resource: spec for spec in self._specs for resource in spec.resources}
+
+    def configure(self, config: Config) -> None:
+        """Open, reopen or close each device. A dry run touches none."""
+        for spec in () if config.dry_run else DEVICES:
+            settings = spec.settings(config) if spec in self._specs else None
+            if spec in self._open and self._open[spec][0] != settings:
+                self._open.pop(spec)[1].close()  # it holds the lock that a new one needs
+            if settings is None:
+                undo(spec, self._journal)
+            elif spec not in self._open:
+                self._journal.put(spec.entry)  # even a probe may leave something behind
+                self._open[spec] = settings, spec.open(config)
+
+    def refusal(self, member: Member, resource: Resource) -> str | None:
+        spec = self.resources.get(resource)
+        if spec is None or not spec.serves(member.backend.can):
+            return f"observed only: {member.backend.name} cannot divide it"
+        refused = self._open[spec][1].refusals.get(member.key) if spec in self._open else None
+        return spec.refusal(member.backend, member.instance) or refused
+
+    def figures(self, member: Member, layout: Layout, now_s: float) -> Figures:
+        """The member's figures, with the use that devices count themselves."""
+        figures = member.meter.figures
+        for spec, (_, device) in self._open.items():
+            if sample := device.samples.get(member.key):
+                meter = self._meters.setdefault((spec, member.key), Meter(layout))
+                meter.update(sample, now_s, _STALE_S)
+                usage = zip(layout, meter.figures.usage, figures.usage, strict=True)
+                figures = figures._replace(
+                    usage=[its if r in spec.resources else ours for r, its, ours in usage]
+                )
+        return figures
+
+    def submit(self, members: Sequence[Member], decided: HostState) -> None:
+        self._meters = {
+            (spec, key): meter
+            for (spec, key), meter in self._meters.items()
+            if spec in self._open and key in self._open[spec][1].samples
+        }
+        for spec, (_, device) in self._open.items():
+            rows = {resource: decided.layout.index(resource) for resource in spec.resources}
+            tenants = {
+                member.key: Tenant(
+                    member.instance,
+                    member.backend.monitor,
+                    int(decided.rank[0, 0, slot]),
+                    {r: float(decided.share[0, row, slot]) for r, row in rows.items()},
+                    {r: float(decided.ceiling[0, row, slot]) for r, row in rows.items()},
+                    bool(member.on_hold),
+                )
+                for slot, member in enumerate(members)
+                if _is_tenant(member, spec)
+            }
+            device.submit({r: float(decided.pool[0, row, 0]) for r, row in rows.items()}, tenants)
+
+    def not_in_force(self, member: Member) -> dict[Resource, str]:
+        return {
+            resource: why
+            for spec, (_, device) in self._open.items()
+            if (why := device.not_in_force.get(member.key))
+            for resource in spec.resources
+        }
+
+    @property
+    def faults(self) -> Mapping[str, str]:
+        return {k: text for _, device in self._open.values() for k, text in device.faults.items()}
+
+    def close(self, keep: bool = False) -> None:
+        while self._open:
+            self._open.popitem()[1][1].close(keep)
+
+
+def _is_tenant(member: Member, spec: DeviceSpec) -> bool:
+    terms, refusals = member.terms.resources, member.instance.refusals
+    wanted = any(terms[r].enable and r not in refusals for r in spec.resources)
+    return wanted and not spec.refusal(member.backend, member.instance)

@@ -1,1 +1,0 @@
-"""What the Kubernetes monitor and executor share. Private to the two."""

@@ -1,0 +1,77 @@
+"""From an instance's counters to its use and pressure."""
+
+import math
+
+from evrm.core.contracts import UNKNOWN, Sample
+from evrm.core.observation import Figures
+from evrm.core.state import Layout
+
+# Stalls for this part of the time count as full pressure.
+_FULL_STALL = 0.2
+# A guest's own threads wait for each other a little; beyond this, a neighbour has its CPU.
+_MUCH_STOLEN = 0.3
+
+
+class Meter:
+    """Rates between two samples. A counter that fell, or a gap that is too long, gives unknown."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._others = [(resource, resource.kind.space) for resource in layout[2:]]
+        self._unknown = self.figures = Figures([UNKNOWN] * len(layout), [0.0] * len(layout))
+        self.has_rates = False
+        self._fresh_at_s = -math.inf
+
+    def update(self, sample: Sample | None, now_s: float, stale_after_s: float) -> None:
+        last = self.figures.sample
+        if sample is None or (last and sample.time_s <= last.time_s):
+            if sample is None or now_s - self._fresh_at_s > stale_after_s:
+                self.figures = self._unknown._replace(sample=last)
+            return
+        self._fresh_at_s = now_s
+        if last is None or sample.time_s - last.time_s > stale_after_s:
+            self.figures = self._unknown._replace(sample=sample)
+        else:
+            self.figures, self.has_rates = self._between(last, sample), True
+
+    def _between(self, last: Sample, sample: Sample) -> Figures:
+        elapsed_s = sample.time_s - last.time_s
+        periods = sample.periods - last.periods
+        throttled = (sample.throttled_periods - last.throttled_periods) / periods if periods else 0
+        if (stolen := (sample.stolen_s - last.stolen_s) / elapsed_s) > _MUCH_STOLEN:
+            throttled = max(stolen, _ratio(throttled))
+        stalled = (sample.memory_stall_s - last.memory_stall_s) / elapsed_s / _FULL_STALL
+        killed = sample.oom_kills > last.oom_kills
+        usage = [_rise(last.cpu_s, sample.cpu_s) / elapsed_s, sample.memory_bytes]
+        pressure = [_ratio(throttled), 1.0 if killed else _ratio(stalled)]
+        for resource, is_space in self._others:
+            used = sample.used.get(resource, UNKNOWN)
+            usage.append(
+                used if is_space else _rise(last.used.get(resource, UNKNOWN), used) / elapsed_s
+            )
+            stall_s = sample.stall_s.get(resource, UNKNOWN) - last.stall_s.get(resource, UNKNOWN)
+            pressure.append(_ratio(stall_s / elapsed_s / _FULL_STALL))
+        growth = sample.growth_bytes_s
+        if math.isnan(growth):
+            growth = (sample.memory_bytes - last.memory_bytes) / elapsed_s
+        cpu_stall = _rise(last.cpu_stall_s, sample.cpu_stall_s) / elapsed_s
+        return Figures(usage, pressure, growth if growth > 0 else 0.0, cpu_stall, sample)
+
+    def skip_if_still(self, sample: Sample | None, now_s: float) -> bool:
+        """Take a sample without any sums, if the instance was at rest and still is."""
+        figures = self.figures
+        if (
+            not (sample and figures.sample)
+            or figures.usage[0]
+            or sample.cpu_s != figures.sample.cpu_s
+        ):
+            return False
+        self.figures, self._fresh_at_s = Figures(*figures[:-1], sample), now_s
+        return True
+
+
+def _rise(before: float, after: float) -> float:
+    return after - before if after >= before else UNKNOWN
+
+
+def _ratio(value: float) -> float:
+    return min(value, 1.0) if value > 0 else 0.0

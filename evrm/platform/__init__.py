@@ -1,0 +1,1 @@
+"""Connections and kernel files that both monitors and executors need."""

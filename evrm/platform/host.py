@@ -1,0 +1,53 @@
+"""The host's capacity, use and cores."""
+
+import itertools
+import os
+from pathlib import Path
+
+from evrm.core.contracts import Core
+from evrm.core.observation import Machine
+
+
+def cpu_count() -> int:
+    return os.cpu_count() or 1
+
+
+def machine() -> Machine:
+    return Machine(cpu_count(), cores(), tuple(sorted(os.sched_getaffinity(0))))
+
+
+def busy_cpu_s(proc: Path = Path("/proc")) -> float:
+    """CPU time that the whole host has used since boot. Guests' time is part of `user`."""
+    with (proc / "stat").open() as file:
+        user, nice, system, _idle, _iowait, irq, softirq = map(int, file.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def idle_cpu_s(proc: Path = Path("/proc")) -> dict[int, float]:
+    """For each CPU, the time that nobody has wanted since boot."""
+    per_s = os.sysconf("SC_CLK_TCK")
+    with (proc / "stat").open() as file:
+        lines = itertools.takewhile(lambda line: line.startswith("cpu"), file)
+        rows = [line.split(None, 6) for line in lines][1:]
+    return {int(row[0][3:]): (int(row[4]) + int(row[5])) / per_s for row in rows}
+
+
+def memory_bytes(proc: Path = Path("/proc")) -> tuple[float, float]:
+    """The host's total and available memory."""
+    with (proc / "meminfo").open() as file:
+        kib = {line.split()[0]: line.split()[1] for line in (file.readline() for _ in range(3))}
+    return float(kib["MemTotal:"]) * 1024, float(kib["MemAvailable:"]) * 1024
+
+
+def cores(cpu_folder: Path = Path("/sys/devices/system/cpu")) -> list[Core]:
+    found = set()
+    for siblings in cpu_folder.glob("cpu[0-9]*/topology/thread_siblings_list"):
+        node = next(siblings.parents[1].glob("node[0-9]*"), Path("node0"))
+        found.add(Core(int(node.name[4:]), parse_cpu_list(siblings.read_text())))
+    return sorted(found, key=lambda core: core.cpus)
+
+
+def parse_cpu_list(text: str) -> tuple[int, ...]:
+    """The kernel's "0-2,5"."""
+    ranges = (part.split("-") for part in text.strip().split(",") if part)
+    return tuple(cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1))

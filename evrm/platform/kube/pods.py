@@ -1,0 +1,248 @@
+"""A pod as the API describes it, boiled down to what a resize depends on."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from kubernetes.utils import parse_quantity
+
+from evrm.core.resources import CPU, MEMORY, Resource
+from evrm.core.units import printable
+from evrm.platform.kube.api import FIELD_MANAGER, Json
+from evrm.platform.kube.knobs import PER_UNIT, REQUEST, RESOURCE_OF, Values, all_equal
+
+_LISTS = {
+    "initContainers": "initContainerStatuses",
+    "containers": "containerStatuses",
+    "ephemeralContainers": "ephemeralContainerStatuses",
+}
+# The kubelet reports what the runtime holds, after a round trip through weights and pages.
+_ROUNDING = {CPU: 2, MEMORY: 65536}
+
+
+class Progress(StrEnum):
+    DONE = "done"
+    WAITING = "in progress"
+    DEFERRED = "deferred"
+    INFEASIBLE = "infeasible"
+    FAILED = "failing"
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    name: str
+    listed_in: str  # the field of the pod's spec
+    lasting: bool  # an ordinary container or a sidecar
+    values: Values  # the wish in the spec
+    applied: Values | None  # what the kubelet has put in force; None if it does not say
+    ours: frozenset[str]  # the knobs that EVRM was the last to set
+    restarts_on: frozenset[Resource]
+    runtime_id: str  # empty unless it is running
+    started_at_s: float
+
+    @property
+    def lagging(self) -> Values:
+        """The values in force, where they are not yet the wish."""
+        return {
+            knob: value
+            for knob, value in (self.applied or {}).items()
+            if abs(self.values.get(knob, value) - value) > _ROUNDING[RESOURCE_OF[knob]]
+        }
+
+    def request(self, resource: Resource) -> int:
+        """What the scheduler counts: during a resize, the larger of the two."""
+        knob = REQUEST[resource]
+        return max(self.values.get(knob, 0), self.lagging.get(knob, 0))
+
+
+@dataclass(frozen=True)
+class Pod:
+    uid: str
+    namespace: str
+    name: str
+    version: str
+    annotations: Mapping[str, str]
+    controllers: frozenset[tuple[str, str]]  # (kind, name) of what an autoscaler could target
+    phase: str
+    deleting: bool
+    host_network: bool
+    is_agent: bool  # by its label
+    qos: str
+    containers: Mapping[str, Container]
+    requests: Mapping[Resource, int]  # the whole pod's
+    refusal: str | None
+    progress: Progress
+    message: str  # the kubelet's word on a resize that is not done
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def qos_with(self, name: str, changes: Values) -> str:
+        return _qos(
+            container.values | (changes if container.name == name else {})
+            for container in self.containers.values()
+            if container.listed_in != "ephemeralContainers"
+        )
+
+
+def amount(resource: Resource, text: Any) -> int:
+    value: int = math.ceil(parse_quantity(text) * PER_UNIT[resource])
+    return value
+
+
+def amounts(listing: Json | None) -> dict[Resource, int]:
+    """The CPU and memory in a resource list. Zero means "not set" to Kubernetes."""
+    found = {r: amount(r, (listing or {}).get(r, 0)) for r in REQUEST}
+    return {resource: value for resource, value in found.items() if value}
+
+
+def parse_pod(pod: Json) -> Pod:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    containers = {}
+    for listed_in, statuses in _LISTS.items():
+        states = {state["name"]: state for state in status.get(statuses, [])}
+        for each in spec.get(listed_in, []):
+            state = states.get(each["name"], {})
+            containers[each["name"]] = _container(metadata, listed_in, each, state)
+    counted = [c for c in containers.values() if c.listed_in != "ephemeralContainers"]
+    qos = _qos(container.values for container in counted)
+    progress, message = _progress(metadata, status, counted)
+    return Pod(
+        uid=metadata["uid"],
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        version=metadata["resourceVersion"],
+        annotations={k: v for k, v in metadata.get("annotations", {}).items() if "evrm." in k},
+        controllers=_controllers(metadata),
+        phase=status.get("phase", "Pending"),
+        deleting="deletionTimestamp" in metadata,
+        host_network=spec.get("hostNetwork", False),
+        is_agent=metadata.get("labels", {}).get("app.kubernetes.io/name") == "evrm",
+        qos=qos,
+        containers=containers,
+        requests={resource: _pod_request(spec, counted, resource) for resource in REQUEST},
+        refusal=_refusal(metadata, spec, qos),
+        progress=progress,
+        message=printable(message[:300]),
+    )
+
+
+def _values(resources: Json) -> Values:
+    return {
+        f"{kind}.{resource}": value
+        for kind in ("requests", "limits")
+        for resource, value in amounts(resources.get(kind)).items()
+    }
+
+
+def _container(metadata: Json, listed_in: str, spec: Json, status: Json) -> Container:
+    running = "running" in status.get("state", {})
+    started_at = running and status["state"]["running"].get("startedAt")
+    values = _values(spec.get("resources", {}))
+    restarting = {
+        policy["resourceName"]
+        for policy in spec.get("resizePolicy", [])
+        if policy.get("restartPolicy") != "NotRequired"
+    }
+    return Container(
+        id=f"{metadata['uid']}/{spec['name']}",
+        name=spec["name"],
+        listed_in=listed_in,
+        lasting=listed_in == "containers" or spec.get("restartPolicy") == "Always",
+        values=values,
+        applied=_values(status["resources"]) if running and "resources" in status else None,
+        ours=_ours(metadata, listed_in, spec["name"], values),
+        restarts_on=frozenset(r for r in REQUEST if r in restarting),
+        runtime_id=status.get("containerID", "").partition("://")[2] if running else "",
+        started_at_s=datetime.fromisoformat(started_at).timestamp() if started_at else 0.0,
+    )
+
+
+def _ours(metadata: Json, listed_in: str, name: str, values: Values) -> frozenset[str]:
+    """The server notes who set each field last, in the same transaction as the change itself."""
+    if "managedFields" not in metadata:  # somebody wiped the record
+        return frozenset(values)
+    key = "k:" + json.dumps({"name": name}, separators=(",", ":"))
+    knobs: set[str] = set()
+    for record in metadata["managedFields"]:
+        if record.get("manager") == FIELD_MANAGER:
+            fields = record.get("fieldsV1", {})
+            for step in ("f:spec", f"f:{listed_in}", key, "f:resources"):
+                fields = fields.get(step, {})
+            knobs |= {f"{kind[2:]}.{each[2:]}" for kind in fields for each in fields[kind]}
+    return frozenset(knobs & values.keys())
+
+
+def _qos(containers: Iterable[Values]) -> str:
+    values = list(containers)
+    if not any(values):
+        return "BestEffort"
+    return "Guaranteed" if all(map(all_equal, values)) else "Burstable"
+
+
+def _pod_request(spec: Json, containers: list[Container], resource: Resource) -> int:
+    """As the scheduler adds it up: an init container runs beside the sidecars before it."""
+    running = peak = 0
+    for container in containers:
+        peak = max(peak, running + container.request(resource))
+        running += container.request(resource) * container.lasting
+    whole_pod = amounts(spec.get("resources", {}).get("requests")).get(resource, peak)
+    return whole_pod + amounts(spec.get("overhead")).get(resource, 0)
+
+
+def _controllers(metadata: Json) -> frozenset[tuple[str, str]]:
+    """The pod's controller and, going by how those name their children, the controller's own."""
+    labels, found = metadata.get("labels", {}), set()
+    for owner in metadata.get("ownerReferences", []):
+        found.add((owner["kind"], owner["name"]))
+        parent, _, suffix = owner["name"].rpartition("-")
+        if owner["kind"] == "Job" and suffix.isdigit():
+            found.add(("CronJob", parent))
+        for kind, label in (("Deployment", ""), ("Rollout", "rollouts-")):
+            if owner["kind"] == "ReplicaSet" and labels.get(f"{label}pod-template-hash") == suffix:
+                found.add((kind, parent))
+    return frozenset(found)
+
+
+def _refusal(metadata: Json, spec: Json, qos: str) -> str | None:
+    annotations = metadata.get("annotations", {})
+    if "kubernetes.io/config.mirror" in annotations:
+        return "a static pod cannot be resized"
+    if spec.get("os", {}).get("name") == "windows":
+        return "a Windows pod cannot be resized"
+    if spec.get("resources"):
+        return "a pod with pod-level resources cannot be resized"
+    if qos == "BestEffort":
+        return "a BestEffort pod cannot be given resources: its QoS class would change"
+    if "vpaUpdates" in annotations:
+        return "a VerticalPodAutoscaler has set its resources"
+    return None
+
+
+def _progress(metadata: Json, status: Json, containers: list[Container]) -> tuple[Progress, str]:
+    generation = metadata.get("generation", 0)
+    conditions = {c["type"]: c for c in status.get("conditions", []) if c["status"] == "True"}
+    pending, working = conditions.get("PodResizePending"), conditions.get("PodResizeInProgress")
+    if (pending or working or status).get("observedGeneration", generation) < generation:
+        return Progress.WAITING, ""  # all of the status is about an earlier wish
+    if pending:
+        infeasible = pending.get("reason") == "Infeasible"
+        return Progress.INFEASIBLE if infeasible else Progress.DEFERRED, pending.get("message", "")
+    if working:
+        failed = working.get("reason") == "Error"
+        return Progress.FAILED if failed else Progress.WAITING, working.get("message", "")
+    if state := status.get("resize"):  # before 1.33
+        known = {"Proposed": Progress.WAITING, "InProgress": Progress.WAITING}
+        return (known | {"Infeasible": Progress.INFEASIBLE}).get(state, Progress.DEFERRED), ""
+    lagging = any(container.lagging for container in containers)
+    return Progress.WAITING if lagging else Progress.DONE, ""

@@ -1,0 +1,88 @@
+"""What changes slowly, read now and then: the node's size and its namespaces' rules.
+
+These are not watched. An autoscaler's status changes every few seconds, and each change would be
+sent to every node.
+"""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Mapping
+
+from evrm.core.errors import DeferredError, EngineError
+from evrm.platform.kube.api import Api, Json
+from evrm.platform.kube.namespaces import Rules, read_rules
+from evrm.platform.kube.pods import Pod, amounts
+from evrm.platform.kube.watch import PodWatch
+
+_GAP_S, _RETRY_S = 1.0, 10.0
+
+
+class Survey:
+    def __init__(self, api: Api, watch: PodWatch, node: Json, interval_s: float) -> None:
+        self.allocatable = amounts(node["status"].get("allocatable"))
+        self.rules: Mapping[str, Rules] = {}  # by namespace; replaced, never changed
+        self.fault: str | None = None
+        self._api = api
+        self._watch = watch
+        self._node_path = f"/api/v1/nodes/{node['metadata']['name']}"
+        self._interval_s = interval_s * random.uniform(0.8, 1)
+        self._node_read_at_s = time.monotonic()
+        self._read_at_s: dict[str, float] = {}  # by namespace
+        self._wanted_at_s: dict[str, float] = {}  # by pod UID
+        self._wake = threading.Event()
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="kubernetes-survey", daemon=True).start()
+
+    def want(self, pod: Pod) -> None:
+        """Keep this pod's rules current from now on."""
+        if pod.uid not in self._wanted_at_s:
+            self._wanted_at_s[pod.uid] = time.monotonic()
+            self._wake.set()
+
+    def covers(self, pod: Pod) -> bool:
+        """Whether its rules have been read since it appeared, maybe along with its autoscaler."""
+        read_at_s = self._read_at_s.get(pod.namespace, -math.inf)
+        return read_at_s >= self._wanted_at_s.get(pod.uid, math.inf)
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            self._wake.clear()
+            try:
+                self._read_what_is_due()
+                self.fault = None
+            except DeferredError:
+                self._closed.wait(self._api.pause_left_s)
+            except (EngineError, LookupError, TypeError, ValueError) as error:
+                self.fault = f"cannot check for autoscalers and namespace rules: {error}"
+                self._closed.wait(min(_RETRY_S, self._interval_s))
+            self._wake.wait(_GAP_S)
+
+    def _read_what_is_due(self) -> None:
+        pods, now_s = self._watch.pods, time.monotonic()
+        for uid in self._wanted_at_s.copy().keys() - pods.keys():
+            del self._wanted_at_s[uid]
+        wanted = [pod for pod in pods.values() if pod.uid in self._wanted_at_s]
+        self._read_at_s = {
+            namespace: self._read_at_s[namespace]
+            for namespace in {pod.namespace for pod in wanted} & self._read_at_s.keys()
+        }
+        due = {
+            pod.namespace
+            for pod in wanted
+            if not self.covers(pod) or now_s - self._read_at_s[pod.namespace] > self._interval_s
+        }
+        with_vpa = bool(due and self._api.find("/apis/autoscaling.k8s.io/v1"))
+        for namespace in due:
+            began_s = time.monotonic()
+            rules = {name: self.rules[name] for name in self._read_at_s}
+            self.rules = rules | {namespace: read_rules(self._api, namespace, with_vpa)}
+            self._read_at_s[namespace] = began_s
+        if now_s - self._node_read_at_s > self._interval_s:
+            node = self._api.get(self._node_path, resourceVersion="0")
+            self.allocatable, self._node_read_at_s = amounts(node["status"]["allocatable"]), now_s
+
+    def close(self) -> None:
+        self._closed.set()
+        self._wake.set()

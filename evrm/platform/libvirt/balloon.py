@@ -1,0 +1,124 @@
+"""A guest's memory use and pressure, worked out from its balloon driver's reports."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from evrm.core.contracts import UNKNOWN
+from evrm.core.resources import MIB
+from evrm.platform.libvirt.domain import KIB
+
+STALE_S = 4.0  # a guest reports once a second
+_NOISE_BYTES_S = MIB
+# A guest has no stall clock that the host can read, so paging is priced instead.
+_SWAP_BYTES_S = 20 * MIB
+_MAJOR_FAULT_S = 0.001
+
+
+@dataclass(frozen=True)
+class Report:
+    """A balloon's size now, and what the guest last said. NaN for what it does not say."""
+
+    size_bytes: float
+    stamp: float  # the host's Unix time of the report; 0 if there was none
+    total_bytes: float
+    usable_bytes: float  # what the guest could give up
+    unused_bytes: float
+    swapped_bytes: float
+    major_faults: float
+
+    @classmethod
+    def of(cls, stats: Mapping[str, float]) -> "Report":
+        """From `memoryStats`, or from the balloon group of the bulk statistics."""
+        named = {key.removeprefix("balloon.").replace("-", "_"): stats[key] for key in stats}
+
+        def size(key: str) -> float:
+            return named.get(key, UNKNOWN) * KIB
+
+        return cls(
+            size_bytes=size("actual" if "actual" in named else "current"),
+            stamp=named.get("last_update", 0),
+            total_bytes=size("available"),
+            usable_bytes=size("usable" if "usable" in named else "unused"),
+            unused_bytes=size("unused"),
+            swapped_bytes=(named.get("swap_in", 0) + named.get("swap_out", 0)) * KIB,
+            major_faults=named.get("major_fault", 0),
+        )
+
+    @property
+    def has_figures(self) -> bool:
+        return self.stamp > 0 and not math.isnan(self.usable_bytes)
+
+    @property
+    def roomy(self) -> bool:
+        """Whether the guest has memory at hand that it need not reclaim first."""
+        spare = self.unused_bytes > max(128 * MIB, self.size_bytes * 0.03)
+        return spare and self.usable_bytes > 64 * MIB
+
+
+class BalloonWatch:
+    """Follows one guest's reports. They are fresh while they change, whatever the clock says."""
+
+    def __init__(self) -> None:
+        self.stall_s = 0.0
+        self.growth_bytes_s = 0.0
+        self._polled: Report | None = None
+        self._at_rest: Report | None = None
+        self._used_bytes = UNKNOWN
+        self._heard_s = -math.inf
+
+    def used_bytes(self, now_s: float) -> float:
+        return self._used_bytes if now_s - self._heard_s <= STALE_S else UNKNOWN
+
+    @property
+    def size_bytes(self) -> float:
+        return self._polled.size_bytes if self._polled else 0.0
+
+    def refusal(self, now_s: float, period_s: int) -> str | None:
+        """Why the figures cannot be trusted, if they cannot."""
+        if not math.isnan(self.used_bytes(now_s)):
+            return None
+        if self._polled is None:
+            return "waiting for its first memory figures"
+        if not self._polled.stamp:
+            return "its balloon driver does not answer; load virtio_balloon in the guest"
+        if not self._polled.has_figures:
+            return "it reports no memory figures; on Windows, start the balloon service"
+        if not period_s:
+            return "its memory figures are off until EVRM manages it and sets a statistics period"
+        return "its memory figures are stale"
+
+    def update(self, report: Report, now_s: float) -> None:
+        before, self._polled = self._polled, report
+        if before is None or report.stamp == before.stamp or not report.has_figures:
+            return
+        before_bytes, used_bytes = self.used_bytes(now_s), self._used(before, report)
+        # The figures are the guest's word: hold them to what it could be using.
+        self._used_bytes = min(max(used_bytes, 0), report.size_bytes)
+        growth_bytes_s = (self._used_bytes - before_bytes) / max(report.stamp - before.stamp, 1)
+        self.growth_bytes_s = growth_bytes_s if growth_bytes_s >= _NOISE_BYTES_S else 0.0
+        if now_s - self._heard_s <= STALE_S:
+            self.stall_s += min(_paging_s(before, report), now_s - self._heard_s)
+        self._heard_s = now_s
+
+    def _used(self, before: Report, report: Report) -> float:
+        """Size less usable memory, for the size that the balloon had when the guest reported."""
+        low, high = sorted((before.size_bytes, report.size_bytes))
+        rest = self._at_rest
+        if low == high:
+            self._at_rest = report
+            return high - report.usable_bytes
+        if rest is None:
+            return UNKNOWN
+        if abs(moved_bytes := report.total_bytes - rest.total_bytes) > 0:
+            size_bytes = rest.size_bytes + moved_bytes
+        else:  # with autodeflate, and on Windows, the total does not follow the balloon
+            size_bytes = self._used_bytes + report.usable_bytes
+        return min(max(size_bytes, low), high) - report.usable_bytes
+
+
+def _paging_s(before: Report, report: Report) -> float:
+    swapping_s = (report.swapped_bytes - before.swapped_bytes) / _SWAP_BYTES_S
+    # With memory to spare, a major fault is only a file being read for the first time.
+    faults = 0 if report.roomy else report.major_faults - before.major_faults
+    return max(swapping_s, faults * _MAJOR_FAULT_S, 0)

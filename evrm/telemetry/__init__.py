@@ -1,0 +1,1 @@
+"""Where each tick's snapshot goes: the recording and the metrics."""

@@ -1,0 +1,291 @@
+"""Prometheus metrics and the health route. Figures are worked out only when they are scraped."""
+
+import contextlib
+import itertools
+import math
+import re
+import socket
+import socketserver
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from evrm.config.schema import Config
+from evrm.core.errors import EvrmError
+from evrm.core.reasons import Reason
+from evrm.core.resources import CLASSES, Kind
+from evrm.core.snapshot import Snapshot
+from evrm.core.state import HostState
+from evrm.core.units import printable
+from evrm.core.version import __version__
+
+# Not "instance", which Prometheus keeps for the scraped target.
+_WHO = ("name", "backend")
+_TICK_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0)
+_LEAST_STALE_S = 10.0
+_MOST_CLIENTS = 16
+
+
+def parse_listen(text: str) -> tuple[str, int]:
+    """A port alone means loopback."""
+    match = re.fullmatch(r"(?:(\[[0-9a-f:.]+\]|[\w.-]*):)?(\d{1,5})", text.strip(), re.A | re.I)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise EvrmError(
+            f"listen: {text[:40]!r} is not an address; write 9477, 0.0.0.0:9477 or [::1]:9477"
+        )
+    return (match[1] or "127.0.0.1").strip("[]"), int(match[2])
+
+
+class Metrics:
+    def __init__(
+        self,
+        listen: str,
+        interval_s: float,
+        recording_fault: Callable[[], str | None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._recording_fault, self._clock = recording_fault, clock
+        self._snapshot: Snapshot | None = None
+        self._ticked_s, self._gap_s = clock(), interval_s
+        self._changes: dict[tuple[str, str], int] = {}
+        self._steps = Counter(dict.fromkeys(Reason, 0))
+        self.registry = CollectorRegistry(auto_describe=False)
+        self._durations = Histogram(
+            "evrm_tick_duration_seconds", "Time per tick.", buckets=_TICK_BUCKETS_S, registry=None
+        )
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        try:
+            self._server = _Server(parse_listen(listen), self)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "no such host")
+            raise EvrmError(f"cannot listen on {listen}: {cause}; choose another address") from None
+        threading.Thread(target=self._server.serve_forever, name="metrics", daemon=True).start()
+
+    def on_tick(self, snapshot: Snapshot) -> None:
+        now_s = self._clock()
+        if self._snapshot:
+            self._gap_s = now_s - self._ticked_s
+        self._snapshot, self._ticked_s = snapshot, now_s
+        self._durations.observe(snapshot.duration_s)
+        # Every key is there from the first tick, so a scrape never sees a dictionary grow.
+        keys = itertools.product(snapshot.state.layout, ("policy", "guard"))
+        self._changes = self._changes or dict.fromkeys(keys, 0)
+        for change in snapshot.changes:
+            self._changes[change.resource, "guard" if change.by == "guard" else "policy"] += 1
+            for step, _ in (*change.share_steps, *change.ceiling_steps):
+                self._steps[step] += 1
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def unhealthy(self) -> str | None:
+        """Only the loop counts: restarting the daemon would not bring an engine back."""
+        if self._snapshot is None:
+            return "starting"
+        age_s = self._clock() - self._ticked_s
+        stale = age_s > max(3 * min(self._gap_s, 60), _LEAST_STALE_S)
+        return f"no tick for {age_s:.0f} s" if stale else None
+
+    def collect(self) -> Iterator[Metric]:
+        yield _gauge("build_info", "The running version.", ["version"], [([__version__], 1)])
+        yield _single("recording_failing", "1 while it cannot write.", self._recording_fault())
+        yield _counter(
+            "changes",
+            "Changes of a share or ceiling; in a dry run, those that would be made.",
+            ["resource", "by"],
+            self._changes.items(),
+        )
+        yield _counter(
+            "refinements",
+            "Refinement steps that shaped a change.",
+            ["reason"],
+            (([reason.name.lower()], count) for reason, count in self._steps.items()),
+        )
+        yield from map(_without_created, self._durations.collect())
+        if snapshot := self._snapshot:
+            yield from _host(snapshot)
+            yield from _instances(snapshot)
+
+
+def _without_created(family: Metric) -> Metric:
+    family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+    return family
+
+
+def _host(snapshot: Snapshot) -> Iterator[Metric]:
+    faults = snapshot.warnings
+    yield _counter("ticks", "Ticks so far.", [], [([], snapshot.ticks)])
+    yield _counter("missed_ticks", "Ticks lost to overruns.", [], [([], snapshot.missed_ticks)])
+    yield _gauge(
+        "last_tick_timestamp_seconds", "When the last tick began.", [], [([], snapshot.time_unix_s)]
+    )
+    yield _single("dry_run", "1 if nothing is being changed.", snapshot.dry_run)
+    yield _single("model_fallback", "1 if the model did not load.", "model" in faults)
+    for name, about, count in (
+        ("instances", "Instances that are managed.", len(snapshot.rows)),
+        ("refused_instances", "Instances that are opted in, yet refused.", len(snapshot.refused)),
+        ("warnings", "Lasting faults; `evrm status` lists them.", len(faults)),
+    ):
+        yield _gauge(name, about, [], [([], count)])
+    backends = {row.backend for row in snapshot.rows} | (faults.keys() & Config.backend_sections())
+    yield _gauge(
+        "backend_up",
+        "0 while the engine cannot be reached.",
+        ["backend"],
+        (([name], name not in faults) for name in sorted(backends)),
+    )
+    yield _gauge(
+        "shortage",
+        "1 while the resource stays short after all re-division.",
+        ["resource"],
+        (([name], name in snapshot.short) for name in snapshot.state.layout),
+    )
+    for kind, rows, labels in _pooled_kinds(snapshot.state):
+        sizes = ((device, snapshot.state.pool[0, row, 0]) for row, device in rows.items())
+        yield _gauge(f"pool_{kind.name}_{kind.unit.name}", "What may be handed out.", labels, sizes)
+
+
+def _pooled_kinds(
+    state: HostState, observed_too: bool = False
+) -> Iterator[tuple[Kind, dict[int, list[str]], list[str]]]:
+    """Each kind is one metric. With it come its rows, their label values, and those labels."""
+    kinds: dict[Kind, dict[int, list[str]]] = defaultdict(dict)
+    for row, resource in enumerate(state.layout):
+        if observed_too or state.pool[0, row, 0]:
+            kinds[resource.kind][row] = [resource.device] if resource.device else []
+    for kind, rows in kinds.items():
+        yield kind, rows, ["device"] * any(rows.values())
+
+
+def _instances(snapshot: Snapshot) -> Iterator[Metric]:
+    state, rows = snapshot.state, snapshot.rows
+    # A name can appear twice for a moment, and a repeated series would spoil the scrape.
+    index_of = {(printable(row.name), row.backend): i for i, row in enumerate(rows)}.items()
+    yield _gauge(
+        "instance_info",
+        "The instance's class, and the policy now deciding for it.",
+        [*_WHO, "class", "policy"],
+        (((*who, CLASSES[state.rank[0, 0, i]], rows[i].policy), 1) for who, i in index_of),
+    )
+    for key, about in (("fault", "1 while writes to it fail."), ("on_hold", "1 while paused.")):
+        flags = ((who, bool(getattr(rows[i], key))) for who, i in index_of)
+        yield _gauge(f"instance_{key}", about, _WHO, flags)
+    yield _gauge(
+        "instance_not_in_force",
+        "1 while the kernel does not hold the limit that EVRM has set.",
+        [*_WHO, "resource"],
+        (
+            ((*who, resource), resource in rows[i].not_in_force)
+            for resource in state.layout
+            for who, i in index_of
+        ),
+    )
+    weights = ((who, weight.times_owners) for who, i in index_of if (weight := rows[i].weight))
+    yield _gauge("instance_cpu_weight_factor", "Its CPU weight over its owner's.", _WHO, weights)
+    for key, about, array in (
+        ("pressure_ratio", "How much it is throttled or stalled.", state.pressure),
+        ("managed", "0 where the resource is left alone.", state.managed),
+    ):
+        figures = (
+            ((*who, name), values[i])
+            for name, values in zip(state.layout, array[0].tolist(), strict=True)
+            for who, i in index_of
+        )
+        yield _gauge(f"instance_{key}", about, [*_WHO, "resource"], figures)
+    for key, about, array in (
+        ("usage", "What it uses; absent while unknown.", state.usage),
+        ("share", "What it is guaranteed.", snapshot.share),
+        ("ceiling", "Its cap; absent if it has none.", snapshot.ceiling),
+        ("owner_limit", "The cap that its owner set; absent if none.", state.owner_limit),
+    ):
+        by_row = array[0].tolist()
+        for kind, devices, labels in _pooled_kinds(state, observed_too=key == "usage"):
+            amounts = (
+                ((*who, *device), by_row[row][i])
+                for row, device in devices.items()
+                for who, i in index_of
+            )
+            name = f"instance_{kind.name}_{key}_{kind.unit.name}"
+            yield _gauge(name, about, [*_WHO, *labels], amounts)
+
+
+Samples = Iterable[tuple[Sequence[str], float]]
+
+
+def _gauge(name: str, about: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"evrm_{name}", about, labels=labels)
+    for values, number in samples:
+        if math.isfinite(number):
+            family.add_metric(values, number)
+    return family
+
+
+def _single(name: str, about: str, flag: object) -> Metric:
+    return _gauge(name, about, [], [([], bool(flag))])
+
+
+def _counter(name: str, about: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = CounterMetricFamily(f"evrm_{name}", about, labels=labels)
+    for values, number in samples:
+        family.add_metric(values, number)
+    return family
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, address: tuple[str, int], metrics: Metrics) -> None:
+        self.address_family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
+        self.metrics = metrics
+        self._latest: deque[socket.socket] = deque()
+        super().__init__(address, _Handler)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """The oldest client makes room, so that silent ones cannot keep a scrape out."""
+        self._latest.append(request)
+        if len(self._latest) > _MOST_CLIENTS:
+            with contextlib.suppress(OSError):  # it has usually been served and closed
+                self._latest.popleft().shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with contextlib.suppress(OSError):  # the client has left
+            super().finish_request(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 5
+
+    def do_GET(self) -> None:
+        metrics, path = self.server.metrics, self.path.partition("?")[0]
+        status, kind = HTTPStatus.OK, "text/plain; charset=utf-8"
+        if path == "/metrics":
+            body, kind = generate_latest(metrics.registry), f"{kind}; version=0.0.4"
+        elif path == "/healthz":
+            why = metrics.unhealthy()
+            body = f"{why or 'ok'}\n".encode()
+            status = HTTPStatus.SERVICE_UNAVAILABLE if why else status
+        else:
+            body, status = b"see /metrics and /healthz\n", HTTPStatus.NOT_FOUND
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Scrapes are not worth a line."""

@@ -1,0 +1,176 @@
+"""Reading a recording, in pieces of bounded size, while the daemon may be writing it."""
+
+import contextlib
+import gzip
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evrm.core.errors import EvrmError
+from evrm.core.resources import MIB
+from evrm.core.state import Array, Layout
+from evrm.telemetry import store
+
+Event = dict[str, Any]
+
+_PIECE_BYTES = 8 * MIB
+_ROW = re.compile(
+    r'^(\d{1,10}\.\d+),("(?:[^"\n]|"")*"|[^,"\n]*),'
+    r"([\w-]+),([\w-]+),([\w-]+),(.*),(live|dry-run)\r?\n",
+    re.M,
+)
+_QUOTED_FORMULA = re.compile(r"'+[=+@-]")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One instance's rows from a piece of a file, all in one mode."""
+
+    name: str
+    backend: str
+    mode: str  # "live" or "dry-run"
+    service_class: str  # as of the last row, like the policy
+    policy: str
+    time_s: Array
+    numbers: Array  # [rows, store.number_columns(layout)]
+    layout: Layout
+
+    def of(self, key: str) -> Array:
+        """[rows, resources] of `usage`, or of one of `store.PER_RESOURCE`."""
+        if key == "usage":
+            return self.numbers[:, : len(self.layout)]
+        first = len(self.layout) + store.PER_RESOURCE.index(key)
+        return self.numbers[:, first :: len(store.PER_RESOURCE)]
+
+
+class NoRecordingError(EvrmError):
+    """The folder holds no recording."""
+
+
+class Recording:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.damaged: set[str] = set()  # the files of which something could not be read
+        try:
+            self.stamps = list(store.parts(folder))
+        except PermissionError:
+            raise EvrmError(f"no permission to read {folder}; run as root") from None
+        except OSError:
+            self.stamps = []
+        if not self.stamps:
+            raise NoRecordingError(
+                f"there is no recording in {folder}; make one with `evrm run --dry-run`,"
+                " or pass the daemon's --state-dir"
+            )
+
+    def covering(self, since_s: float = -math.inf, until_s: float = math.inf) -> list[str]:
+        """The parts that can hold rows of that time. A part ends with its hour at the latest."""
+        starts = {stamp: store.start_of(stamp) for stamp in self.stamps}
+        return [
+            stamp
+            for stamp, start_s in starts.items()
+            if start_s <= until_s + 1 and since_s < (start_s // 3600 + 1) * 3600
+        ]
+
+    def rows(
+        self,
+        stamp: str,
+        since_s: float = -math.inf,
+        until_s: float = math.inf,
+        name: str | None = None,
+        tail_bytes: int | None = None,
+    ) -> Iterator[Rows]:
+        needle = f",{store.cell(name)},".encode() if name is not None else b""
+        for layout, lines in self._pieces(stamp + store.ROWS, tail_bytes):
+            wanted = [line for line in lines if needle in line and line[:1].isdigit()]
+            found = _ROW.findall(b"".join(wanted).decode(errors="replace"))
+            if len(found) < sum(line.endswith(b"\n") for line in wanted):
+                self.damaged.add(stamp + store.ROWS)
+            groups: dict[tuple[str, str, str], list[Sequence[str]]] = {}
+            for row in found:
+                if since_s <= float(row[0]) <= until_s:
+                    groups.setdefault((row[1], row[2], row[6]), []).append(row)
+            for (cell, backend, mode), group in groups.items():
+                if name in (None, _name(cell)) and (rows := self._readable(stamp, group, layout)):
+                    last, table = rows
+                    yield Rows(_name(cell), backend, mode, *last, table[:, 0], table[:, 1:], layout)
+
+    def events(self, stamp: str, name: str | None = None) -> Iterator[Event]:
+        """With a name: that instance's, and those of the whole host."""
+        needle = f'"instance":{json.dumps(name)},'.encode() if name is not None else b""
+        for _, lines in self._pieces(stamp + store.EVENTS):
+            for line in lines:
+                if needle in line or b'"kind":"warnings"' in line:
+                    with contextlib.suppress(ValueError):  # a line that a crash cut short
+                        if isinstance(event := json.loads(line), dict) and "kind" in event:
+                            yield event
+
+    def _readable(
+        self, stamp: str, group: list[Sequence[str]], layout: Layout
+    ) -> tuple[tuple[str, str], Array] | None:
+        lines = [
+            f"{row[0]},{row[5]}".replace(",,", ",nan,").replace(",,", ",nan,") for row in group
+        ]
+        width = 1 + len(store.number_columns(layout))
+        table = _numbers(lines, width)
+        if table is None:
+            self.damaged.add(stamp + store.ROWS)
+            table = _numbers([line for line in lines if _numbers([line], width) is not None], width)
+        return None if table is None else ((group[-1][3], group[-1][4]), table)
+
+    def _pieces(
+        self, file_name: str, tail_bytes: int | None = None
+    ) -> Iterator[tuple[Layout, list[bytes]]]:
+        path = self.folder / file_name
+        try:
+            with contextlib.ExitStack() as stack:
+                try:
+                    file: Any = stack.enter_context(path.open("rb"))
+                except FileNotFoundError:
+                    file, tail_bytes = stack.enter_context(gzip.open(f"{path}.gz")), None
+                found = b"".join(file.readline(MIB) for _ in range(1 + (path.suffix == store.ROWS)))
+                layout = store.layout_in(found)
+                header = store.header(path.suffix, layout)
+                if not header.startswith(found.replace(b"\r", b"")):
+                    self._refuse_other_versions(path, found)
+                    return
+                if tail_bytes and (start := path.stat().st_size - tail_bytes) > len(header):
+                    file.seek(start)
+                    file.readline()
+                while lines := file.readlines(_PIECE_BYTES):
+                    yield layout, lines
+        except FileNotFoundError:
+            return  # pruned since the folder was listed
+        except PermissionError:
+            raise EvrmError(f"no permission to read {path}; run as root") from None
+        except (OSError, EOFError, zlib.error):
+            self.damaged.add(file_name)
+
+    def _refuse_other_versions(self, path: Path, header: bytes) -> None:
+        mark = re.search(rb'evrm-(?:recording|events":) (\d+)', header)
+        if mark and int(mark[1]) != store.VERSION:
+            raise EvrmError(
+                f"{path} is in version {int(mark[1])} of the recording format, and this EVRM reads"
+                f" version {store.VERSION}; upgrade EVRM"
+            )
+        self.damaged.add(path.name)
+
+
+def _numbers(lines: list[str], width: int) -> Array | None:
+    try:
+        table = np.loadtxt(lines, delimiter=",", comments=None, ndmin=2) if lines else None
+    except ValueError:
+        return None
+    return table if table is not None and table.shape[1] == width else None
+
+
+def _name(cell: str) -> str:
+    text = cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
+    return text[1:] if _QUOTED_FORMULA.match(text) else text

@@ -1,0 +1,1 @@
+"""What clients show: top, report, explain and doctor."""

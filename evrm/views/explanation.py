@@ -1,0 +1,159 @@
+"""Why one instance had what it had at some moment: from the recording, and a daemon's status."""
+
+import difflib
+import math
+from typing import Any
+
+from evrm.core.errors import EvrmError
+from evrm.core.resources import COMMON, CPU, MEMORY, MIB
+from evrm.core.snapshot import finite
+from evrm.core.units import printable
+from evrm.telemetry.recording import Event, Recording, Rows
+from evrm.views.moments import show_moment
+
+Json = dict[str, Any]
+
+_SEARCHED_PARTS = 24
+_FIGURES = ("usage", "pressure", "proposed", "share", "ceiling", "owner_limit", "pool")
+_LIMITS = ("share", "ceiling")
+_READ_BACK = (CPU, MEMORY)
+
+
+def from_status(status: Json, name: str) -> Json | None:
+    """The daemon's present figures for an instance, if it manages one of that name."""
+    found = next((i for i in status["instances"] if printable(i["name"]) == name), None)
+    if found is None:
+        return None
+    described = {key: found[key] for key in ("backend", "class", "policy", "fault", "notes")}
+    described |= {"name": name, "time": status["time"], "dry_run": status["dry_run"]}
+    for resource in COMMON:
+        now = found[resource]
+        described[resource] = {key: now.get(key) for key in (*_FIGURES, "managed", "reason")}
+        described[resource] |= {"pool": status["pool"][resource], "changes": []}
+        if resource in _READ_BACK:
+            described[resource]["confirmed"] = now["confirmed"]
+    described["cpu"]["weight"] = found["cpu"].get("weight")
+    return described | {"warnings": status["warnings"]}
+
+
+def from_recording(recording: Recording, name: str, at_s: float) -> Json:
+    """The last figures at or before `at_s`."""
+    earlier = recording.covering(until_s=at_s)[-_SEARCHED_PARTS:]
+    for stamp in reversed(earlier):
+        if found := list(recording.rows(stamp, until_s=at_s, name=name)):
+            return _described(max(found, key=lambda rows: rows.time_s[-1]))
+    later = recording.covering(since_s=at_s)[:_SEARCHED_PARTS]
+    for stamp in later:
+        for rows in recording.rows(stamp, name=name):
+            raise EvrmError(
+                f"{name} has no record at that time, and its next begins at"
+                f" {show_moment(rows.time_s[0])}; give --at a later time"
+            )
+    names = {rows.name for rows in recording.rows((earlier or later)[-1], tail_bytes=MIB)}
+    # A pod's containers are recorded as namespace/pod/container.
+    close = sorted(other for other in names if f"/{name}/" in f"/{other}/")
+    close = close or difflib.get_close_matches(name, names, 1)
+    where, advice = "the recording", "`evrm doctor` shows what is opted in"
+    if len({*earlier, *later}) < len(recording.stamps):
+        where, advice = f"the recording's {_SEARCHED_PARTS} files up to then", "try another --at"
+    advice = f"did you mean {close[0]}?" if close else advice
+    raise EvrmError(f"no instance called '{name}' is in {where}; {advice}")
+
+
+def _described(rows: Rows) -> Json:
+    described: Json = {
+        "name": rows.name,
+        "backend": rows.backend,
+        "class": rows.service_class,
+        "policy": rows.policy,
+        "time": float(rows.time_s[-1]),
+        "dry_run": rows.mode == "dry-run",
+        "fault": None,
+        "notes": [],
+        "warnings": [],
+    }
+    for index, resource in enumerate(COMMON):
+        figures: Json = {key: finite(float(rows.of(key)[-1, index])) for key in _FIGURES}
+        described[resource] = figures | {
+            "pool": figures["pool"] or None,
+            "managed": bool(rows.of("managed")[-1, index]),
+            "reason": None,
+            "changes": [],
+        }
+    return described
+
+
+def add_events(described: Json, recording: Recording) -> None:
+    """Add the changes that set its present share and ceiling, and what the engine said to them."""
+    at_s = described["time"] + 0.001  # rows hold the time to the millisecond
+    # The answer to a change at the very end of a part is in the next one.
+    stamps = recording.stamps[: len(recording.covering(until_s=at_s)) + 1][-_SEARCHED_PARTS:]
+    sought = {(resource, key) for resource in COMMON for key in _LIMITS}
+    latest: dict[str, Event] = {}
+    events: list[Event] = []
+    for stamp in reversed(stamps):
+        following, events = events, list(recording.events(stamp, described["name"]))
+        for position, event in reversed(list(enumerate(events))):
+            if event["time"] > at_s:
+                continue
+            latest.setdefault(event["kind"], event)
+            moved = sought & {(event["resource"], key) for key in _LIMITS if _moves(event, key)}
+            sought -= moved
+            if any(_still_holds(event, key, described) for _, key in moved):
+                resource = event["resource"]
+                if resource in _READ_BACK and _moves(event, "ceiling") and not event["dry_run"]:
+                    event["engine"] = _answer(event, events[position + 1 :] + following)
+                described[resource]["changes"].insert(0, event)
+        if "state" in latest and not any(_needs_a_cause(described[r], key) for r, key in sought):
+            break
+    if "confirmed" not in described["cpu"]:
+        _add_state(described, latest)
+
+
+def _still_holds(change: Event, key: str, described: Json) -> bool:
+    """A change that led elsewhere belongs to an earlier run, or was overruled by the owner."""
+    same_mode = change["dry_run"] == described["dry_run"]
+    return same_mode and _same(change[key][1], described[change["resource"]][key])
+
+
+def _needs_a_cause(figures: Json, key: str) -> bool:
+    """Most memory ceilings stay at the owner's limit, and have no change to be found."""
+    untouched = key == "ceiling" and _same(figures[key], figures["owner_limit"])
+    return figures["managed"] and not untouched
+
+
+def _add_state(described: Json, latest: dict[str, Event]) -> None:
+    described["warnings"] = list(latest.get("warnings", {}).get("warnings", {}).values())
+    if state := latest.get("state"):
+        described |= {"fault": state["fault"], "notes": state["notes"]}
+        described["cpu"]["weight"] = state.get("weight")
+        for resource in COMMON:
+            described[resource]["reason"] = state["left_alone"].get(resource)
+        for resource in _READ_BACK:
+            described[resource]["confirmed"] = state["confirmed"][resource]
+
+
+def _answer(change: Event, later: list[Event]) -> Json:
+    """What the engine reported between this change and the next one of that ceiling."""
+    resource = change["resource"]
+    answer: Json = {"outcome": "pending"}
+    for event in later:
+        if event.get("resource") == resource and _moves(event, "ceiling"):
+            return answer if answer["outcome"] != "pending" else {"outcome": "superseded"}
+        if event["kind"] == "state":
+            value = event["confirmed"][resource]
+            seen = {"time": event["time"], "limit": value, "fault": event["fault"]}
+            if _same(value, change["ceiling"][1], 0.01):
+                return seen | {"outcome": "confirmed", "fault": None}
+            answer = seen | {"outcome": "failed" if event["fault"] else "differs"}
+    return answer
+
+
+def _moves(event: Event, key: str) -> bool:
+    return bool(event["kind"] == "change" and event[key][0] != event[key][1])
+
+
+def _same(one: float | None, other: float | None, part: float = 1e-4) -> bool:
+    if one is None or other is None:
+        return one is other
+    return math.isclose(one, other, rel_tol=part, abs_tol=1e-4)

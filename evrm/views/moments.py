@@ -1,0 +1,45 @@
+"""Times as people write them, and as we show them. Clock times are local."""
+
+import contextlib
+import re
+import time
+from datetime import datetime, timedelta
+
+from evrm.core.errors import EvrmError
+from evrm.core.units import parse_seconds
+
+_UNIX_S = (1e9, 1e10)
+
+
+def parse_moment(text: str, option: str, now_s: float) -> float:
+    """Unix time from `10m`, `10m ago`, `14:05`, `2025-01-31 14:05`, or Unix seconds."""
+    words = text.strip()
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        if words.lower() == "now":
+            return now_s
+        if re.fullmatch(r"\d+(\.\d+)?", words, re.A):
+            if _UNIX_S[0] <= float(words) < _UNIX_S[1]:
+                return float(words)
+        elif clock := re.fullmatch(r"(\d\d?):(\d\d)(?::(\d\d))?", words, re.A):
+            hour, minute, second = (int(part or 0) for part in clock.groups())
+            now = datetime.fromtimestamp(now_s)
+            then = now.replace(hour=hour, minute=minute, second=second, microsecond=0)
+            return (then - timedelta(days=then > now)).timestamp()
+        elif re.match(r"\d{4}-?\d\d", words):
+            return datetime.fromisoformat(words).timestamp()
+        elif ago := re.fullmatch(r"-?([\d.]+ ?[a-z]+)(?: ago)?", words, re.I):
+            return max(now_s - parse_seconds(ago[1]), 0.0)
+    raise EvrmError(
+        f"{option}: {text[:40]!r} is not a time; write 10m (ago), 14:05 or '2025-01-31 14:05:30'"
+    )
+
+
+def show_moment(time_s: float, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    return time.strftime(pattern, time.localtime(time_s))
+
+
+def show_span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size, 1):g} {unit}"
+    return f"{round(seconds, 1 if seconds < 10 else 0):g} s"

@@ -1,0 +1,195 @@
+import json
+import runpy
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import typer
+
+from evrm.calculator.policy.actions import to_action
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.policy.model import load_model
+from evrm.cli.common import Format
+from evrm.cli.train import train
+from evrm.core.errors import EvrmError
+from evrm_agents import finetune
+from evrm_agents.recipe import Recipe, load_recipe
+from evrm_agents.training import Trainer
+from evrm_envs.generate import generate
+from evrm_envs.host import Control
+from evrm_envs.task import Task, mean_reward
+from evrm_envs.traces import read_traces
+
+ROOT = Path(__file__).parents[2]
+SMALL = {
+    "hosts": 4,
+    "pattern_hosts": 2,
+    "trace_hosts": 8,
+    "library_hosts": 8,
+    "episode_ticks": 200,
+    "batch_size": 256,
+    "replay_ticks": 40,
+}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def recipe_file(tmp_path):
+    path = tmp_path / "small.toml"
+    path.write_text("".join(f"{key} = {value}\n" for key, value in SMALL.items()))
+    return path
+
+
+def trained(recipe, seed=0):
+    trainer = Trainer(recipe, seed)
+    while not trainer.finished:
+        trainer.advance()
+    return trainer
+
+
+def unseen_return(act):
+    task = Task(generate(3000, 8, 6, 150), 8, Control(), np.random.default_rng(0), price=0.05)
+    return mean_reward(task, act, 140)
+
+
+def by_model(model):
+    return unseen_return(lambda task: model.act(task.features))
+
+
+def test_training_learns_and_the_shipped_actor_beats_the_threshold_rule():
+    rule = make_policy("threshold")
+
+    def by_rule(task):
+        proposed = np.fmax(rule.propose(task.hosts.state, task.hosts.history), 1e-9)
+        return to_action(np.log(proposed / task.reference))
+
+    recipe = Recipe(**SMALL, updates=600)
+    untrained = by_model(Trainer(recipe).model())
+    assert by_model(trained(recipe).model()) > 0.8 * untrained  # returns are negative
+    assert by_model(load_model()) > 0.9 * max(untrained, unseen_return(by_rule))
+
+
+def test_a_seed_gives_one_model_and_numpy_acts_as_torch_does():
+    first, again, other = (trained(Recipe(**SMALL, updates=24), seed) for seed in (0, 0, 1))
+    features = np.random.default_rng(0).standard_normal(
+        (first.learner.actor.linears[0].in_features, 99), "f"
+    )
+    actions = first.model().act(features)
+    assert (actions == again.model().act(features)).all()
+    assert (actions != other.model().act(features)).any()
+    for model in (first.model(), load_model()):
+        first.learner.start_from(model)
+        in_torch = first.learner.actor(torch.tensor(features.T))[:, 0].detach().numpy()
+        assert model.act(features) == pytest.approx(in_torch, abs=1e-4)
+
+
+def test_the_default_recipe_file_spells_out_the_defaults_that_made_the_shipped_model():
+    recipe = load_recipe(ROOT / "configs/recipes/default.toml")
+    assert recipe.model_fields_set == set(Recipe.model_fields)
+    assert recipe.model_dump() == Recipe().model_dump()
+    assert Recipe(**load_model().about["recipe"]).model_dump() == recipe.model_dump()
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs/recipes").iterdir()), ids=lambda p: p.stem)
+def test_every_recipe_trains_a_usable_model(path, tmp_path):
+    td3 = {"twin_critics": True, "target_smoothing": 0.1, "actor_delay": 2}
+    extras = td3 if path.stem == "default" else {}
+    trained(load_recipe(path, **SMALL, **extras, updates=12)).model().save(tmp_path / "model")
+    model = load_model(tmp_path / "model")
+    assert np.isfinite(finetune.cost(model, generate(0, 1, 2, 10)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("speed = 1", "no setting 'speed'"),
+        ("discount = 1.5", "discount"),
+        ("actor_layers = []", "actor_layers"),
+        ("updates = ", "not usable TOML"),
+    ],
+)
+def test_bad_recipes_are_refused(tmp_path, text, message):
+    (tmp_path / "recipe").write_text(text)
+    with pytest.raises(EvrmError, match=message):
+        load_recipe(tmp_path / "recipe")
+
+
+def test_bad_options_are_refused_before_training(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    for options, message in [
+        ({"out": notes}, "not a model"),
+        ({"out": tmp_path / "no/model.safetensors"}, "cannot write"),
+        ({"model": notes}, "give --traces"),
+        ({"out": tmp_path / "a", "device": "tpu"}, "no device"),
+        ({"out": tmp_path / "a", "device": "cuda:99"}, "use --device cpu"),
+    ]:
+        with pytest.raises(EvrmError, match=message):
+            train(**options)
+    assert list(tmp_path.iterdir()) == [notes]
+
+
+def test_training_resumes_after_ctrl_c(tmp_path, recipe_file, monkeypatch, capsys):
+    advance, out = Trainer.advance, tmp_path / "model.safetensors"
+    seen = []
+
+    def interrupted(trainer):
+        advance(trainer)
+        seen.append({name: value.clone() for name, value in trainer.learner.snapshot().items()})
+        if len(seen) == 20:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Trainer, "advance", interrupted)
+    with pytest.raises(typer.Exit) as stopped:
+        train(out, recipe=recipe_file, updates=120)
+    assert (stopped.value.exit_code, out.exists()) == (130, False)
+    with pytest.raises(EvrmError, match="another recipe, seed or data"):
+        train(out, recipe=recipe_file, updates=120, seed=1)
+    train(out, recipe=recipe_file, updates=120)
+    assert "Resuming at update 60" in capsys.readouterr().err
+    torch.testing.assert_close(seen[20], seen[19])
+    assert load_model(out).about["seed"] == 0
+    assert not list(tmp_path.glob("*.progress"))
+
+
+@pytest.fixture
+def recording(tmp_path):
+    cores = np.random.default_rng(0).lognormal(0, 0.3, 700)
+    path = tmp_path / "recording.csv"
+    path.write_text("time,cpu\n" + "".join(f"{at},{value}\n" for at, value in enumerate(cores)))
+    return path
+
+
+def test_the_held_out_part_is_the_later_one(recording):
+    (trace,) = read_traces(recording)
+    recorded, held_out = finetune.split_in_time([trace])
+    assert (recorded.series[0][:, 0] == trace.usage["cpu"][:490]).all()
+    later = held_out.demand[0, :, 0, 0]
+    assert later / later[0] == pytest.approx(trace.usage["cpu"][490:] / trace.usage["cpu"][490])
+
+
+def test_a_tuned_model_is_offered_only_if_it_is_better(tmp_path, recording, recipe_file, capsys):
+    Trainer(Recipe(**SMALL)).model().save(untrained := tmp_path / "untrained")
+    train(better := tmp_path / "better", recording, untrained, recipe=recipe_file, updates=180)
+    assert load_model(better).about["fine_tuned"]
+
+    capsys.readouterr()
+    recipe_file.write_text(recipe_file.read_text() + "actor_rate = 0.5")
+    train(
+        worse := tmp_path / "worse", recording, recipe=recipe_file, updates=30, format=Format.json
+    )
+    assert json.loads(capsys.readouterr().out)["model"] is None
+    assert not worse.exists()
+
+
+def test_stable_baselines_trains_on_the_environment():
+    example = runpy.run_path(str(ROOT / "examples/stable_baselines.py"))
+    agent = example["make_agent"](hosts=1, ticks=10, batch_size=32)
+    before = agent.actor.mu[0].weight.clone()
+    agent.learn(agent.n_envs * 25)
+    assert not torch.equal(agent.actor.mu[0].weight, before)

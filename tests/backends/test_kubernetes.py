@@ -1,0 +1,440 @@
+"""The backend against a stand-in API server, for what the real cluster cannot be made to do."""
+
+import contextlib
+import json
+import queue
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from evrm.config.kubernetes import KubernetesConfig
+from evrm.core.contracts import Entry, Target
+from evrm.core.errors import DeferredError, EngineError, GoneError
+from evrm.core.resources import CPU, MEMORY, MIB
+from evrm.executor.kubernetes.executor import KubernetesExecutor
+from evrm.executor.kubernetes.resize import Resizer
+from evrm.executor.kubernetes.rollout import selects
+from evrm.monitor.kubernetes import KubernetesMonitor
+from evrm.platform.kube.api import Api
+from evrm.platform.kube.cgroups import CgroupFinder
+from evrm.platform.kube.namespaces import parse_rules
+from evrm.platform.kube.pods import Progress, parse_pod
+from tests.lab.base import wait_for
+
+RESOURCES = {"requests": {"cpu": "100m", "memory": "64Mi"}, "limits": {"memory": "64Mi"}}
+GUARANTEED = dict.fromkeys(("requests", "limits"), {"cpu": "1", "memory": "64Mi"})  # noqa: RUF024
+POD_PATH = "/api/v1/namespaces/ns/pods/web"
+STORE_PATH = "/api/v1/namespaces/evrm-system/configmaps/evrm-node-n"
+RAISE = Target({MEMORY: 64 * MIB}, {MEMORY: 128 * MIB})
+RAISED = RESOURCES | {"limits": {"memory": "128Mi"}}
+
+
+def make_pod(version=1, wish=RESOURCES, applied=None, metadata=(), spec=(), **status):
+    state = {"name": "main", "state": {"running": {}}, "containerID": f"containerd://{'a' * 64}"}
+    return {
+        "metadata": {"uid": "u", "namespace": "ns", "name": "web", "resourceVersion": str(version)}
+        | dict(metadata),
+        "spec": {"containers": [{"name": "main", "resources": wish}]} | dict(spec),
+        "status": {
+            "phase": "Running",
+            "containerStatuses": [state | {"resources": applied or wish}],
+        }
+        | status,
+    }
+
+
+def condition(kind, reason, message="", **more):
+    return {
+        "type": f"PodResize{kind}",
+        "status": "True",
+        "reason": reason,
+        "message": message,
+        **more,
+    }
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        server, url = self.server, urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        server.calls.append(
+            ("WATCH" if "watch" in query else self.command, url.path, body or query)
+        )
+        server.authorization = self.headers["Authorization"]
+        if "watch" in query:
+            return self.stream()
+        found = server.routes.get(url.path, (404, {"message": "not found"}))
+        found = found(body) if callable(found) else found
+        status, content = found if isinstance(found, tuple) else (200, found)
+        data = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Retry-After", "1")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return self.wfile.write(data)
+
+    def stream(self):
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.send_header("Connection", "close")
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            while event := self.server.events.get():
+                line = json.dumps({"type": event[0], "object": event[1]}).encode() + b"\n"
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
+                if event[0] == "ERROR":
+                    break
+            self.wfile.write(b"0\r\n\r\n")
+
+    do_GET = do_POST = do_PATCH = answer
+
+    def log_message(self, *_):
+        pass
+
+
+class Cluster(ThreadingHTTPServer):
+    def __init__(self, folder, stack):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.calls, self.events, self._stack = [], queue.Queue(), stack
+        self.routes = {
+            "/api/v1": {"resources": [{"name": "pods/resize"}]},
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews": {"status": {"allowed": True}},
+            "/api/v1/namespaces/ns/events": {},
+        }
+        self.release("v1.34.0")
+        self.holds(make_pod())
+        self.kubeconfig = folder / "kubeconfig"
+        server = {"server": f"http://127.0.0.1:{self.server_port}"}
+        settings = {"clusters": [{"name": "c", "cluster": server}], "current-context": "c"}
+        settings["contexts"] = [{"name": "c", "context": {"cluster": "c"}}]
+        self.kubeconfig.write_text(json.dumps(settings))
+
+    def release(self, version):
+        status = {
+            "nodeInfo": {"kubeletVersion": version},
+            "allocatable": {"cpu": 4, "memory": "4Gi"},
+        }
+        self.routes["/version"] = {"gitVersion": version}
+        self.routes["/api/v1/nodes/n"] = {"metadata": {"name": "n", "uid": "n"}, "status": status}
+
+    def holds(self, pod):
+        self.routes["/api/v1/pods"] = {"metadata": {"resourceVersion": "1"}, "items": [pod]}
+
+    def resizes(self, *answers):
+        answers = iter(answers)
+        self.routes[f"{POD_PATH}/resize"] = lambda _: next(answers)
+
+    def sent(self, method, ending=""):
+        return [body for m, path, body in self.calls if m == method and path.endswith(ending)]
+
+    def open(self, **settings):
+        config = KubernetesConfig(url=str(self.kubeconfig), **settings)
+        self.executor = self._stack.enter_context(contextlib.closing(KubernetesExecutor(config)))
+        self.monitor = self._stack.enter_context(contextlib.closing(KubernetesMonitor(config)))
+        return self.instance
+
+    @property
+    def instance(self):
+        return self.monitor.instances()[0]
+
+    def plan(self, target=RAISE):
+        self.monitor.sample(self.instance)
+        now = self.executor.read("u/main", {})
+        return self.executor.plan(self.instance, target, now, now)
+
+    def apply(self, target=RAISE):
+        self.executor.write("u/main", wait_for(lambda: self.plan(target), 20, "a plan"))
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("NODE_NAME", "n")
+    monkeypatch.delenv("POD_NAMESPACE", raising=False)
+    monkeypatch.setattr(Resizer, "VERDICT_S", 0.1)
+    with contextlib.ExitStack() as stack:
+        made = stack.enter_context(Cluster(tmp_path, stack))
+        threading.Thread(target=made.serve_forever, args=[0.02], daemon=True).start()
+        stack.callback(made.shutdown)
+        stack.callback(made.events.put, None)
+        yield made
+
+
+def test_an_old_cluster_gets_a_clear_message(cluster):
+    cluster.release("v1.30.2")
+    cluster.routes["/api/v1"] = {"resources": [{"name": "pods"}]}
+    with pytest.raises(EngineError, match=r"\(v1.30.2\) cannot resize pods in place; .* 1.33"):
+        cluster.open()
+
+
+def test_missing_rights_are_found_at_the_start(cluster):
+    cluster.routes["/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"]["status"][
+        "allowed"
+    ] = 0
+    with pytest.raises(EngineError, match="may not patch pods/resize"):
+        cluster.open()
+
+
+@pytest.mark.parametrize("text", ["", "[", "clusters: 3", "\0"])
+def test_a_bad_kubeconfig_gets_one_line(cluster, text):
+    cluster.kubeconfig.write_text(text)
+    with pytest.raises(EngineError, match=r"^cannot load Kubernetes credentials [^\n]*$"):
+        cluster.open()
+
+
+def test_a_server_that_is_down_gets_one_line(cluster):
+    cluster.shutdown()
+    cluster.server_close()
+    with pytest.raises(EngineError, match=r"^no answer from the Kubernetes API server [^\n]*$"):
+        cluster.open()
+
+
+def test_on_1_33_memory_limits_stay_as_they_are(cluster):
+    cluster.release("v1.33.5-gke.1")
+    assert cluster.open().maximums[MEMORY] == 64 * MIB
+    cluster.events.put(("MODIFIED", make_pod(2, GUARANTEED)))
+    wait_for(lambda: "1.34" in cluster.instance.refusals.get(MEMORY, ""), 20, "a refusal")
+
+
+def test_a_watch_resumes_without_a_list_until_its_version_expires(cluster):
+    cluster.open()
+    for event in (("BOOKMARK", {"metadata": {"resourceVersion": "7"}}), None):
+        cluster.events.put(event)
+    wait_for(lambda: len(cluster.sent("WATCH")) == 2, 20, "a second watch")
+    assert [query["resourceVersion"] for query in cluster.sent("WATCH")] == ["1", "7"]
+    assert cluster.sent("GET", "/pods") == [{"fieldSelector": "spec.nodeName=n"}]
+
+    cluster.holds(make_pod(9, RAISED))
+    cluster.events.put(("ERROR", {"code": 410}))
+    wait_for(lambda: cluster.executor.read("u/main", {})["limits.memory"] > 64 * MIB, 20, "a list")
+    assert cluster.monitor.fault is None
+
+
+def test_a_429_silences_the_agent_and_a_restore_waits_it_out(cluster):
+    cluster.resizes((429, {}), make_pod(2, RAISED))
+    cluster.open()
+    with pytest.raises(DeferredError, match="429"):
+        cluster.apply()
+    assert cluster.plan() == {}
+    original = cluster.executor.read("u/main", {})
+    cluster.executor.way_back("u/main", original, original)
+    cluster.executor.write("u/main", {"limits.memory": 128 * MIB})
+    assert len(cluster.sent("PATCH", "/resize")) == 2
+
+
+def test_a_spent_budget_holds_back_all_but_memory_raises(cluster):
+    more = RESOURCES | {"requests": {"cpu": "1", "memory": "64Mi"}}
+    cluster.resizes(make_pod(2, RAISED), make_pod(3, more | {"limits": {"memory": "256Mi"}}))
+    cluster.open(write_burst=1, writes_per_minute=0.001, shrink_after=1)
+    cluster.apply()
+    with pytest.raises(TimeoutError):
+        wait_for(lambda: cluster.plan(Target({CPU: 1}, {CPU: 1})), 1.5, "a plan")
+    cluster.apply(Target({MEMORY: 64 * MIB}, {MEMORY: 256 * MIB}))
+    assert len(cluster.sent("PATCH", "/resize")) == 2
+    assert len(cluster.sent("POST", "/events")) == 1  # the second, of the same kind, is left out
+
+
+def test_a_resize_in_progress_is_not_sent_again_and_is_withdrawn_once_it_fails(cluster):
+    cluster.resizes(make_pod(2, RAISED, RESOURCES, conditions=[condition("InProgress", "")]))
+    cluster.open()
+    with pytest.raises(EngineError, match="yet to apply"):
+        cluster.apply()
+    assert cluster.plan(Target({MEMORY: 64 * MIB}, {MEMORY: 256 * MIB})) == {}
+    failing = make_pod(3, RAISED, RESOURCES, conditions=[condition("InProgress", "Error")])
+    cluster.events.put(("MODIFIED", failing))
+    assert wait_for(cluster.plan, 20, "a withdrawal") == {"limits.memory": 64 * MIB}
+
+
+def test_a_pod_under_a_static_cpu_manager_is_tried_once(cluster):
+    why = 'Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"'
+    refused = make_pod(2, RAISED, RESOURCES, conditions=[condition("Pending", "Infeasible", why)])
+    cluster.resizes(refused, make_pod(3))
+    cluster.open()
+    with pytest.raises(EngineError, match="infeasible"):
+        cluster.apply()
+    withdrawal = cluster.sent("PATCH", "/resize")[1]["spec"]["containers"]
+    assert withdrawal == [{"name": "main", "resources": {"limits": {"memory": "65536Ki"}}}]
+    assert why in cluster.instance.refusals[CPU]
+    assert cluster.plan() == {}
+
+
+@pytest.mark.parametrize(
+    ("found", "error"),
+    [(make_pod(2, metadata={"uid": "other"}), GoneError), (make_pod(2, RAISED), DeferredError)],
+)
+def test_a_namesake_or_the_owners_own_resize_is_never_overwritten(cluster, found, error):
+    cluster.resizes((409, {"message": "conflict"}))
+    cluster.routes[POD_PATH] = found
+    cluster.open()
+    with pytest.raises(error):
+        cluster.apply()
+    (patch,) = cluster.sent("PATCH", "/resize")
+    assert patch["metadata"] == {"uid": "u", "resourceVersion": "1"}
+
+
+def test_nothing_is_resized_until_the_owners_values_are_stored(cluster):
+    cluster.open()
+    cluster.executor.store.put(
+        Entry("kubernetes", "", "u/main", "web", {"limits.memory": 64 * MIB})
+    )
+    cluster.routes[STORE_PATH] = (500, {"message": "etcd is full"})
+    with pytest.raises(EngineError, match=r"cannot keep the owners' values.*etcd is full"):
+        cluster.apply()
+    assert cluster.sent("PATCH", "/resize") == []
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"version": 2, "name": "web", "original": {}}'])
+def test_a_damaged_or_newer_entry_stops_the_agent_and_is_kept(cluster, text):
+    cluster.routes[STORE_PATH] = {"data": {"u.main": text}}
+    with pytest.raises(EngineError, match=r"entry u\.main .* is damaged, or from a newer"):
+        cluster.open()
+    assert cluster.sent("PATCH") == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"spec": {"os": {"name": "windows"}}}, "Windows"),
+        ({"spec": {"resources": {"limits": {"cpu": "1"}}}}, "pod-level"),
+        ({"metadata": {"annotations": {"kubernetes.io/config.mirror": "x"}}}, "static pod"),
+        ({"metadata": {"annotations": {"vpaUpdates": "x"}}}, "VerticalPodAutoscaler"),
+        ({"wish": {"requests": {"memory": "1Gi"}}}, "no cpu request"),
+    ],
+)
+def test_pods_that_cannot_be_resized_say_why(cluster, changes, why):
+    cluster.holds(make_pod(**changes))
+    assert why in cluster.open().refusals[CPU]
+
+
+@pytest.mark.parametrize("listed", ["init", "ephemeral"])
+def test_init_and_ephemeral_containers_say_why(cluster, listed):
+    pod = make_pod()
+    pod["spec"][f"{listed}Containers"] = [{"name": "x", "resources": RESOURCES}]
+    pod["status"][f"{listed}ContainerStatuses"] = [
+        pod["status"]["containerStatuses"][0] | {"name": "x"}
+    ]
+    cluster.holds(pod)
+    cluster.open()
+    (instance,) = [each for each in cluster.monitor.instances() if each.name == "ns/web/x"]
+    assert "init and ephemeral" in instance.refusals[CPU]
+
+
+def test_an_old_kubelet_says_why(cluster):
+    pod = make_pod()
+    del pod["status"]["containerStatuses"][0]["resources"]
+    cluster.holds(pod)
+    assert "needs Kubernetes 1.33" in cluster.open().refusals[CPU]
+
+
+@pytest.mark.parametrize(
+    ("setting", "said", "minimum"),
+    [("annotated", "", 0.1), ("annotated", "true", 0), ("never", "true", 0.1), ("all", "", 0),
+     ("all", "false", 0.1)],
+)  # fmt: skip
+def test_who_may_have_requests_lowered(cluster, setting, said, minimum):
+    cluster.holds(make_pod(metadata={"annotations": {"evrm.lower-requests": said}}))
+    instance = cluster.open(lower_requests=setting)
+    assert (instance.minimums[CPU], instance.labels) == (minimum, {})
+
+
+@pytest.mark.parametrize(
+    ("status", "progress"),
+    [
+        ({}, Progress.DONE),
+        ({"applied": RAISED}, Progress.WAITING),
+        ({"observedGeneration": 1}, Progress.WAITING),
+        (
+            {"conditions": [condition("Pending", "Infeasible", observedGeneration=1)]},
+            Progress.WAITING,
+        ),
+        ({"conditions": [condition("Pending", "SomethingNew")]}, Progress.DEFERRED),
+        ({"resize": "InProgress"}, Progress.WAITING),
+        ({"resize": "Infeasible"}, Progress.INFEASIBLE),
+        ({"resize": "SomethingNew"}, Progress.DEFERRED),
+    ],
+)
+def test_progress_in_every_releases_spelling(status, progress):
+    assert parse_pod(make_pod(metadata={"generation": 2}, **status)).progress is progress
+
+
+def test_a_pods_request_is_added_up_as_the_scheduler_does():
+    def init(name, cpu, **more):
+        return {"name": name, "resources": {"requests": {"cpu": cpu}}, **more}
+
+    inits = [init("sidecar", "200m", restartPolicy="Always"), init("setup", "1")]
+    pod = parse_pod(make_pod(spec={"initContainers": inits, "overhead": {"cpu": "50m"}}))
+    assert pod.requests == {CPU: 1250, MEMORY: 64 * MIB}
+
+
+def test_only_autoscalers_that_would_fight_count():
+    def scaler(name, **spec):
+        target = {"kind": "StatefulSet", "name": name}
+        return {
+            "metadata": {"name": name},
+            "spec": {"scaleTargetRef": target, "targetRef": target, **spec},
+        }
+
+    hpas = [
+        scaler("queue", metrics=[{"type": "External"}]),
+        scaler("memory", metrics=[{"resource": {"name": "memory"}}]),
+        scaler("cpu", metrics=[{"containerResource": {"name": "cpu"}}]),
+    ]
+    rules = parse_rules(hpas, [scaler("advice", updatePolicy={"updateMode": "Off"})], [], [])
+    left = {name: set(resources) for (_, name), resources in rules.autoscaled.items()}
+    assert left == {"memory": {MEMORY}, "cpu": {CPU, MEMORY}}
+
+
+def test_a_daemonset_that_leaves_the_node_means_a_restore():
+    def requiring(operator):
+        term = {"matchExpressions": [{"key": "pool", "operator": operator, "values": ["a"]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        return {"affinity": {"nodeAffinity": required}}
+
+    node = {"metadata": {"name": "n", "labels": {"pool": "a"}}, "spec": {}}
+    specs = [{}, requiring("In"), requiring("NotIn"), {"nodeSelector": {"pool": "b"}}]
+    assert [selects(spec, node) for spec in specs] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "kubepods/burstable/pod{uid}/{id}",
+        "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{uid_}.slice/cri-containerd-{id}.scope",
+        "kubepods.slice/kubepods-pod{uid_}.slice/crio-{id}.scope",
+    ],
+)
+def test_cgroups_are_found_under_either_driver(tmp_path, path):
+    uid, id, other = "12345678-1234-1234-1234-123456789abc", "a" * 64, "b" * 64
+    folder = tmp_path / path.format(uid=uid, uid_=uid.replace("-", "_"), id=id)
+    for each in (
+        folder / other,
+        folder.with_name(f"crio-conmon-{id}.scope"),
+        tmp_path / "docker" / other,
+    ):
+        each.mkdir(parents=True)
+    (tmp_path / "cgroup.controllers").touch()
+    finder = CgroupFinder(tmp_path)
+    assert finder.find(id).file("cpu.stat") == folder / "cpu.stat"
+    assert finder.find(other) is None
+
+
+def test_the_group_that_crun_makes_inside_a_scope_is_the_one_read(tmp_path):
+    scope = tmp_path / f"kubepods.slice/kubepods-pod{'1' * 32}.slice/crio-{'a' * 64}.scope"
+    (scope / "container").mkdir(parents=True)
+    (tmp_path / "cgroup.controllers").touch()
+    assert CgroupFinder(tmp_path).find("a" * 64).file("cpu.stat") == scope / "container/cpu.stat"
+
+
+def test_the_token_is_sent(cluster):
+    """Release 36.0.0 of the client library keeps it where its own lookup does not find it."""
+    settings = json.loads(cluster.kubeconfig.read_text())
+    settings["users"] = [{"name": "u", "user": {"token": "sesame"}}]
+    settings["contexts"][0]["context"]["user"] = "u"
+    cluster.kubeconfig.write_text(json.dumps(settings))
+    with contextlib.closing(Api(str(cluster.kubeconfig))) as api:
+        api.get("/version")
+    assert cluster.authorization == "Bearer sesame"

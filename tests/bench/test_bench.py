@@ -1,0 +1,334 @@
+"""The harness without an engine: scenarios, confinement, statistics, results and job verdicts."""
+
+import contextlib
+import json
+import shutil
+import sys
+import threading
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+
+from evrm.config.instance import terms_for
+from evrm.config.load import load_config
+from evrm.core.contracts import Instance
+from evrm.core.errors import EvrmError, GoneError
+from evrm.core.resources import LATENCY
+from evrm_bench import java, web
+from evrm_bench.manager import config_text, managing
+from evrm_bench.report import write_report
+from evrm_bench.results import Run, Setting, Track, load_runs, save_run
+from evrm_bench.scenario import Fetch, Java, Requests, load_scenario, parse_contender, shipped
+from evrm_bench.session import interleaved, run_session
+from evrm_bench.stage import Interruption, Options, Outcome, Reading
+from evrm_bench.statistics import spread
+from evrm_bench.summary import at_same_p99, summarise
+from evrm_bench.trial import Trial
+
+SCENARIO = """
+policies = ["static"]
+pool = { cpu = 1, memory = "1GiB" }
+[[tenants]]
+name = "a"
+jobs = [{ java = { program = "h2" } }]
+"""
+
+
+def make_run(policy, round=1, problem=None, model=None, metric="seconds", scale=1, **figures):
+    setting = Setting(
+        scenario="<s>", about="", metric=metric, workload="w", scale=scale, tools=["t"], host="h"
+    )
+    return Run(
+        setting=setting,
+        policy=policy,
+        model=model,
+        round=round,
+        started_unix_s=round,
+        wall_s=1,
+        problem=problem,
+        figures=figures,
+        time_s=[1, 2],
+        tracks={"a": {"cpu": Track(use=[0.5, None], share=[1, 1], ceiling=[None, None])}},
+    )
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped()) - {"short", "mixes"}))
+def test_shipped_scenarios_compare_with_every_baseline(name):
+    _, scenario = load_scenario(name)
+    policies = {parse_contender(t, scenario).policy.partition(":")[0] for t in scenario.policies}
+    assert policies > {"static", "unlimited", "threshold", "constant", "ddpg"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("jobs", "job", "did you mean jobs"),
+        ('"a"', '"*"', r"tenants\[1\].name"),
+        ('"a"', '"a"\nafter = "a"', "listed above"),
+        ('"a"', '"a"\nguest_size = "1GiB"', "all tenants"),
+        ('"1GiB"', "1", "unit missing"),
+        ("cpu = 1, ", "", "need cpu"),
+        ("{ java", "{ spin = { loops = 1 }, java", "exactly one"),
+        ('java = { program = "h2" }', "spin = { loops = 1 }", "nothing is measured"),
+        ('java = { program = "h2" }', "requests = { duration = 5 }", "rate or trace"),
+        ('"h2"', '"h2; reboot"', "program"),
+        ("policies", 'metric = "p99_s"\npolicies', "needs a requests job"),
+        ("policies", "version = 2\npolicies", "version"),
+    ],
+)
+def test_a_bad_scenario_is_named(tmp_path, old, new, message):
+    (path := tmp_path / "s.toml").write_text(SCENARIO.replace(old, new))
+    with pytest.raises(EvrmError, match=message):
+        load_scenario(str(path))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no policy"),
+        ("captain:goal=1", "no parameter"),
+        ("static guard.enable=false", "without EVRM"),
+        ("threshold manage=*", "not a setting"),
+        ("threshold docker.url=x", "not a setting"),
+        ("threshold guard.enabel=false", "did you mean enable"),
+        ("threshold guard.interval=soon", "not a duration"),
+    ],
+)
+def test_a_bad_policy_is_named(text, message):
+    with pytest.raises(EvrmError, match=message):
+        parse_contender(text, load_scenario("short")[1])
+
+
+def test_the_daemon_is_confined_to_the_tenants(tmp_path):
+    _, scenario = load_scenario("noisy-neighbour")
+    contender = parse_contender("threshold guard.enable=false interval=500ms", scenario)
+    (path := tmp_path / "evrm.toml").write_text(config_text(scenario, contender, "p"))
+    config = load_config(path, {"manage": ["p-*"]})
+    assert (config.guard.enable, config.interval, config.pool.cpu) == (False, 0.5, 2)
+
+    def terms(name):
+        return terms_for(Instance(id=name, name=name, labels={"evrm.enable": "true"}), config)
+
+    assert terms("p-service").rank == LATENCY
+    assert terms("database") is None
+    assert terms("p-stranger") is None
+
+
+def test_rounds_rotate():
+    assert "".join(policy for _, policy in interleaved("abc", 3)) == "abcbcacab"
+
+
+@pytest.mark.parametrize(("count", "low"), [(1, 1), (3, 1), (8, 1), (9, 2), (20, 6), (100, 40)])
+def test_the_interval_has_the_textbook_ranks(count, low):
+    expected = {"median": (count + 1) / 2, "low": low, "high": count + 1 - low}
+    assert spread(range(count, 0, -1)) == expected
+
+
+def test_ratios_pair_rounds_and_leave_failures_out(tmp_path):
+    runs = [make_run("static", n, seconds=s) for n, s in ((1, 10), (2, 20), (3, 40))]
+    runs += [make_run("ddpg", 1, seconds=4), make_run("ddpg", 2, "died")]
+    runs += [make_run("ddpg", 3, seconds=24)]
+    for run in runs:
+        save_run(tmp_path, run)
+    write_report(tmp_path, load_runs(tmp_path))
+    _, ddpg = json.loads((tmp_path / "results.json").read_text())["scenarios"][0]["policies"]
+    assert (ddpg["runs"], ddpg["good_runs"], ddpg["problems"]) == (3, 2, ["died"])
+    assert ddpg["vs_static"] == {"median": 0.5, "low": 0.4, "high": 0.6}
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<figure>") == 2
+    assert "&lt;s&gt;" in page
+    assert "<s>" not in page
+
+
+def test_reserved_cpu_is_compared_at_the_same_p99():
+    def compared(p99_s):
+        points = [("captain:a", 0.01, 0.8), ("captain:b", 0.04, 0.4), ("ddpg", p99_s, 0.45)]
+        points += [("captain:worse", 0.02, 0.9), ("threshold", 0.001, 0.1)]
+        runs = [make_run(n, metric="p99_s", p99_s=p, cpu_share=c) for n, p, c in points]
+        return at_same_p99(summarise(runs)["scenarios"][0]["policies"], "captain")
+
+    assert compared(0.02) == {"ddpg": pytest.approx(0.45 / 0.6)}
+    assert compared(0.005) == compared(0.05) == {"ddpg": None}
+
+
+@pytest.mark.parametrize("change", [{"scale": 0.5}, {"model": "b"}])
+def test_unlike_runs_are_never_merged(tmp_path, change):
+    save_run(tmp_path, make_run("ddpg", 1, model="a", seconds=1))
+    save_run(tmp_path, make_run("ddpg", 2, seconds=1, **change))
+    with pytest.raises(EvrmError, match=f"differ in {next(iter(change))}"):
+        load_runs(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "format version 2.*upgrade"),
+        ('"seconds":1.0', '"other":1.0', "damaged"),
+        ('"problem":null', '"problem":"died"', "damaged"),
+        ("}", "", "damaged"),
+    ],
+)
+def test_a_stored_run_that_cannot_be_trusted_is_named(tmp_path, old, new, message):
+    save_run(tmp_path, make_run("ddpg", seconds=1))
+    (path,) = tmp_path.glob("runs/*")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(EvrmError, match=message):
+        load_runs(tmp_path)
+
+
+def test_a_copied_run_does_not_count_twice(tmp_path):
+    save_run(tmp_path, make_run("ddpg", seconds=1))
+    (path,) = tmp_path.glob("runs/*")
+    path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7")
+    assert len(load_runs(tmp_path)) == 1
+    shutil.copy(path, path.with_name("copy.json"))
+    with pytest.raises(EvrmError, match="both round 1 of ddpg"):
+        load_runs(tmp_path)
+
+
+@pytest.mark.parametrize("metric", ["seconds", "p99_s"])
+def test_failed_runs_alone_still_give_a_report(tmp_path, metric):
+    summary = write_report(tmp_path, [make_run("ddpg", problem="died", metric=metric)])
+    assert summary["scenarios"][0]["policies"][0]["figures"] == {}
+
+
+@pytest.mark.parametrize("name", ["shrot", "x" * 300])
+def test_an_unknown_scenario_is_named(name):
+    with pytest.raises(EvrmError, match="there is no scenario"):
+        load_scenario(name)
+
+
+def test_a_namesake_scenario_is_not_dropped(tmp_path):
+    (path := tmp_path / "short.toml").write_text(SCENARIO)
+    with pytest.raises(EvrmError, match="two different scenarios are named short"):
+        run_session(["short", str(path)], (), 1, tmp_path, Options(), budget_s=-1)
+
+
+class StuckStage:
+    """Its job never ends, and its tenant has had two OOM kills."""
+
+    def __init__(self, dies):
+        self._dies, self._began, self._over = dies, threading.Event(), threading.Event()
+
+    @contextlib.contextmanager
+    def occupied(self, contender):
+        try:
+            yield
+        finally:
+            self._over.set()
+
+    def tool(self, job):
+        return "t"
+
+    def run(self, tenant, job, seed):
+        self._began.set()
+        self._over.wait(60)
+        return Outcome()
+
+    def read(self, tenant):
+        if self._dies and self._began.is_set():
+            raise GoneError("the container of a ended")
+        return Reading({}, {}, {})
+
+    def harm(self):
+        return 2, None
+
+
+@pytest.mark.parametrize(("dies", "problem"), [(False, "did not finish"), (True, "a ended")])
+def test_a_run_that_is_given_up_is_a_failure_and_keeps_its_oom_kills(tmp_path, dies, problem):
+    (path := tmp_path / "s.toml").write_text(f"timeout = {60 if dies else 1}{SCENARIO}")
+    _, scenario = load_scenario(str(path))
+    static, stage = parse_contender("static", scenario), StuckStage(dies)
+    measures = Trial(scenario, static, stage, "p", Options(), 1, tmp_path, Interruption()).run()
+    assert problem in measures.problem
+    assert (measures.figures, measures.oom_kills) == ({}, 2)
+
+
+def program(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+def test_a_killed_daemon_is_cleared_up_after(tmp_path, monkeypatch):
+    script = '#!/bin/sh\necho "$3 $5"; [ "$3" = restore ] || kill -9 $$\n'
+    monkeypatch.setattr(sys, "executable", str(program(tmp_path / "python", script)))
+    _, scenario = load_scenario("short")
+    contender, stage = parse_contender("threshold", scenario), SimpleNamespace(backend="docker")
+    daemon = managing(scenario, contender, stage, "p", None, tmp_path / "log", Interruption())
+    with pytest.raises(EvrmError, match="evrm run ended"), daemon:
+        pass
+    ran, restored = (tmp_path / "log").read_text().splitlines()
+    assert ran.startswith("run --state-dir=")
+    assert restored == ran.replace("run", "restore", 1)
+
+
+def test_a_program_that_cannot_start_is_named(tmp_path):
+    zipfile.ZipFile(jar := tmp_path / "dacapo.jar", "w").close()
+    options = Options(dacapo=jar, java=str(program(tmp_path / "java", "\0")))
+    with pytest.raises(EvrmError, match=r"cannot start .*java: Exec format error"):
+        java.prepare(Java(program="h2"), tmp_path, 2, options)
+
+
+@pytest.mark.parametrize(
+    ("fetches", "bad", "problem"),
+    [
+        (1000, 499, None),
+        (1000, 500, "500 of 1000 fetches failed"),
+        (400, 0, "the client stopped after 400 of 1000 fetches"),
+    ],
+)
+def test_a_fetch_job_needs_whole_bodies_and_all_its_fetches(tmp_path, fetches, bad, problem):
+    options = Options(http_load=program(tmp_path / "http_load", ""))
+    report = (
+        f"{fetches} fetches, 50 max parallel, 9 bytes, in 2 seconds\n{bad} bad byte counts\n"
+        f"HTTP response codes:\n  code 200 -- {fetches}\n"
+    )
+    outcome = web.FetchJob(Fetch(file="1KiB"), tmp_path, options).run("a", lambda *_: report, 1)
+    assert (outcome.problem, outcome.failed_requests) == (problem, bad)
+    assert outcome.seconds == (None if problem else 2)
+
+
+def test_failed_requests_never_improve_the_latency(tmp_path):
+    def outcome(answers, rate=3):
+        job = web.RequestsJob(Requests(rate=rate, lead_in=1, duration=1), tmp_path, Options())
+        return job.run("a", lambda *_: json.dumps(answers), 1)
+
+    few = outcome([None, 1, 1, 0.1, None, 0.2])
+    assert (few.problem, few.failed_requests, few.latencies_s) == (None, 2, [0.1, 30, 0.2])
+    assert outcome([1, 1, 1, 1, None, None]).problem == "2 of 3 requests after the lead-in failed"
+    assert "no request is due" in outcome([], rate=0.1).problem
+
+
+def test_arrivals_follow_the_trace(tmp_path):
+    (tmp_path / "t.txt").write_bytes(b"9\r\n3\r\n0\r\n2\r\n")
+    due_s = web.arrivals(web.read_rates("t.txt", tmp_path, 1, 3), seed=1)
+    assert [int(at_s) for at_s in due_s] == [0, 0, 0, 2, 2]
+    assert due_s == sorted(due_s)
+    with pytest.raises(EvrmError, match="needs 5"):
+        web.read_rates("t.txt", tmp_path, 2, 3)
+    for text in ("3\n-1\n", "1 200\n2 300\n", "3\n\n4\n"):
+        (tmp_path / "t.txt").write_text(text)
+        with pytest.raises(EvrmError, match="one whole number"):
+            web.read_rates("t.txt", tmp_path, 0, 2)
+
+
+def test_dacapo_is_judged_by_its_output(tmp_path):
+    zipfile.ZipFile(jar := tmp_path / "dacapo.jar", "w").close()
+    options = Options(dacapo=jar, java="true")
+    job = java.prepare(Java(program="lucene"), tmp_path / "job", 2, options)
+    assert job.script.endswith(f"-jar {jar} -s default luindex")
+    assert java.prepare(Java(program="h2"), tmp_path / "job", 2, options).script.endswith(
+        "-s default h2"
+    )
+    passed = "===== DaCapo 9.12-MR1 luindex PASSED in 800 msec =====\n"
+    assert job.judge(0, passed).problem is None
+    assert job.judge(137, passed).problem
+    assert job.judge(0, "").problem
+    assert job.judge(0, "No configuration size, default, for benchmark luindex.").problem
+
+
+def test_a_dacapo_benchmark_is_never_replaced_silently(tmp_path):
+    with pytest.raises(EvrmError, match="--dacapo"):
+        java.prepare(Java(program="pmd"), tmp_path, 2, Options(java="true"))

@@ -1,0 +1,377 @@
+"""CPU weights and quotas with the default pool, on a host that is divided as the kernel would."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evrm.calculator.cpu import weights
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.config.schema import Config
+from evrm.core.contracts import Backend, Capabilities, Executor, Instance, Limits, Monitor, Sample
+from evrm.core.resources import CPU, GIB, MIB, STANDARD
+from evrm.daemon.controller import Controller
+from evrm.daemon.journal import Journal, JournalError
+from evrm.daemon.writer import Writer
+from evrm.platform import host
+
+CPUS = 2
+ALL = 99.0
+
+
+def divide(wants, weight, cores):
+    """Weighted max-min fairness, by bisection."""
+    low, high = 0.0, 1e6
+    for _ in range(70):
+        level = (low + high) / 2
+        taken = sum(min(want, level * each) for want, each in zip(wants, weight, strict=True))
+        low, high = (level, high) if taken < cores else (low, level)
+    return [min(want, low * each) for want, each in zip(wants, weight, strict=True)]
+
+
+class Kernel(Monitor, Executor):
+    """Sibling cgroups in a folder. Those whose name starts with `other` are not opted in."""
+
+    def __init__(self, folder, wants, owners, labels):
+        self.folder, self.wants, self.now_s, self.idle_s, self.writes = folder, wants, 0.0, 0.0, 0
+        self.knobs = {n: {"quota": None, "weight": 1.0} | owners.get(n, {}) for n in wants}
+        self.cpu_s, self.used = dict.fromkeys(wants, 0.0), dict.fromkeys(wants, 0.0)
+        self.running = [
+            Instance(name, name, {"evrm.enable": "true", **labels.get(name, {})})
+            for name in wants
+            if not name.startswith("other")
+        ]
+
+    def advance(self, seconds):
+        wants = [min(want, self.quota(name) or ALL) for name, want in self.wants.items()]
+        used = divide(wants, [self.weight(name) for name in self.wants], CPUS)
+        self.used = dict(zip(self.wants, used, strict=True))
+        self.now_s += seconds
+        self.idle_s += (CPUS - sum(used)) * seconds
+        for name, cores in self.used.items():
+            self.cpu_s[name] += cores * seconds
+
+    def publish(self):
+        for name in filter(lambda name: name.startswith("other"), self.wants):
+            (folder := self.folder / name).mkdir(parents=True, exist_ok=True)
+            (folder / "cpu.stat").write_text(f"usage_usec {self.cpu_s[name] * 1e6:.0f}\n")
+            (folder / "cpu.weight").write_text(f"{100 * self.weight(name):.0f}\n")
+
+    def weight(self, name):
+        return self.knobs[name]["weight"]
+
+    def quota(self, name):
+        return self.knobs[name]["quota"]
+
+    def instances(self):
+        return self.running
+
+    def sample(self, instance):
+        return Sample(self.now_s, self.cpu_s[instance.id], 0, 0, memory_bytes=MIB)
+
+    glance = sample
+
+    def cgroup_folders(self, instance):
+        return {"": self.folder / instance.id}
+
+    def read(self, id, expected):
+        return dict(self.knobs[id])
+
+    def limits(self, settings):
+        return Limits(cpu_cores=settings["quota"] or math.inf, weight=settings["weight"])
+
+    def plan(self, instance, target, original, now):
+        if CPU not in target.ceiling:
+            return {}
+        quota = target.ceiling[CPU] if target.ceiling[CPU] < math.inf else None
+        wanted = {"quota": quota, "weight": original["weight"] * target.weight}
+        return {knob: value for knob, value in wanted.items() if value != now[knob]}
+
+    def write(self, id, changes):
+        self.knobs[id] |= changes
+        self.writes += 1
+
+
+@pytest.fixture
+def managed(tmp_path, monkeypatch):
+    journal = Journal(tmp_path)
+
+    def make(wants, owners=None, labels=None, **settings):
+        kernel = Kernel(tmp_path / "slice", wants, owners or {}, labels or {})
+        monkeypatch.setattr("time.monotonic", lambda: kernel.now_s)
+        monkeypatch.setattr(host, "cpu_count", lambda: CPUS)
+        monkeypatch.setattr(host, "idle_cpu_s", lambda: dict.fromkeys((0, 1), kernel.idle_s / 2))
+        monkeypatch.setattr(host, "busy_cpu_s", lambda: CPUS * kernel.now_s - kernel.idle_s)
+        config = Config.model_validate({"pool": {"memory": GIB}} | settings)
+        backends, writer = (
+            [Backend("fake", kernel, kernel, Capabilities(weights=True))],
+            Writer(inline=True),
+        )
+        controller = Controller(
+            config, make_policy("ddpg"), backends, journal, writer, clock=lambda: kernel.now_s
+        )
+
+        def run(seconds):
+            looks = max(round(1 / config.guard.interval), 1)
+            for _ in range(seconds):
+                for _ in range(looks):
+                    kernel.advance(max(config.guard.interval, 1 / looks))
+                    controller.guard()
+                kernel.publish()
+                snapshot = controller.tick()
+            return {each["name"]: each for each in snapshot.to_json()["instances"]}
+
+        kernel.run, kernel.controller = run, controller
+        return kernel
+
+    yield make
+    journal.close()
+
+
+def test_a_light_service_is_favoured_and_nobody_gets_a_quota(managed):
+    kernel = managed({"service": 0.15, "job": ALL, "idle": 0})
+    status = kernel.run(5)
+    assert [kernel.weight(name) for name in kernel.wants] == [16, 1, 16]
+    assert [kernel.quota(name) for name in kernel.wants] == [None] * 3
+    assert "under its fair part" in status["service"]["cpu"]["weight"]["reason"]
+    writes = kernel.writes
+    kernel.run(30)
+    assert kernel.writes == writes
+
+
+@pytest.mark.parametrize("rival", ["job", "other"])
+def test_weight_never_rises_with_appetite(managed, rival):
+    kernel, seen = managed({"a": 0, rival: ALL}), []
+    for kernel.wants["a"] in (0, 0.1, 0.4, 0.8, ALL):
+        kernel.run(12)
+        seen.append(kernel.weight("a"))
+    assert seen == [16, 16, 16, 1, 1]
+
+
+@pytest.mark.parametrize("rivals", [{"job": ALL, "other": ALL}, {"job": ALL, "other": 0.3}])
+def test_beside_several_rivals_the_favour_adds_little_load_and_falls_with_use(managed, rivals):
+    kernel = managed({"idle": 0, "lighter": 0.03, "light": 0.1} | rivals)
+    kernel.run(8)
+    assert 16 == kernel.weight("idle") > kernel.weight("lighter") > kernel.weight("light") > 1.5
+    added = sum((kernel.weight(name) - 1) * kernel.used[name] for name in ("lighter", "light"))
+    assert added <= 0.3
+    kernel.wants["other"] = 0
+    kernel.run(8)
+    assert kernel.weight("light") == 16
+
+
+def test_a_favour_does_not_grow_between_bursts(managed):
+    kernel, seen = managed({"bursty": 0, "job": ALL, "other": ALL}), []
+    for kernel.wants["bursty"] in [0.2, 0, 0] * 5:
+        kernel.run(1)
+        seen.append(kernel.weight("bursty"))
+    assert max(seen[4:]) < 3
+
+
+def test_the_owners_weights_hold_beside_unmanaged_work(managed):
+    kernel = managed({"web": ALL, "other": ALL}, {"web": {"weight": 8.0}})
+    kernel.run(15)
+    assert kernel.used["web"] == pytest.approx(CPUS * 8 / 9)
+
+
+@pytest.mark.parametrize(("others", "weight"), [(1, 8.0), (12, 1.0)])
+def test_a_fair_part_allows_for_the_number_and_weight_of_unmanaged_rivals(managed, others, weight):
+    rivals = [f"other{index}" for index in range(others)]
+    owners = {name: {"weight": weight} for name in rivals}
+    kernel = managed({"a": 0.3} | dict.fromkeys(rivals, ALL), owners)
+    kernel.run(15)
+    assert kernel.weight("a") == 1
+
+
+def test_a_light_service_stays_favoured_while_another_slice_fills_the_host(managed, monkeypatch):
+    kernel = managed({"service": 0.1})
+    monkeypatch.setattr(host, "idle_cpu_s", lambda: {0: 0, 1: 0})
+    kernel.run(5)
+    assert kernel.weight("service") == 16
+
+
+def test_idle_cpus_that_the_slice_may_not_use_are_not_spare(managed, monkeypatch):
+    kernel = managed({"job": ALL, "other": ALL})
+    kernel.folder.mkdir()
+    (kernel.folder / "cpuset.cpus.effective").write_text("0-1\n")
+    idle = lambda: {0: 0, 1: 0} | dict.fromkeys(range(2, 8), kernel.now_s)  # noqa: E731
+    monkeypatch.setattr(host, "idle_cpu_s", idle)
+    kernel.run(15)
+    assert kernel.weight("job") == 1
+
+
+def test_idle_cpus_beyond_the_slices_quota_are_not_spare(managed, monkeypatch):
+    kernel = managed({"job": ALL, "other": ALL})
+    kernel.limits = lambda knobs: Limits(weight=knobs["weight"], parent_cpu_cores=CPUS)
+    monkeypatch.setattr(host, "idle_cpu_s", lambda: dict.fromkeys(range(8), kernel.now_s * 0.75))
+    kernel.run(15)
+    assert kernel.weight("job") == 1
+
+
+@pytest.mark.parametrize("obstacle", ["paused", "backing off"])
+def test_the_favour_ends_even_while_other_writes_wait(managed, obstacle):
+    kernel = managed({"waker": 0, "job": ALL}, {"waker": {"quota": 0.5}})
+    kernel.run(3)
+    quota = kernel.quota("waker")
+    if obstacle == "paused":
+        kernel.controller.pause(frozenset({"waker"}))
+        kernel.run(1)
+        assert kernel.weight("waker") == 1
+    else:
+        backoff = kernel.controller.roster.members["fake/waker"].backoff
+        for _ in range(10):
+            backoff.failed("refused", kernel.now_s)
+    kernel.wants["waker"] = ALL
+    kernel.run(2)
+    assert (kernel.weight("waker"), kernel.quota("waker")) == (1, quota)
+
+
+def test_the_favour_ends_even_when_the_journal_cannot_be_written(managed, monkeypatch):
+    def refuse(*_):
+        raise JournalError("the disk is full")
+
+    kernel = managed({"waker": 0, "job": ALL})
+    kernel.run(3)
+    monkeypatch.setattr(Journal, "_write", refuse)
+    kernel.wants["waker"] = ALL
+    kernel.run(2)
+    assert kernel.weight("waker") == 1
+    kernel.wants["waker"] = 0
+    kernel.run(15)
+    assert kernel.weight("waker") == 1
+
+
+def test_a_pool_is_compared_with_the_engines_host_not_ours(managed):
+    kernel = managed({"a": ALL}, pool={"cpu": CPUS})
+    kernel.running = [replace(kernel.running[0], maximums={CPU: 32.0})]
+    kernel.run(3)
+    assert kernel.quota("a") == CPUS
+
+
+def test_bursts_take_little_from_a_busy_neighbour(managed):
+    kernel = managed({"bursty": 0, "job": ALL})
+    kernel.run(3)
+    before_s = kernel.cpu_s["job"]
+    for kernel.wants["bursty"] in [ALL, 0, 0] * 20:
+        kernel.run(1)
+    assert kernel.cpu_s["job"] - before_s > 0.99 * 20 * (1 + 2 + 2)
+    kernel.run(12)
+    assert kernel.weight("bursty") == 16
+
+
+def test_the_guard_ends_the_favour_before_the_next_tick(managed):
+    kernel = managed({"waker": 0, "job": ALL})
+    kernel.run(3)
+    kernel.wants["waker"] = ALL
+    for _ in range(5):
+        kernel.advance(0.1)
+        kernel.controller.guard()
+    assert kernel.weight("waker") == 1
+
+
+def test_an_owners_quota_is_lifted_up_to_its_bound(managed):
+    owners = {"a": {"quota": 0.2}, "b": {"quota": 0.2}}
+    bound = {"evrm.cpu.max": "0.5"}
+    kernel = managed({"a": ALL, "b": ALL, "c": ALL}, owners, {"b": bound, "c": bound})
+    kernel.run(3)
+    assert [kernel.quota(name) for name in "abc"] == [CPUS - 0.001, 0.5, 0.5]
+
+
+def test_a_quota_is_not_lifted_past_the_parents(managed):
+    kernel = managed({"low": 0, "high": 0}, {"low": {"quota": 0.2}, "high": {"quota": 1.5}})
+    kernel.limits = lambda knobs: Limits(knobs["quota"], weight=knobs["weight"], parent_cpu_cores=1)
+    kernel.run(3)
+    assert (kernel.quota("low"), kernel.quota("high")) == (0.999, 1.5)
+
+
+def test_classes_are_squeezed_by_weight_and_stay_responsive(managed):
+    classes = ["latency", "standard", "best-effort"]
+    kernel = managed(dict.fromkeys(classes, ALL), labels={c: {"evrm.class": c} for c in classes})
+    kernel.run(5)
+    assert [kernel.quota(name) for name in classes] == [None] * 3
+    assert kernel.used["latency"] > 1.75
+    assert kernel.used["standard"] > kernel.used["best-effort"] > 0.05
+
+
+def test_many_busy_latency_instances_leave_the_engine_its_part(managed):
+    names = [f"l{index}" for index in range(20)]
+    labels = {name: {"evrm.class": "latency"} for name in names}
+    kernel = managed(dict.fromkeys(names, 0) | {"other-engine": 0}, labels=labels)
+    kernel.run(3)
+    kernel.wants |= dict.fromkeys(kernel.wants, ALL)
+    kernel.run(2)
+    assert kernel.used["other-engine"] > 0.5 * CPUS / 21
+
+
+def test_a_minimum_is_won_by_weight(managed):
+    kernel = managed(dict.fromkeys("abcd", ALL), labels={"a": {"evrm.cpu.min": "1.2"}})
+    kernel.run(5)
+    assert kernel.used["a"] == pytest.approx(1.2, rel=0.02)
+
+
+@pytest.mark.parametrize(("count", "cores"), [(20, "0.2"), (2, "1"), (1, "2")])
+def test_minimums_that_do_not_fit_leave_the_engine_its_part(managed, count, cores):
+    labels = {f"c{index}": {"evrm.cpu.min": cores} for index in range(count)}
+    kernel = managed(dict.fromkeys([*labels, "other-engine"], ALL), labels=labels)
+    kernel.run(5)
+    assert kernel.used["other-engine"] > 0.95 * min(CPUS / (count + 1), CPUS / 10)
+
+
+def test_minimums_that_do_not_fit_are_served_by_class(managed):
+    labels = {c: {"evrm.class": c, "evrm.cpu.min": "1.5"} for c in ("latency", "best-effort")}
+    kernel = managed(dict.fromkeys(labels, ALL), labels=labels)
+    kernel.run(5)
+    assert kernel.used["latency"] >= 1.5
+    assert kernel.used["best-effort"] > 0.25
+
+
+@pytest.mark.parametrize("pool", [{"cpu": 0.4}, {"cpu_reserve": 1.0}])
+def test_a_smaller_pool_is_held_by_quotas_that_leave_everybody_responsive(managed, pool):
+    classes = ["latency", "standard", "best-effort"]
+    labels = {name: {"evrm.class": name} for name in classes}
+    kernel = managed(dict.fromkeys(classes, ALL) | {"idle": 0}, labels=labels, pool=pool)
+    kernel.run(15)
+    assert sum(kernel.used.values()) <= 1.05 * pool.get("cpu", 1.0)
+    assert min(map(kernel.quota, kernel.wants)) > 0.06
+
+
+def test_a_slow_guard_still_has_figures(managed):
+    kernel = managed({"a": 0.5}, guard={"interval": "2s"})
+    kernel.run(4)
+    (member,) = kernel.controller.roster.members.values()
+    assert member.fast_meter.figures.usage[CPU] == pytest.approx(0.5)
+
+
+def test_a_limit_that_is_not_in_force_is_said(managed):
+    kernel = managed({"a": 0.5})
+    kernel.run(3)
+    (member,) = kernel.controller.roster.members.values()
+    member.ledger.view = replace(member.ledger.view, not_in_force={CPU: "its parent has less"})
+    kernel.advance(1)
+    status = kernel.controller.tick().to_json()
+    assert status["instances"][0]["cpu"]["not_in_force"] == "its parent has less"
+    assert status["warnings"] == ["a: its cpu limit is not in force: its parent has less"]
+
+
+def test_a_memory_minimum_that_the_slice_does_not_protect_is_said(managed):
+    kernel = managed({"a": 0, "b": 0}, labels={"a": {"evrm.memory.min": "64MiB"}})
+    kernel.limits = lambda knobs: Limits(weight=knobs["weight"], parent_reservation_bytes=0)
+    status = kernel.run(3)
+    assert "MemoryLow" in status["a"]["notes"][0]
+    assert status["b"]["notes"] == []
+
+
+@given(st.lists(st.tuples(st.floats(0, 3), st.floats(0.01, 50)), min_size=1, max_size=12))
+def test_a_fair_part_is_what_the_kernel_would_give(pairs):
+    wants, weight = zip(*pairs, strict=True)
+    used, none = divide(wants, weight, 4), np.zeros(len(pairs))
+    rivals = weights.Rivals(
+        *(none == 0, np.array(weight), none.astype(int) + STANDARD, np.array(used)),
+        *(none + math.inf, none, none, 4 - sum(used)),
+    )
+    for index, part in enumerate(weights.fair_parts(rivals)):
+        greedy = [ALL if other == index else cores for other, cores in enumerate(used)]
+        assert part == pytest.approx(divide(greedy, weight, 4)[index], rel=0.02)

@@ -1,0 +1,79 @@
+"""`evrm run`, `status`, `restore` and `demo` without a real engine."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from evrm.calculator.policy.model import SHIPPED_MODEL
+from evrm.core.resources import COMMON
+from tests.lab.daemon import EVRM, Daemon
+
+
+def evrm(tmp_path, *arguments):
+    env = os.environ | {
+        "DOCKER_HOST": f"unix://{tmp_path}/no.sock",
+        "EVRM_STATE_DIR": f"{tmp_path}/state",
+    }
+    return subprocess.run(
+        [*EVRM, *arguments], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --backend docker", "cannot reach Docker at unix://"),
+        ("run --backend sim --pool cpu=1,memory=2GB,net=100", "--pool.net: must be at least"),
+        ("run --backend sim --pool gpu=1", "--pool.gpu is not a known key"),
+        ("run --backend sim --duration soon", "--duration: 'soon' is not a duration"),
+        ("run --backend sim --policy magic", "there is no policy 'magic'"),
+        ("run --backend sim --model cut.safetensors", "cut.safetensors"),
+        ("run --config missing.toml", "cannot read missing.toml"),
+        ("status", "no daemon is running"),
+    ],
+)
+def test_bad_input_gives_one_line_and_changes_nothing(tmp_path, arguments, message):
+    (tmp_path / "cut.safetensors").write_bytes(SHIPPED_MODEL.read_bytes()[:-100])
+    result = evrm(tmp_path, *arguments.split())
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+    assert not (tmp_path / "state").exists()
+
+
+def test_a_broken_config_does_not_stop_a_restore(tmp_path):
+    (tmp_path / "evrm.toml").write_text('state_dir = "kept"\npolcy = "x"')
+    command = [*EVRM, "restore", "--config", tmp_path / "evrm.toml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "nothing to restore\n")
+    assert (tmp_path / "kept").is_dir()
+
+
+def test_the_fallback_is_announced(tmp_path):
+    config = 'backends = "sim"\nmodel = "evrm.toml"\nmodel_fallback = true\n'
+    with Daemon(tmp_path, config=config) as daemon:
+        assert {instance["policy"] for instance in daemon.status()["instances"]} == {"threshold"}
+        assert daemon.log.count("falling back to the threshold rule") == 1
+
+
+def test_status_has_its_fixed_keys_and_the_daemon_no_torch(tmp_path):
+    with Daemon(tmp_path, "--backend", "sim") as daemon:
+        instances = daemon.cli_status()["instances"]
+        assert len(instances) == 6
+        for instance in instances:
+            assert (instance["backend"], instance["class"]) == ("sim", "standard")
+            assert (instance["policy"], bool(instance["name"])) == ("ddpg", True)
+            for name in COMMON:
+                assert {"usage", "share", "ceiling", "reason"} <= instance[name].keys()
+        assert "libtorch" not in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+        daemon.kill()
+        assert daemon.cli("restore").returncode == 0
+
+
+def test_the_demo_beats_static_limits_on_cpu(tmp_path):
+    result = json.loads(evrm(tmp_path, "demo", "--minutes", "5", "--format", "json").stdout)
+    assert result["policy"] == "ddpg"
+    assert result["evrm"]["cpu"]["unmet"] < result["static"]["cpu"]["unmet"]
+    assert result["evrm"]["cpu"]["slack"] < result["static"]["cpu"]["slack"]

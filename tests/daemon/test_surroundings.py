@@ -1,0 +1,181 @@
+"""Output that blocks, long intervals, slow engines and slow starters, without a real engine."""
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.config.schema import Config
+from evrm.core.contracts import Backend, Entry
+from evrm.core.errors import EngineError, EvrmError
+from evrm.core.resources import CPU
+from evrm.daemon import handover, loop, restore, stderr
+from evrm.daemon.controller import Controller
+from evrm.daemon.journal import Journal
+from evrm.daemon.observers import Relay
+from evrm.daemon.requests import Requests
+from evrm.daemon.writer import Writer
+from tests.daemon.test_controller import Fake
+from tests.lab.base import wait_for
+from tests.lab.daemon import Daemon
+
+
+@pytest.fixture
+def journal(tmp_path):
+    with contextlib.closing(Journal(tmp_path)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def systemd(monkeypatch):
+    """The socket that a service manager would listen on."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("")
+        listener.settimeout(20)
+        monkeypatch.setenv("NOTIFY_SOCKET", "@" + listener.getsockname()[1:].decode())
+        yield listener
+
+
+def controller_of(fake, journal, **settings):
+    rules = {"pool": {"cpu": 2, "memory": "1GiB"}, "refinement": {"lend_spare": False}}
+    config, backends = Config.model_validate(rules | settings), [Backend("fake", fake, fake)]
+    policy, writer = make_policy("threshold"), Writer(inline=True)
+    return Controller(config, policy, backends, journal, writer, clock=lambda: fake.now_s)
+
+
+def tick(controller, fake, times):
+    for _ in range(times):
+        fake.advance()
+        controller.tick()
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_every_line_for_a_full_pipe_is_written_or_counted(monkeypatch, blocking):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, blocking)
+    stream, log = stderr.Stream(writing, "utf-8"), logging.Logger("stderr")
+    log.addHandler(handler := logging.StreamHandler(stream))
+    handler.setFormatter(logging.Formatter("dropped %(count)d"))
+    monkeypatch.setattr(stderr, "log", log)
+    for number in range(10_000):
+        stream.write(f"{number:099}\n")
+    numbers = []
+    with os.fdopen(reading) as pipe, os.fdopen(writing, "w"):
+        while not (line := pipe.readline()).startswith("dropped"):
+            numbers.append(int(line))
+    assert numbers == sorted(set(numbers)) and 1000 < len(numbers) < 10_000
+    assert len(numbers) + int(line.split()[1]) == 10_000
+
+
+def test_an_observer_that_hangs_misses_ticks_and_then_goes_on():
+    class Recorder:
+        def on_tick(self, snapshot):
+            disk.wait()
+            seen.append(snapshot)
+
+        def close(self):
+            seen.append("closed")
+
+    disk, seen = threading.Event(), []
+    relay = Relay(Recorder())
+    for number in range(1, 100):
+        relay.on_tick(number)
+    assert "the recorder has stalled" in relay.fault
+    disk.set()
+    wait_for(lambda: relay.on_tick(1000) or not relay.fault, 30, "the fault to clear")
+    relay.close()
+    assert seen[:3] == [1, 2, 3] and 99 not in seen and seen[-2:] == [1000, "closed"]
+
+
+def test_pings_and_signals_do_not_wait_for_long_intervals(tmp_path, systemd):
+    config = 'backends = "sim"\ninterval = "60s"\nguard.interval = "10m"\n'
+    with Daemon(tmp_path, config=config) as daemon:
+        assert [systemd.recv(100) for _ in range(5)] == [b"READY=1"] + [b"WATCHDOG=1"] * 4
+        assert daemon.status()["ticks"] == 1
+        daemon.process.terminate()
+        assert daemon.process.wait(30) == 0
+
+
+def test_ticks_that_keep_failing_end_the_loop(journal, monkeypatch):
+    def fail():
+        tries.append(1)
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(loop, "_LONGEST_BLIND_S", 0.5)
+    controller, tries = controller_of(Fake({"a": 0.1}, {}), journal, interval="100ms"), []
+    controller.tick = fail
+    requests = Requests(controller, journal, Config, lambda: None)
+    with pytest.raises(EvrmError, match=r"no tick has worked .* Input/output error"):
+        loop.Loop(controller, []).run(requests, SimpleNamespace(check=lambda: None), 0, 60)
+    assert len(tries) > 1
+
+
+def test_a_guard_with_a_long_interval_still_rescues(journal):
+    fake = Fake({"a": 0.1}, {})
+    fake.glance = fake.sample
+    controller = controller_of(fake, journal, interval="60s", guard={"interval": "2s"})
+    tick(controller, fake, 20)
+    before, fake.wants["a"] = fake.quota["a"], 1.5
+    for _ in range(4):
+        fake.advance(2)
+        controller.guard()
+    assert fake.quota["a"] > 1.5 * before
+
+
+def test_a_restart_keeps_the_history_of_one_that_is_ready_late(journal, tmp_path):
+    def slow(id):
+        if id == "late":
+            raise EngineError("no answer")
+
+    def history(name):
+        slot = list(controller.allocator.seats).index(f"fake/{name}")
+        kept = controller.allocator.step.history
+        return kept.age[0, CPU, slot], kept.peak[0, CPU, slot]
+
+    fake = Fake({"late": 1.0, "prompt": 0.1}, {})
+    controller = controller_of(fake, journal)
+    tick(controller, fake, 30)
+    (age, peak), fake.wants["late"] = history("late"), 0.1
+    handover.save(controller, tmp_path)
+
+    controller, fake.before_call = controller_of(fake, journal), slow
+    controller.roster.update(controller.config)
+    handover.load(controller, tmp_path)
+    tick(controller, fake, 3)
+    member, fake.before_call = controller.roster.members["fake/late"], lambda id: None
+    assert not member.ready
+    member.read_backoff.succeeded()
+    tick(controller, fake, 2)
+    assert member.ready
+    assert history("late")[0] > age and history("late")[1] > 0.8 * peak > 0.7
+    assert history("prompt")[1] < 0.2
+
+
+def test_instances_that_hang_do_not_stop_the_restore_of_others(journal, monkeypatch, systemd):
+    def hang(id):
+        if id.startswith("hung"):
+            time.sleep(0.02)
+            raise EngineError("no answer")
+
+    monkeypatch.setattr(restore, "_SLOW_S", 0.01)
+    monkeypatch.setattr(restore, "_SILENCE_S", 0)
+    names = [f"{kind}-{i}" for i in range(3) for kind in ("hung", "hung2", "hung3", "well")]
+    fake = Fake(dict.fromkeys(names, 0), {})
+    fake.before_call = hang
+    for name in names:
+        journal.put(Entry("fake", "", name, name, {"cpu": 0.2}, {"cpu": [0.5]}))
+    restore.restore_all(journal, {"fake": fake}, Config())
+    assert [name for name in names if fake.quota[name] == 0.2] == ["well-0", "well-1", "well-2"]
+    assert len(journal.entries()) == 9
+
+    systemd.setblocking(False)  # more time is asked for with each success, and for nothing else
+    assert all(b"EXTEND_TIMEOUT_USEC=" in systemd.recv(100) for _ in range(3))
+    with pytest.raises(BlockingIOError):
+        systemd.recv(100)

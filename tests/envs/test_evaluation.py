@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+from dataclasses import fields
+from functools import partial
+
+import numpy as np
+import pytest
+
+from evrm.calculator.policy.actor import Agent
+from evrm.calculator.policy.catalogue import RULES
+from evrm.calculator.policy.model import load_model
+from evrm.cli.evaluate import evaluate
+from evrm.core.errors import EvrmError
+from evrm.core.resources import CPU
+from evrm_envs.evaluation import grids
+from evrm_envs.evaluation.curves import best_at, curve_at, points, ratios
+from evrm_envs.evaluation.sweep import Sweeper, best_settings
+from evrm_envs.evaluation.tally import Oracle, Tally, play
+from evrm_envs.generate import generate
+from evrm_envs.host import Control
+from evrm_envs.replay import replay
+
+
+def write_trace(path, cores, step_s=60):
+    rows = [f"{tick * step_s},{value}\n" for tick, value in enumerate(cores)]
+    path.write_text("time,cpu\n" + "".join(rows))
+    return path
+
+
+def test_the_envelope_is_the_lower_hull_and_the_curve_is_not():
+    slack, unmet = np.array([0.1, 0.3, 0.5]), np.array([0.4, 0.35, 0.0])
+    assert best_at(slack, unmet) == pytest.approx([0.3, 0.2, 0.1])
+    assert curve_at(slack, unmet) == pytest.approx([0.375, 0.35, 0.175])
+    assert np.isnan(curve_at(slack + 0.15, unmet)[0])
+
+
+def test_prices_past_the_least_slack_are_no_part_of_the_curve():
+    slack, unmet = np.array([0.3, 0.1, 0.5]), np.array([0.95, 0.4, 0.0])
+    assert curve_at(slack, unmet) == pytest.approx([0.3, 0.2, 0.1])
+
+
+def test_ties_and_failures():
+    found = ratios(np.array([0.1, 9e-4, np.nan, 0.1]), np.array([0.2, 1e-5, 0.1, np.nan]))
+    np.testing.assert_equal(found, [0.5, 1, np.inf, np.nan])
+
+
+def test_slack_and_unmet_demand_follow_their_definitions():
+    demand = np.full((2000, 4), np.nan)
+    demand[:, CPU] = [1, 3] * 1000
+    workload = replay([demand, demand * 1e-6], step_s=300)
+    # Two fifths of a pool of twice the mean: 1.6 against demands of 1 and 3.
+    slack, unmet = points(play(workload, Control(), [(RULES["static"], {"scale": 0.4})], [2]))
+    assert unmet[0, 0, CPU] == pytest.approx(1.4 / 4, abs=0.01)
+    assert slack[0, 0, CPU] == pytest.approx(0.6 / 3.2, abs=0.01)
+    assert workload.left_out == (1, 0, 0, 0)
+
+
+def test_rules_score_the_same_alone_as_in_one_batch():
+    workload = generate(0, 1, 12, 150, churn=1)
+    entrants = [(RULES[rule], grids.first_settings(rule)[0]) for rule in grids.GRIDS]
+    together = play(workload, Control(), entrants)
+    alone = Tally.joined([play(workload, Control(), [entrant]) for entrant in entrants])
+    for field in fields(Tally):
+        np.testing.assert_allclose(getattr(together, field.name), getattr(alone, field.name))
+
+
+def test_the_oracle_leaves_next_to_nothing_unmet():
+    _, unmet = points(play(generate(0, 1, 8, 100), Control(), [(Oracle, {"margin": 1.0})], [20]))
+    assert unmet[0, 0, CPU] < 0.005
+
+
+def test_the_agent_beats_the_rules_and_no_best_rule_is_on_an_edge():
+    workload = generate(1000, 1, 6, 300)
+    rules = Sweeper(workload, Control(), jobs=1).rules()
+    assert len(rules.names) >= 200
+    tried = list(zip(rules.names, rules.settings, strict=True))
+    for rule, best in (tried[index] for index in best_settings(rules)):
+        for neighbour in grids.neighbours(rule, best):
+            for key, value in neighbour.items():
+                assert any(name == rule and setting[key] == value for name, setting in tried)
+    agent = partial(Agent, load_model())
+    swept = play(workload, Control(), [(agent, {"price": price}) for price in grids.PRICES])
+    ours, theirs = ([each[:, 0, CPU] for each in points(tally)] for tally in (swept, rules.tally))
+    assert ratios(curve_at(*ours), best_at(*theirs)).mean() < 0.9
+
+
+def test_the_command_gives_json_progress_and_a_plot(tmp_path):
+    trace = write_trace(tmp_path / "a.csv", np.random.default_rng(0).lognormal(0, 0.8, 150))
+    arguments = ["eval", "--traces", trace, "--format=json", "--plot", tmp_path / "a.html"]
+    done = subprocess.run(
+        [sys.executable, "-m", "evrm", *arguments, "--jobs=2"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert list(found["unmet_vs_best_rule"]) == ["cpu"]
+    assert 0.3 < found["unmet_vs_best_rule"]["cpu"] < 3
+    assert "rules, round 1" in done.stderr
+    assert (tmp_path / "a.html").read_text().count("<figure>") == 2
+
+
+def test_the_table_fits_a_terminal(capsys):
+    evaluate(ticks=8, instances=2, jobs=1)
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith("net_out") for line in lines)
+    assert max(len(line) for line in lines if not line.startswith("At the end")) <= 80
+
+
+@pytest.mark.parametrize(
+    ("cores", "options", "message"),
+    [
+        ([1, 2, 3], {}, "no trace has 8 samples"),
+        ([0] * 20, {}, "next to no demand"),
+        ([1] * 20, {"guard": True}, "leave --guard out"),
+    ],
+)
+def test_traces_that_cannot_be_evaluated_are_refused(tmp_path, cores, options, message):
+    with pytest.raises(EvrmError, match=message):
+        evaluate(traces=write_trace(tmp_path / "a.csv", cores), **options)
+
+
+def test_traces_with_different_steps_are_refused(tmp_path):
+    write_trace(tmp_path / "a.csv", [1] * 20, step_s=1)
+    write_trace(tmp_path / "b.csv", [1] * 20, step_s=300)
+    with pytest.raises(EvrmError, match="one data set at a time"):
+        evaluate(traces=tmp_path)

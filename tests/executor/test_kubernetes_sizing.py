@@ -1,0 +1,254 @@
+"""From targets to requests and limits, the write budget, and the way back."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kubernetes.utils import parse_quantity
+
+from evrm.core.contracts import Target
+from evrm.core.resources import BEST_EFFORT, CPU, LATENCY, MEMORY, MIB, STANDARD
+from evrm.executor.kubernetes.budget import Budget
+from evrm.executor.kubernetes.sizing import ALWAYS, Range, Situation, Sizer, homeward
+from evrm.platform.kube.knobs import LIMIT, REQUEST, all_equal, quantity
+
+CPU_REQUEST, CPU_LIMIT = REQUEST[CPU], LIMIT[CPU]
+MEMORY_REQUEST, MEMORY_LIMIT = REQUEST[MEMORY], LIMIT[MEMORY]
+BURSTABLE = {CPU_REQUEST: 500, CPU_LIMIT: 1000, MEMORY_REQUEST: 256 * MIB, MEMORY_LIMIT: 512 * MIB}
+GUARANTEED = BURSTABLE | {CPU_REQUEST: 1000, MEMORY_REQUEST: 512 * MIB}
+IDLE = {"cpu": (0.01, 4), "memory": (16 * MIB, 512 * MIB)}
+
+
+class Pod:
+    """One container whose every proposal is written at once."""
+
+    def __init__(self, original, now=None, **situation):
+        self.original, self.values = original, original | (now or {})
+        self.situation = Situation(all_equal(original), **{"resident_bytes": MIB, **situation})
+        self.sizer = Sizer(0, 300, inherited=bool(now))
+        self.now_s, self.writes = 0, []
+
+    def hold(self, seconds, cpu=None, memory=None, rank=STANDARD, written=True, **target):
+        pairs = {resource: pair for resource, pair in ((CPU, cpu), (MEMORY, memory)) if pair}
+        shares, ceilings = ({r: pair[i] for r, pair in pairs.items()} for i in (0, 1))
+        for _ in range(seconds):
+            self.now_s += 1
+            proposal = self.sizer.propose(
+                Target(shares, ceilings, rank, **target),
+                self.original,
+                self.values,
+                self.situation,
+                self.now_s,
+            )
+            if proposal.changes and written:
+                self.writes.append(proposal.changes)
+                self.values = self.values | proposal.changes
+        return proposal
+
+
+@pytest.mark.parametrize("original", [BURSTABLE, GUARANTEED])
+def test_an_idle_pod_is_never_written_to_by_default(original):
+    pod = Pod(original)
+    pod.hold(1000, **IDLE)
+    assert pod.writes == []
+
+
+def test_requests_fall_in_one_write_where_that_is_opted_into():
+    pod = Pod(BURSTABLE, lower_requests=True)
+    pod.hold(1000, **IDLE)
+    assert pod.writes == [{CPU_REQUEST: 10, MEMORY_REQUEST: 16 * MIB}]
+
+
+def test_a_guaranteed_pods_memory_falls_only_with_both_hard_shrinking_and_the_opt_in():
+    for lower, ceiling_mib, expected_mib in ((False, 200, 512), (True, 512, 512), (True, 200, 200)):
+        pod = Pod(GUARANTEED, lower_requests=lower)
+        pod.hold(30, memory=(200 * MIB, ceiling_mib * MIB))
+        assert pod.values[MEMORY_LIMIT] == pod.values[MEMORY_REQUEST] == expected_mib * MIB
+
+
+def test_a_throttled_pod_gets_its_ceiling_on_the_first_tick():
+    assert Pod(BURSTABLE, throttle_ratio=1).hold(1, cpu=(1, 3)).changes == {CPU_LIMIT: 3000}
+
+
+def test_a_starved_guaranteed_pod_goes_from_a_fifth_to_a_core_in_two_ticks():
+    pod = Pod(GUARANTEED | {CPU_REQUEST: 200, CPU_LIMIT: 200}, throttle_ratio=1)
+    pod.hold(2, cpu=(0.3, 4))
+    assert (pod.values[CPU_REQUEST], pod.values[CPU_LIMIT]) == (1250, 1250)
+
+
+def test_spare_cpu_is_not_lent_out_of_a_namespaces_quota():
+    pod = Pod(BURSTABLE, throttle_ratio=0.1, ranges={CPU: Range(under_quota=True)})
+    assert pod.hold(1, cpu=(1, 64)).changes == {CPU_LIMIT: 1250}
+
+
+@pytest.mark.parametrize("inherited", [None, {CPU_REQUEST: 1500, CPU_LIMIT: 4000}])
+def test_where_weights_divide_the_cpus_a_busy_pod_has_its_owners_request(inherited):
+    pod = Pod(BURSTABLE, inherited, throttle_ratio=1, usage={CPU: 3})
+    pod.hold(400, cpu=(3, 4), needs_quota=False)
+    assert (pod.values[CPU_REQUEST], pod.values[CPU_LIMIT]) == (500, 4000)
+
+
+def test_a_share_that_swings_costs_one_write():
+    pod = Pod(BURSTABLE)
+    pod.hold(60, cpu=(0.5, 4))
+    for _ in range(50):
+        pod.hold(10, cpu=(0.9, 4))
+        pod.hold(20, cpu=(0.5, 4))
+    assert pod.writes == [{CPU_REQUEST: 900}]
+    pod.hold(300, cpu=(0.5, 4))
+    assert pod.values == BURSTABLE
+
+
+def test_nothing_falls_on_the_first_look_after_a_pause():
+    pod = Pod(BURSTABLE)
+    pod.hold(600, cpu=(0.9, 4))
+    pod.now_s += 3600
+    assert pod.hold(1, cpu=(0.5, 4)).changes == {}
+
+
+def test_a_request_falls_within_seconds_when_a_neighbour_waits_for_room():
+    pod = Pod(BURSTABLE)
+    pod.hold(600, cpu=(0.9, 4))
+    pod.situation.crowded = frozenset([CPU])
+    pod.hold(5, cpu=(0.5, 4))
+    assert pod.values == BURSTABLE
+
+
+def test_a_request_grows_only_into_the_nodes_room():
+    proposal = Pod(BURSTABLE, room={CPU: 200}, usage={CPU: 0.8}).hold(10, cpu=(0.9, 4))
+    assert (proposal.changes, proposal.no_room) == ({CPU_REQUEST: 700}, {CPU})
+
+
+def test_a_newcomers_unused_share_takes_no_room_but_a_lasting_minimum_does():
+    pod = Pod(BURSTABLE, usage={CPU: 0.0})
+    pod.hold(59, cpu=(0.9, 4))
+    assert pod.writes == []
+    assert pod.hold(1, cpu=(0.9, 4)).changes == {CPU_REQUEST: 900}
+
+
+def test_a_new_agent_watches_for_a_minute_before_it_moves_inherited_values():
+    pod = Pod(BURSTABLE, now={CPU_REQUEST: 900, CPU_LIMIT: 4000})
+    pod.hold(30, cpu=(2, 4))
+    pod.hold(29, cpu=(0.5, 1))
+    assert pod.writes == []
+
+
+@pytest.mark.parametrize(
+    ("resident_mib", "lowered"), [(400, True), (500, False), (math.nan, False)]
+)
+def test_a_raised_memory_limit_returns_only_above_what_is_resident(resident_mib, lowered):
+    pod = Pod(BURSTABLE, now={MEMORY_LIMIT: 800 * MIB}, resident_bytes=resident_mib * MIB)
+    pod.hold(100, memory=(256 * MIB, 512 * MIB))
+    assert (pod.values == BURSTABLE) == lowered
+
+
+def test_a_memory_limit_is_not_raised_where_it_could_not_come_down():
+    assert Pod(BURSTABLE, memory_limit_fixed=True).hold(20, memory=(MIB, 900 * MIB)).changes == {}
+
+
+def test_an_owners_decimal_memory_limit_is_not_rounded_up():
+    pod = Pod(BURSTABLE | {MEMORY_LIMIT: 500_000_000})
+    pod.hold(20, memory=(MIB, 500_000_000))
+    assert pod.writes == []
+
+
+def test_refusals_end_after_a_few_tries():
+    pod, tried = Pod(BURSTABLE, throttle_ratio=1), []
+    for _ in range(100):
+        if changes := pod.hold(1, cpu=(0.5, 9), written=False).changes:
+            tried.append(changes[CPU_LIMIT])
+            pod.sizer.refused(changes, pod.values, pod.now_s)
+    assert tried == [9000, 5000, 3000, 2000, 1500, 1250, 1125]
+
+
+def test_urgency_goes_from_memory_over_throttling_and_class_to_tidying():
+    def urgency(seconds, throttled=0, **target):
+        pod = Pod(BURSTABLE, lower_requests=True, throttle_ratio=throttled, usage={CPU: 0.5})
+        return pod.hold(seconds, written=False, **target).urgency
+
+    assert urgency(1, memory=(500 * MIB, 700 * MIB)) == ALWAYS
+    assert (
+        urgency(1, 1, cpu=(1, 4), rank=LATENCY)
+        > urgency(1, 1, cpu=(1, 4), rank=BEST_EFFORT)
+        > urgency(20, cpu=(0.9, 4))
+        > urgency(20, **IDLE)
+    )
+
+
+def test_the_budget_keeps_its_last_writes_for_what_is_urgent():
+    clock = [0.0]
+    budget = Budget(6, 30, lambda: clock[0])
+    spent = [sum(budget.take(urgency) for _ in range(100)) for urgency in (0.2, 1.0)]
+    assert spent == [6, 24]
+    assert budget.take(ALWAYS)
+    clock[0] = 60
+    assert not budget.allows(0.2)
+    assert sum(budget.take(1.0) for _ in range(100)) == 5
+
+
+def test_the_way_back_stops_at_the_nodes_room_and_at_memory_in_use():
+    now = {CPU_REQUEST: 10, CPU_LIMIT: 10, MEMORY_REQUEST: 900 * MIB, MEMORY_LIMIT: 900 * MIB}
+    situation = Situation(guaranteed=True, room={CPU: 290}, resident_bytes=600 * MIB - 1)
+    changes, lines = homeward(GUARANTEED, now, situation)
+    assert changes == {CPU_REQUEST: 300, CPU_LIMIT: 300} | dict.fromkeys(
+        (MEMORY_REQUEST, MEMORY_LIMIT), 660 * MIB
+    )
+    assert [line.split(": ")[1][:9] for line in lines] == ["the node "] * 2 + ["600MiB is"] * 2
+
+
+def test_the_way_back_does_not_cut_memory_that_it_cannot_see():
+    changes, (line,) = homeward(BURSTABLE, BURSTABLE | {MEMORY_LIMIT: 900 * MIB}, Situation())
+    assert changes == {}
+    assert "restore on its node" in line
+
+
+@st.composite
+def owners_values(draw):
+    values = {}
+    for resource, unit in ((CPU, 1), (MEMORY, 1_000_000)):
+        request = draw(st.integers(10, 1000))
+        limit = draw(st.sampled_from([None, request, request + 1, 3 * request]))
+        values[REQUEST[resource]] = request * unit
+        if limit:
+            values[LIMIT[resource]] = limit * unit
+    return values
+
+
+@given(
+    owners_values(),
+    st.booleans(),
+    st.sampled_from([Range(), Range(ratio=4), Range(least=10, under_quota=True)]),
+    st.lists(
+        st.tuples(*[st.sampled_from([0.01, 0.5, 1, 1.001, 2, 3, 9])] * 4, st.integers(-9, 900)),
+        max_size=8,
+    ),
+)
+def test_any_targets_give_values_that_the_api_accepts_and_that_can_be_undone(
+    original, lower, bounds, steps
+):
+    pod = Pod(original, lower_requests=lower, ranges={CPU: bounds}, throttle_ratio=0.5)
+    pod.hold(60, cpu=(original[CPU_REQUEST] / 1000, math.inf))
+    cores, size = original[CPU_REQUEST] / 1000, original[MEMORY_REQUEST]
+    for a, b, c, d, room in steps:
+        pod.situation.room = {CPU: room, MEMORY: room * MIB}
+        for _ in range(15):
+            before = pod.values
+            pod.hold(1, cpu=sorted((a * cores, b * cores)), memory=sorted((c * size, d * size)))
+            values = pod.values
+            assert values.keys() == original.keys()
+            assert all_equal(values) == all_equal(original)
+            for resource, knob in REQUEST.items():
+                assert 0 < values[knob] <= values.get(LIMIT[resource], math.inf)
+                assert values[knob] - before[knob] <= max(pod.situation.room[resource], 0)
+                assert lower or values[knob] >= original[knob]
+            assert values.get(CPU_LIMIT, 0) <= values[CPU_REQUEST] * bounds.ratio
+    pod.situation.room = {}
+    changes, lines = homeward(original, pod.values, pod.situation)
+    assert (pod.values | changes, lines) == (original, [])
+
+
+@given(st.integers(1, 2**40), st.sampled_from([1, 1000, 1024, MIB]))
+def test_quantities_are_exact(count, unit):
+    assert parse_quantity(quantity(MEMORY_LIMIT, count * unit)) == count * unit
+    assert parse_quantity(quantity(CPU_LIMIT, count)) * 1000 == count

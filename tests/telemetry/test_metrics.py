@@ -1,0 +1,142 @@
+"""The metrics, judged by Prometheus's own tools."""
+
+import contextlib
+import math
+import re
+import socket
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from evrm.core.errors import EvrmError
+from evrm.core.units import printable
+from evrm.telemetry.metrics import Metrics, parse_listen
+from tests.lab.base import require_programs, run
+from tests.lab.snapshots import HOSTILE, NOON, change, snapshot
+
+ALERTS = Path(__file__).parents[2] / "deploy/prometheus/alerts.yml"
+
+
+class Served:
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.now_s = 0.0
+        self.metrics = Metrics(str(self.port), 1.0, lambda: None, lambda: self.now_s)
+
+    def get(self, path):
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, timeout=20)) as connection:
+            connection.request("GET", path)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode()
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def values(self, metric, label):
+        return {s.labels[label]: s.value for s in self.samples() if s.name == metric}
+
+
+@pytest.fixture
+def served():
+    with contextlib.closing((made := Served()).metrics):
+        yield made
+
+
+def test_promtool_accepts_them_and_names_stay_text(served):
+    require_programs("promtool")
+    run(["promtool", "check", "metrics"], input=served.get("/metrics")[1])
+    served.metrics.on_tick(snapshot(names=[*HOSTILE, HOSTILE[0]]))
+    run(["promtool", "check", "metrics"], input=served.get("/metrics")[1])
+    shares = [s for s in served.samples() if s.name == "evrm_instance_cpu_share_cores"]
+    assert [(s.labels["name"], s.value) for s in shares] == [(printable(n), 0.75) for n in HOSTILE]
+
+
+def test_series_follow_the_instances(served):
+    served.metrics.on_tick(snapshot(names=["gone"], changes=[change(NOON, by="guard")]))
+    served.metrics.on_tick(snapshot(usage=(math.nan, 5, 0, 0), short={"cpu": "move web"}))
+    assert served.values("evrm_instance_memory_usage_bytes", "name") == {"web": 5}
+    assert served.values("evrm_instance_cpu_usage_cores", "name") == {}
+    shortage = served.values("evrm_shortage", "resource")
+    assert shortage == {"cpu": 1, "memory": 0, "net_in": 0, "net_out": 0}
+    assert served.values("evrm_refinements_total", "reason")["pool"] == 1
+    counted = [s.labels for s in served.samples() if s.name == "evrm_changes_total" and s.value]
+    assert counted == [{"resource": "cpu", "by": "guard"}]
+
+
+def test_health_follows_the_loop(served):
+    assert served.get("/healthz") == (503, "starting\n")
+    served.metrics.on_tick(snapshot())
+    with socket.create_connection(("127.0.0.1", served.port)):  # a client that says nothing
+        assert served.get("/healthz") == (200, "ok\n")
+    served.now_s += 11
+    assert served.get("/healthz") == (503, "no tick for 11 s\n")
+    assert served.get("/other")[0] == 404
+
+
+def test_silent_clients_keep_no_scrape_out(served):
+    with contextlib.ExitStack() as clients:
+        for _ in range(40):
+            clients.enter_context(socket.create_connection(("127.0.0.1", served.port)))
+        assert served.get("/metrics")[0] == 200
+
+
+def test_addresses(served):
+    assert parse_listen("9477") == parse_listen(":9477") == ("127.0.0.1", 9477)
+    assert parse_listen("[::1]:80") == ("::1", 80)
+    assert parse_listen("0.0.0.0:80") == ("0.0.0.0", 80)
+    for text in ("", "localhost", "::1:80", "0", "65536", "http://a:1", "a:b"):
+        with pytest.raises(EvrmError, match="is not an address"):
+            parse_listen(text)
+    with pytest.raises(EvrmError, match="Address already in use"):
+        Metrics(str(served.port), 1.0, lambda: None)
+
+
+# For each alert, the series of a healthy daemon that go wrong, and their values by the minute.
+TROUBLE = {
+    "EvrmDown": {"up": "0x30"},
+    "EvrmStuck": {"evrm_last_tick_timestamp_seconds": "0x30"},
+    "EvrmEngineUnreachable": {"evrm_backend_up": "0x30"},
+    "EvrmHostShort": {"evrm_shortage": "1x30"},
+    "EvrmInstanceStarved": {"evrm_instance_pressure_ratio": "0.9x30"},
+    "EvrmMemoryNearCeiling": {"evrm_instance_memory_usage_bytes": "530000000x30"},
+    "EvrmWritesFailing": {"evrm_instance_fault": "1x30"},
+    "EvrmLimitNotInForce": {"evrm_instance_not_in_force": "1x30"},
+    "EvrmInstanceRefused": {"evrm_refused_instances": "1x30"},
+    "EvrmMissingTicks": {"evrm_missed_ticks_total": "0+10x30"},
+    "EvrmModelFallback": {"evrm_model_fallback": "1x30"},
+    "EvrmNotRecording": {"evrm_recording_failing": "1x30"},
+}
+
+
+def test_each_alert_fires_on_its_trouble_alone(served, tmp_path):
+    require_programs("promtool")
+    assert set(re.findall(r"alert: (\w+)", ALERTS.read_text())) == set(TROUBLE)
+    served.metrics.on_tick(snapshot())
+    healthy = [("up", {}, 1), *((s.name, s.labels, s.value) for s in served.samples())]
+    running = dict.fromkeys(("evrm_last_tick_timestamp_seconds", "evrm_ticks_total"), "0+60x30")
+
+    def case(alerts, trouble):
+        series = [
+            {
+                "series": name
+                + '{job="evrm",instance="h"'
+                + "".join(f',{key}="{text}"' for key, text in labels.items())
+                + "}",
+                "values": (running | trouble).get(name, f"{value}x30"),
+            }
+            for name, labels, value in healthy
+        ]
+        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1} for alert in alerts]
+        query = 'group by (alertname) (ALERTS{alertstate="firing"})'
+        test = {"expr": query, "eval_time": "20m", "exp_samples": firing}
+        return {"interval": "1m", "input_series": series, "promql_expr_test": [test]}
+
+    cases = [case([alert], trouble) for alert, trouble in TROUBLE.items()]
+    cases += [case([], {}), case([], TROUBLE["EvrmInstanceStarved"] | {"evrm_dry_run": "1x30"})]
+    (tmp_path / "t.yml").write_text(yaml.dump({"rule_files": [str(ALERTS)], "tests": cases}))
+    assert "SUCCESS" in run(["promtool", "test", "rules", tmp_path / "t.yml"]).stdout

@@ -1,0 +1,87 @@
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evrm import Calculator, EvrmError, Reading
+from evrm.calculator.policy.catalogue import POLICIES
+from evrm.core.resources import GIB
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_policy_stays_in_the_pool_as_instances_come_and_go(policy):
+    calculator = Calculator({"cpu": 2, "memory": 4 * GIB}, policy)
+    readings = [
+        Reading("busy", {"cpu": 1.5, "memory": GIB}, {"cpu": 1}, limit={"memory": 2 * GIB}),
+        Reading("idle", {"cpu": 0, "memory": 0}),
+        Reading("unread", {}),
+        Reading("guest", {"cpu": 0.2, "memory": GIB / 4}, limit={"memory": GIB}, balloon=True),
+    ]
+    for tick in range(40):
+        present = readings[tick // 10 % 2 :] if tick != 35 else []
+        decided = calculator.decide(present)
+        assert list(decided) == [reading.name for reading in present]
+        assert sum(each["cpu"].share for each in decided.values()) <= 2 + 1e-9
+        for name in decided.keys() - {"unread"}:
+            assert all(0 <= each.proposed < math.inf for each in decided[name].values())
+
+
+def test_history_follows_the_name_and_not_the_position():
+    one, other = Calculator({"cpu": 4}), Calculator({"cpu": 4})
+    for tick in range(50):
+        readings = [Reading("a", {"cpu": 0.1 + tick % 5 / 10}), Reading("b", {"cpu": 1})]
+        first, second = one.decide(readings), other.decide(readings[:: -1 if tick % 2 else 1])
+        assert first["a"]["cpu"].share == pytest.approx(second["a"]["cpu"].share, abs=0.002)
+
+
+def test_unknown_use_is_not_shrunk_and_says_why():
+    calculator = Calculator({"cpu": 2}, "constant")
+    before = calculator.decide([Reading("a", {"cpu": 0.1})])["a"]["cpu"]
+    after = calculator.decide([Reading("a", {"cpu": math.nan})])["a"]["cpu"]
+    assert after.share == before.share
+    assert "no fresh figures" in after.reasons
+
+
+@pytest.mark.parametrize(
+    ("readings", "message"),
+    [
+        ([Reading("a", {"gpu": 1})], "the resources are cpu"),
+        ([Reading("a", {"cpu": -1})], "cpu=-1"),
+        ([Reading("a", {"cpu": "1"})], "cpu='1'"),
+        ([Reading("a", {"cpu": math.inf})], "cpu=inf"),
+        ([Reading("a", {}), Reading("a", {})], "same name"),
+        ([Reading("a", {}, service_class="gold")], "must be one of"),
+        ([Reading("a", {}, balloon=True)], "give its size"),
+    ],
+)
+def test_bad_readings_are_refused(readings, message):
+    with pytest.raises(EvrmError, match=message):
+        Calculator({"cpu": 1}, "threshold").decide(readings)
+
+
+@pytest.mark.parametrize("pool", [{}, {"cpu": 0}, {"cpu": math.inf}, {"disk": 1}])
+def test_bad_pools_are_refused(pool):
+    with pytest.raises(EvrmError, match="the pool"):
+        Calculator(pool)
+
+
+def test_imports_stay_light():
+    program = (
+        "import sys, evrm; assert 'numpy' not in sys.modules;"
+        "evrm.Calculator({'cpu': 1}); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_documented_examples_run(capsys):
+    scope = {}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)
+    for block in blocks:
+        exec(block, scope)
+    assert "web" in capsys.readouterr().out

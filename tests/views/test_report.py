@@ -1,0 +1,180 @@
+"""`evrm report` on recordings whose totals can be worked out by hand."""
+
+import json
+import math
+import re
+import shlex
+import subprocess
+import tracemalloc
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+
+from evrm.core.resources import MIB
+from evrm.core.units import printable
+from evrm.telemetry.recording import Recording
+from evrm.views import plot
+from evrm.views.report import _host
+from evrm.views.summary import summarise
+from tests.lab.snapshots import HOSTILE, NOON, record, snapshot
+
+
+def day(**options):
+    """75 s at 0.2 core, then 25 s throttled at the owner's limit of 1, across an hour's end."""
+    for tick in range(100):
+        busy = tick >= 75
+        usage = (1.0 if busy else 0.2, (160 if busy else 100) * MIB, 1000, math.nan)
+        yield snapshot(NOON + 3550 + tick, usage=usage, pressure=0.8 * busy, **options)
+
+
+def as_json(evrm, *arguments):
+    return json.loads(evrm("report", "--format", "json", *arguments).stdout)
+
+
+def test_waste_and_starvation(evrm, tmp_path):
+    record(tmp_path, day(dry_run=True))
+    report = as_json(evrm)
+    assert report["modes"]["dry-run"]["cpu"] == pytest.approx(
+        {
+            "unused_limit_ratio": 0.6,
+            "unused_share_ratio": 0.75 * 0.55 / 0.75,
+            "short_ratio": 0.25,
+            "short_with_room_ratio": 1.0,
+            "above_ceiling_ratio": 0.0,
+            "beyond_limit_ratio": 0.0,
+            "share_changes": 0,
+            "ceiling_changes": 0,
+        }
+    )
+    (web,) = report["instances"]
+    assert (web["cpu"]["mean"], web["cpu"]["suggested_limit"]) == pytest.approx((0.4, 1.5))
+    assert web["memory"]["suggested_limit"] == 208 * MIB
+    assert web["net_out"]["mean"] is None
+    assert not list(tmp_path.glob("*.html"))
+    (calm,) = as_json(evrm, "--until", NOON + 3600)["instances"]
+    assert (calm["cpu"]["short_ratio"], calm["cpu"]["suggested_limit"]) == (0, 0.25)
+
+
+def test_a_gap_counts_for_nothing_and_modes_stay_apart(evrm, tmp_path):
+    live = [snapshot(NOON + 9000 + tick, usage=(1.25, MIB, 0, 0)) for tick in range(100)]
+    record(tmp_path, [*day(dry_run=True), *live])
+    report = as_json(evrm)
+    assert report["instances"][0]["cpu"]["mean"] == pytest.approx((0.4 + 1.25) / 2)
+    assert report["modes"]["live"]["cpu"]["beyond_limit_ratio"] == pytest.approx(0.2)
+    assert report["modes"]["dry-run"]["cpu"]["short_ratio"] == pytest.approx(0.25)
+    evrm("report")
+    would, did = (tmp_path / "evrm-report.html").read_text().split("<h2>")[1:3]
+    assert would.startswith("What EVRM would have done") and "Shares unused (estimate)" in would
+    assert did.startswith("What EVRM did") and "estimate" not in did
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), set(), []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_the_page_stands_alone_and_names_stay_text(evrm, tmp_path):
+    record(tmp_path, [snapshot(NOON + tick, HOSTILE, dry_run=True) for tick in range(5)])
+    done = evrm("report", tmp_path, "-o", "page.html")
+    assert done.stdout.replace("\n", "").isprintable()
+    page = Page(text := (tmp_path / "page.html").read_text())
+    assert not page.tags & {"script", "link", "img", "iframe"}
+    assert not page.attributes & {"src", "href"} and "url(" not in text
+    assert set(map(printable, HOSTILE)) <= set(page.texts)
+    assert not re.search(r'd="[^"]*(nan|inf)', text)
+
+
+def test_limits_to_paste_keep_names_as_names(evrm, tmp_path):
+    backends = ("docker", "libvirt", "kubernetes")
+    record(tmp_path, [snapshot(NOON + i, HOSTILE, backend=b) for i, b in enumerate(backends)])
+    paste, names = as_json(evrm)["paste"], sorted(map(printable, HOSTILE))
+    services = yaml.safe_load(paste["Compose"])["services"]
+    assert services == {name: {"cpus": 0.65, "mem_limit": "144m"} for name in names}
+    pods = list(yaml.safe_load_all(paste["Kubernetes"]))
+    assert pods == [{"resources": {"limits": {"cpu": "650m", "memory": "144Mi"}}}] * len(names)
+    script = 'virsh() { printf "%s\\n" "$4"; }\n' + paste["virsh"]
+    said = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
+    assert said.splitlines()[::2] == [f"--domain={name}" for name in names]
+    assert shlex.split(paste["virsh"].splitlines()[2])[-2:] == ["--size", "304MiB"]
+
+
+def test_one_row_and_unknown_use_still_make_a_page(evrm, tmp_path):
+    record(tmp_path, [snapshot(usage=[math.nan] * 4)])
+    assert evrm("report").returncode == 0
+    report = as_json(evrm)
+    assert (report["instances"][0]["memory"]["suggested_limit"], report["paste"]) == (None, {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["nowhere"], "there is no recording"),
+        (["recording/20250131T120000Z.csv"], "give the folder"),
+        (["--since", "1h"], "no readable rows in that time"),
+        (["--since", "1h", "--until", "2h"], "swap them"),
+        (["--match", "db*"], "no recorded instance fits"),
+        (["-o", "nowhere/page.html"], "cannot write"),
+    ],
+)
+def test_refusals_are_one_line(evrm, tmp_path, arguments, advice):
+    record(tmp_path, [snapshot()])
+    done = evrm("report", *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert advice in done.stderr
+
+
+def test_a_chart_puts_points_where_its_axis_says():
+    series = plot.Series("a", [0, 1, 2, 3], [1, 10, math.nan, 100])
+    svg = plot.line_chart("t", [series], y=plot.Axis(log=True, low=1, high=100))
+    gridlines = re.findall(r'y1="([\d.]+)".*?>([\d.]+)</text>', svg)
+    heights = {label: y for y, label in gridlines}
+    runs = re.search(r'<path d="M(.*?)"', svg)[1].split("M")
+    assert [{point.split(",")[1] for point in run.split()} for run in runs] == [
+        {heights["1"], heights["10"]},
+        {heights["100"]},
+    ]
+
+
+@pytest.mark.parametrize(("peak", "cores"), [(1.9, 2), (2.04, 2), (3.5, 4)])
+def test_no_more_cores_are_suggested_than_the_host_is_known_to_have(evrm, tmp_path, peak, cores):
+    record(tmp_path, [snapshot(NOON + i, usage=(peak, MIB, 0, 0), pressure=0.5) for i in range(3)])
+    assert as_json(evrm)["instances"][0]["cpu"]["suggested_limit"] == cores
+
+
+def test_short_lived_instances_add_up_and_take_little_memory(tmp_path):
+    ticks = (snapshot(NOON + i, ["web", *(f"job-{i}-{k}" for k in range(3))]) for i in range(100))
+    summary = summarise(Recording(record(tmp_path, ticks)), 0, math.inf, "*", print)
+    tracemalloc.start()
+    try:
+        page = "".join(_host(summary))
+        assert tracemalloc.get_traced_memory()[1] < 5 * MIB
+    finally:
+        tracemalloc.stop()
+    heights = {label: y for y, label in re.findall(r'y1="([\d.]+)".*?>([\w.]+)</text>', page)}
+    use = re.search(r'<path d="M(.*?)"', page)[1]
+    assert {point.split(",")[1] for point in use.split()} == {heights["2"]}
+
+
+def test_a_recording_that_cannot_be_read_is_not_blamed_on_the_times(evrm, tmp_path):
+    (path,) = record(tmp_path, [snapshot()]).glob("*.csv")
+    path.write_text(path.read_text().replace(",", ";"))
+    assert f"{path} is damaged" in evrm("report").stderr
+
+
+def test_impossible_times_in_names_and_rows_are_passed_over(evrm, tmp_path):
+    (path,) = record(tmp_path, [snapshot(NOON + i) for i in range(3)]).glob("*.csv")
+    path.write_text(path.read_text().replace(f"{NOON + 2:.0f}", "9" * 20))
+    path.with_name("20251399T000000Z.csv").touch()
+    record(tmp_path, [snapshot(NOON + 3)])
+    assert evrm("report").returncode == 0
+    assert (as_json(evrm)["end"], as_json(evrm)["damaged"]) == (NOON + 3, [path.name])
