@@ -1,9 +1,19 @@
 """Settings for all tests."""
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from evrm.core.resources import KINDS
+from tests.lab import made_up
 
 # The same examples on every run, and no limit on time: CI machines are noisy.
 settings.register_profile(
     "evrm", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("evrm")
+
+
+@pytest.fixture
+def made_up_kinds(monkeypatch):
+    for name, kind in made_up.KINDS.items():
+        monkeypatch.setitem(KINDS, name, kind)

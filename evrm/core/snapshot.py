@@ -121,7 +121,7 @@ class Snapshot:
                     "not_in_force": row.not_in_force.get(resource),
                 }
             for key, limits in (("confirmed", row.confirmed), ("owner_limit", row.owner)):
-                for resource in (CPU, MEMORY, *row.confirmed.others):
+                for resource in described.keys() & {CPU, MEMORY, *limits.others}:
                     described[resource][key] = finite(limits.ceiling(resource))
             described[CPU]["weight"] = row.weight and row.weight.to_json()
             instances.append(described)

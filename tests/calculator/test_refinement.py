@@ -1,4 +1,4 @@
-"""The promises of refinement and the guard, for any host and any actor output."""
+"""The promises of refinement and the guard, for any host, layout and actor output."""
 
 from dataclasses import replace
 
@@ -13,16 +13,19 @@ from evrm.calculator.refine.decision import Refinement
 from evrm.calculator.refine.fitting import fit
 from evrm.core.reasons import Reason
 from evrm.core.resources import BEST_EFFORT, CPU, GIB, LATENCY, MEMORY, MIB, STANDARD
-from evrm.core.state import MEMORY_ROW, HostState, total
+from evrm.core.state import MEMORY_ROW, HostState, Layout, total
+from tests.lab.made_up import MADE_UP, SHELF_0, SHELF_1
 
-POOL = np.array([4.0, 8.0 * GIB, 1.25e7, 1.25e7])[:, None]
+pytestmark = pytest.mark.usefixtures("made_up_kinds")
+
+POOL = np.array([4.0, 8.0 * GIB, 1.25e7, 1.25e7, 2.0 * GIB, 16.0 * GIB, 100, 5000])[:, None]
 WILD = [np.nan, np.inf, -np.inf, -1.0, 0.0, 1e-300, 1e300]
 CLOSE = 1 + 1e-9
 
 
 def random_case(seed, instances, lend_spare, overcommit):
     rng, hosts = np.random.default_rng(seed), 24
-    state = HostState.empty(hosts, instances)
+    state = HostState.empty(hosts, instances, Layout(MADE_UP))
     full, each = state.share.shape, state.rank.shape
 
     def chance(shape, p):
@@ -136,6 +139,29 @@ def test_no_memory_ceiling_is_lowered_into_use(case):
 
 
 @for_any_decision
+def test_any_other_space_keeps_its_limit_and_grows_only_into_what_is_free(case):
+    state, decision, _ = case
+    for row in map(state.layout.index, (SHELF_0, SHELF_1)):
+        before, after, usage = state.ceiling[:, row], decision.ceiling[:, row], state.usage[:, row]
+        assert (after >= state.owner_limit[:, row]).all()
+        assert (after >= usage)[after < before].all()
+        limited = before < np.inf
+        claimed = np.where(limited, before, np.fmax(usage, 0))
+        grown = np.maximum(np.where(limited, after, 0) - np.where(limited, before, 0), 0)
+        assert (total(grown) <= np.maximum(state.pool[:, row] - total(claimed), 0) + 1).all()
+
+
+@given(st.integers(0, 2**32), st.integers(1, 12))
+def test_every_space_has_a_floor_at_its_need(seed, instances):
+    state, decision, _ = decide(seed, instances, True, False, by_guard=False)
+    need = np.minimum(state.usage, np.minimum(state.maximum, decision.ceiling))
+    floors = np.where(changeable(state), state.minimum + state.usage, 0) + state.share
+    checked = changeable(state) & state.layout.space & (total(floors) <= 0.9 * state.pool)
+    checked[MEMORY_ROW] &= ~state.hard_memory.any(-1, keepdims=True)  # reserves would come first
+    assert (decision.share * CLOSE >= need)[checked].all()
+
+
+@for_any_decision
 def test_memory_grows_only_into_what_is_seen_free(case):
     state, decision, rules = case
     before, after = state.ceiling[MEMORY_ROW], decision.ceiling[MEMORY_ROW]
@@ -159,7 +185,7 @@ def test_a_raise_needs_evidence(case):
 @for_any_decision
 def test_the_steps_lead_to_the_result(case):
     state, decision, _ = case
-    for at in [(0, r, i) for r in range(4) for i in range(state.share.shape[2])]:
+    for at in [(0, r, i) for r in range(len(POOL)) for i in range(state.share.shape[2])]:
         shares = [decision.proposed[at], *(value for _, value in decision.share_steps(at))]
         assert shares[-1] == decision.share[at]
         steps = decision.ceiling_steps(at, state.ceiling[at])
