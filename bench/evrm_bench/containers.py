@@ -17,7 +17,8 @@ from evrm.executor.cgroup_files import LIMIT, QUOTA, read_knobs
 from evrm.executor.tc.shaper import Shaper
 from evrm.platform.cgroup import CgroupReader
 from evrm.platform.docker.client import engine_errors
-from evrm.platform.netdev import host_veths, namespace_traffic
+from evrm.platform.netdev import namespace_traffic
+from evrm.platform.netlink import host_veths
 from evrm_bench import java, web
 from evrm_bench.engine import LABEL, Engine
 from evrm_bench.images import starting

@@ -121,7 +121,7 @@ class Snapshot:
                     "not_in_force": row.not_in_force.get(resource),
                 }
             for key, limits in (("confirmed", row.confirmed), ("owner_limit", row.owner)):
-                for resource in described.keys() & {CPU, MEMORY, *limits.others}:
+                for resource in {CPU, MEMORY, *limits.others}.intersection(state.layout):
                     described[resource][key] = finite(limits.ceiling(resource))
             described[CPU]["weight"] = row.weight and row.weight.to_json()
             instances.append(described)

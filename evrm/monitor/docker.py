@@ -19,7 +19,7 @@ from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.platform.docker.events import REMOVALS, EventStream
 from evrm.platform.docker.stats import StatsStream
-from evrm.platform.netdev import host_veths, namespace_traffic
+from evrm.platform.netdev import namespace_traffic
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +90,8 @@ class DockerMonitor(Monitor):
     def ports(self, instance: Instance) -> tuple[Port, ...]:
         details: _Details = instance.details
         if details.ports is None and time.monotonic() >= details.ports_due_s:
+            from evrm.platform.netlink import host_veths
+
             try:
                 # The cgroup proves that the process id is still this container's.
                 own = details.own_network and find_cgroup(details.pid, instance.id, self._proc)

@@ -10,7 +10,7 @@ import socket
 
 import pytest
 
-from evrm.platform.netdev import host_veths
+from evrm.platform.netlink import host_veths
 from evrm.telemetry.recorder import Recorder
 from tests.engines.harness import start, traffic_control, until
 from tests.lab.base import Holder, require_programs, run

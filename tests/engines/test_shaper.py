@@ -14,7 +14,8 @@ from pyroute2.netlink.nlsocket import NetlinkRequest
 
 from evrm.core.errors import EngineError, GoneError
 from evrm.executor.tc.shaper import Shaper, ShaperBusyError, remove_all
-from evrm.platform.netdev import host_veths, port_by_name, read_devices
+from evrm.platform.netdev import port_by_name, read_devices
+from evrm.platform.netlink import host_veths
 from tests.lab.traffic import Traffic
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]

@@ -9,7 +9,7 @@ import pytest
 from evrm.config.schema import PoolConfig
 from evrm.executor.tc.device import Bandwidth, Wish
 from evrm.executor.tc.shaper import Shaper
-from evrm.platform.netdev import host_veths
+from evrm.platform.netlink import host_veths
 from tests.engines.harness import start, until
 from tests.engines.test_uplinks import address, ip, overlay, pid
 from tests.lab.base import Namespace, wait_for

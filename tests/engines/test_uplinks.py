@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from evrm.platform.netdev import host_veths, namespace_traffic, read_devices
+from evrm.platform.netdev import namespace_traffic, read_devices
+from evrm.platform.netlink import host_veths
 from tests.lab.base import Namespace
 
 pytestmark = pytest.mark.engine

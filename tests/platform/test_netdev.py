@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from evrm.core.contracts import Port
 from evrm.core.errors import GoneError
-from evrm.platform.netdev import host_veths, port_by_name, read_devices
+from evrm.platform.netdev import port_by_name, read_devices
+from evrm.platform.netlink import host_veths
 
 HEADER = b"Inter-|   Receive  |  Transmit\n face |bytes    packets|bytes    packets\n"
 

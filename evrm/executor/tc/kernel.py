@@ -26,7 +26,7 @@ from pyroute2.netlink import (
 from pyroute2.netlink.rtnl.tcmsg import cls_u32, tcmsg
 
 from evrm.core.errors import EngineError
-from evrm.platform.netdev import find_link, link_kind, open_route
+from evrm.platform.netlink import find_link, link_kind, open_route
 
 TREE = 0x10000  # the HTB qdisc, 1:
 EVERYTHING = ["0x0/0x0+0"]  # as the keys of a u32 filter

@@ -18,7 +18,7 @@ from evrm.core.contracts import Port
 from evrm.core.errors import EngineError, EvrmError, GoneError
 from evrm.executor.tc.kernel import IN, OUT, PROBE, Kernel
 from evrm.executor.tc.tree import MAX_PORTS, MIN_RATE, POOL, Network, Rates, Tree
-from evrm.platform.netdev import find_link, netlink_errors
+from evrm.platform.netlink import find_link, netlink_errors
 
 _LAST_RANK = 4
 _MAX_RATE = 10**12
