@@ -155,6 +155,15 @@ def test_a_space_has_a_floor_at_its_need_whatever_is_proposed(mill, policy):
     assert host.knobs["a"][SHELF_0] == OWNERS[SHELF_0]
 
 
+def test_the_guard_raises_a_space_before_the_next_tick(mill):
+    host = mill()
+    host.run(3)
+    host.wants["a"][SHELF_0] = 90 * MIB
+    host.advance(0.1)
+    host.controller.guard()
+    assert host.knobs["a"][SHELF_0] > 110 * MIB
+
+
 def test_unknown_use_is_not_shrunk(mill):
     host = mill(refinement={"lend_spare": False})
     host.wants["a"][TURNS_0] = 60

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from evrm.calculator import guard, shortage
-from evrm.calculator.assemble import add_memory, assemble, carry_on
+from evrm.calculator.assemble import add_memory, assemble
 from evrm.calculator.cpu.placement import confine, pin
 from evrm.calculator.cpu.weighing import Weighing
 from evrm.calculator.inheritance import Inheritance
@@ -84,8 +84,7 @@ class Allocator:
             self._weighing.judge(
                 seats, groups, pool[CPU], settings.allowed_cores, lend_spare, now.monotonic_s
             )
-        seen = assemble(seats, self.layout, pool)
-        carry_on(seen, seats, share, ceiling)
+        seen = assemble(seats, self.layout, pool, share, ceiling)
         add_memory(seen, seats, settings.hard_shrink, settings.dry_run)
         if self._weighing:
             seen.open_cores = np.array([[list(map(self._weighing.open_cores, seats))]], float)
@@ -110,40 +109,33 @@ class Allocator:
         return Plan(seen, decision, self._state, deciders, takeovers, to_reclaim, short)
 
     def look(self, glances: Mapping[str, Figures], now: Moment) -> bool:
-        """The guard's turn, with the figures of those that have stirred. True if a target moved."""
-        if not glances:
-            return False
-        self._now = now
-        share, ceiling = self._state.share[0, CPU].tolist(), self._state.ceiling[0, CPU].tolist()
+        """The guard's turn, with the figures of those that have run. True if a target moved."""
+        state, self._now = self._state, now
         urgent = outgrown = favour_lost = False
         used_cores = 0.0
-        for slot, (key, seat) in enumerate(self.seats.items()):
-            if (figures := glances.get(key)) is None:
-                continue
-            seat.glanced, sample, cores = figures, figures.sample, figures.usage[CPU]
+        for key, figures in glances.items():
+            seat, sample, cores = self.seats[key], figures.sample, figures.usage[CPU]
+            at = 0, CPU.row, seat.slot
             favour_lost |= bool(sample and seat.standing.observe(sample.time_s, sample.cpu_s))
             used_cores += cores if cores > 0 else 0
-            urgent |= figures.growth_bytes_s > 0 or any(figures.pressure[MEMORY:])
+            urgent = urgent or guard.may_be_short(figures, state, seat.slot, self.step.settings)
             if not seat.beyond_help:
-                urgent |= cores >= guard.NEARLY * ceiling[slot] or figures.pressure[CPU] > 0
-                outgrown |= cores > share[slot]
+                urgent |= cores >= guard.NEARLY * state.ceiling[at] or figures.pressure[CPU] > 0
+                outgrown |= cores > state.share[at]
         if favour_lost and self._weighing:
             self._weighing.reweigh(now.monotonic_s)
-        full = used_cores >= guard.NEARLY * self._state.pool[0, CPU, 0]
-        return ((urgent or (outgrown and full)) and self._look_closely()) or favour_lost
+        full = used_cores >= guard.NEARLY * state.pool[0, CPU, 0]
+        return bool((urgent or (outgrown and full)) and self._look_closely(glances)) or favour_lost
 
     def targets(self) -> list[Target]:
         """What each instance should have now, in the order of the seats."""
-        state, seats, rows = self._state, list(self.seats.values()), range(len(self.layout))
+        state, seats = self._state, list(self.seats.values())
         confined = confine(seats, state, self._machine) if self._machine else {}
-        targets, row_of = [], dict(zip(self.layout, rows, strict=True))
         amounts = state.share[0].T.tolist(), state.ceiling[0].T.tolist()
-        for seat, share, ceiling in zip(seats, *amounts, strict=True):
-            shares = {resource: share[row_of[resource]] for resource in seat.targeted}
-            ceilings = {resource: ceiling[row_of[resource]] for resource in seat.targeted}
-            cpus = confined.get(seat, seat.cpus)
-            targets.append(Target(shares, ceilings, seat.rank, seat.weight, cpus, seat.needs_quota))
-        return targets
+        return [
+            seat.target(self.layout, share, ceiling, confined.get(seat, seat.cpus))
+            for seat, share, ceiling in zip(seats, *amounts, strict=True)
+        ]
 
     def bequeath(self) -> Inheritance:
         shares = dict(zip(self.seats, self._state.share[0].T.tolist(), strict=True))
@@ -165,18 +157,18 @@ class Allocator:
             ..., sources
         ]
         for slot, (seat, seen) in enumerate(zip(self.seats.values(), observations, strict=True)):
-            seat.seen, seat.rank = seen, seen.terms.rank
+            seat.slot, seat.seen, seat.rank = slot, seen, seen.terms.rank
             if seen.reset:
-                seat.targeted = ()
+                seat.targeted = []
             if inherited := self._inherited.pop(seen.key, None):
                 share[0, :, slot] = inherited[0]
                 self.step.history.put_back(slot, inherited[1])
         return share, ceiling
 
-    def _look_closely(self) -> bool:
+    def _look_closely(self, stirring: Mapping[str, Figures]) -> bool:
         last, seats = self._state, list(self.seats.values())
-        blank = Figures([math.nan] * len(self.layout), [0.0] * len(self.layout))
-        glances = [seat.glanced or blank for seat in seats]
+        at_rest = Figures([0.0] + [math.nan] * (len(self.layout) - 1), [0.0] * len(self.layout))
+        glances = [stirring.get(key, at_rest) for key in self.seats]
         usage = np.array([figures.usage for figures in glances]).T[None]
         fresh: Mask = ~np.isnan(usage)
         state = replace(
@@ -214,12 +206,12 @@ class Allocator:
             self.changes.append(change)
         known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
         for seat, fresh in zip(seats, known, strict=True):
-            # With no fresh figures a resource's last target stands, and a first one waits.
-            seat.targeted = tuple(
-                resource
-                for resource, is_fresh in zip(self.layout, fresh, strict=True)
-                if is_fresh or (resource in seat.targeted and resource not in seat.seen.left_alone)
-            )
+            if fresh != seat.targeted:
+                # With no fresh figures a resource's last target stands, and a first one waits.
+                rows = zip(self.layout, fresh, seat.targeted or fresh, strict=True)
+                seat.targeted = [
+                    now or (was and r not in seat.seen.left_alone) for r, now, was in rows
+                ]
         self._state = replace(self._state, share=decision.share, ceiling=decision.ceiling)
 
     def _as_if_applied(self, state: HostState) -> HostState:

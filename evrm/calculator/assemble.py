@@ -14,24 +14,44 @@ from evrm.core.state import MEMORY_ROW, Array, HostState, Layout
 _DEFAULT_MAX = 2  # of a space, times the owner's limit, so that a leak stays contained
 
 
-def assemble(seats: Sequence[Seat], layout: Layout, pool: Sequence[float]) -> HostState:
-    """One host as it was seen. Its ceilings are the limits in force, and it has no shares yet."""
+def assemble(
+    seats: Sequence[Seat], layout: Layout, pool: Sequence[float], share: Array, ceiling: Array
+) -> HostState:
+    """One host as it was seen, with the last decision wherever that stands. It is NaN if none."""
     state = HostState.empty(1, len(seats), layout)
-    state.pool[0, :, 0], state.share[...] = pool, np.nan
+    state.pool[0, :, 0] = pool
     if not seats:
         return state
     seen = [seat.seen for seat in seats]
-    terms = np.array([[_terms(seat, resource) for resource in layout] for seat in seats], float)
-    managed, grow_only, state.ceiling, state.owner_limit, state.minimum, state.maximum = (
-        np.ascontiguousarray(terms.T)[:, None]
-    )
-    state.managed, state.grow_only = managed > 0, grow_only > 0
+    terms = np.ascontiguousarray(np.array([_kept_terms(seat, layout) for seat in seats]).T)[:, None]
+    left_alone, state.managed, state.grow_only = terms[:3] > 0
+    in_force, state.owner_limit, engine_minimum, state.minimum, state.maximum = terms[3:]
     state.usage[0].T[...] = [each.figures.usage for each in seen]
     state.pressure[0].T[...] = [each.figures.pressure for each in seen]
     state.rank[0, 0] = [seat.rank for seat in seats]
     state.starting[0, 0] = [each.starting for each in seen]
     state.growth_bytes_s[0, 0] = [each.figures.growth_bytes_s for each in seen]
+
+    reset = np.isnan(ceiling) | np.array([each.reset for each in seen])
+    state.ceiling = np.where(reset | left_alone, in_force, ceiling)
+    share = np.where(np.isnan(share), first_shares(state, len(seats)), share)
+    # What is left alone is charged to the pool at its engine's floor, or else at what it occupies.
+    occupied = np.fmax(state.usage, 0) * layout.space
+    charge = np.where(np.isnan(engine_minimum), occupied, engine_minimum)
+    state.share = np.where(left_alone, charge, share)
+    for slot, each in enumerate(seen):
+        if each.instance.balloon:
+            _start_at_size(state, slot, each, reset[0, MEMORY, slot])
     return state
+
+
+def _kept_terms(seat: Seat, layout: Layout) -> Array:
+    seen = seat.seen
+    sources = seen.terms, seen.instance, seen.limits, seen.owner, seen.left_alone, seen.on_hold
+    if not seat.terms or seat.terms[0] != (sources, seat.cpus, seat.rank):
+        rows = np.array([_terms(seat, resource) for resource in layout], float)
+        seat.terms = (sources, seat.cpus, seat.rank), rows
+    return seat.terms[1]
 
 
 def _terms(seat: Seat, resource: Resource) -> tuple[float, ...]:
@@ -50,35 +70,21 @@ def _terms(seat: Seat, resource: Resource) -> tuple[float, ...]:
     if seat.cpus and resource == CPU:
         maximum = min(maximum, len(seat.cpus))
         minimum = maximum if seat.rank == EXCLUSIVE else minimum
-    managed = not seen.on_hold and resource not in seen.left_alone
-    return managed, terms.grow_only, seen.limits.ceiling(resource), owners, minimum, maximum
+    left_alone = resource in seen.left_alone
+    flags = left_alone, not (left_alone or seen.on_hold), terms.grow_only
+    engine_minimum = instance.minimums.get(resource, math.nan)
+    return *flags, seen.limits.ceiling(resource), owners, engine_minimum, minimum, maximum
 
 
-def carry_on(state: HostState, seats: Sequence[Seat], share: Array, ceiling: Array) -> None:
-    """Give `state` the last decision, NaN for newcomers, wherever that decision still stands."""
-    reset = np.isnan(ceiling) | np.array([seat.seen.reset for seat in seats], bool)
-    in_force, state.ceiling = state.ceiling, np.where(reset, state.ceiling, ceiling)
-    state.share = np.where(np.isnan(share), first_shares(state, len(seats)), share)
-    rows = {resource: row for row, resource in enumerate(state.layout)}
-    for slot, seat in enumerate(seats):
-        seen = seat.seen
-        for resource in seen.left_alone:
-            at = 0, rows[resource], slot
-            state.share[at], state.ceiling[at] = _charge(seen, resource, at[1]), in_force[at]
-        sample, at = seen.figures.sample, (0, MEMORY.row, slot)
-        if not seen.instance.balloon:
-            continue
-        size_bytes = sample.resident_bytes if sample and sample.resident_bytes > 0 else math.inf
-        if MEMORY in seen.left_alone and size_bytes < math.inf:
+def _start_at_size(state: HostState, slot: int, seen: Observation, reset: bool) -> None:
+    """A guest occupies its balloon's size, whatever it uses of that."""
+    sample, at = seen.figures.sample, (0, MEMORY.row, slot)
+    size_bytes = sample.resident_bytes if sample and sample.resident_bytes > 0 else math.inf
+    if MEMORY in seen.left_alone:
+        if size_bytes < math.inf:
             state.share[at] = state.ceiling[at] = size_bytes
-        elif MEMORY not in seen.left_alone and reset[at] and state.ceiling[at] < math.inf:
-            state.share[at] = min(state.ceiling[at], size_bytes)
-
-
-def _charge(seen: Observation, resource: Resource, row: int) -> float:
-    """What the pool pays for a resource that is left alone."""
-    usage = seen.figures.usage[row]
-    return seen.instance.minimums.get(resource, usage if resource.kind.space and usage > 0 else 0.0)
+    elif reset and (first_bytes := min(state.ceiling[at], size_bytes)) < math.inf:
+        state.share[at] = first_bytes
 
 
 def add_memory(state: HostState, seats: Sequence[Seat], hard_shrink: bool, dry_run: bool) -> None:

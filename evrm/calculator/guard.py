@@ -6,9 +6,10 @@ import numpy as np
 
 from evrm.calculator.refine.chain import refine
 from evrm.calculator.refine.decision import Decision, Refinement
-from evrm.calculator.refine.limits import limit_needed
+from evrm.calculator.refine.limits import NEAR_LIMIT, limit_needed
 from evrm.calculator.refine.space import spaces_of
-from evrm.core.resources import CPU, STANDARD
+from evrm.core.observation import Figures
+from evrm.core.resources import CPU, MEMORY, NET_IN, STANDARD
 from evrm.core.state import Array, HostState, Mask, total
 
 NEARLY = 0.9
@@ -16,6 +17,22 @@ _THROTTLED = 0.25
 _GROWTH = 2.0
 _DENSE_GROWTH = 1.3
 _DENSE_FLOORS = 10  # what an idle instance gets at its first alarm, in floors
+
+
+def may_be_short(figures: Figures, state: HostState, slot: int, settings: Refinement) -> bool:
+    """Whether one instance could have an alarm other than for CPU. This errs towards yes.
+
+    It works on plain numbers, since `alarms` costs as much as a hundred calls of it.
+    """
+    if any(figures.pressure[MEMORY:]):
+        return True
+    if figures.growth_bytes_s:
+        growth_bytes_s = max(figures.growth_bytes_s, state.growth_bytes_s[0, 0, slot])
+        need_bytes = figures.usage[MEMORY] / NEAR_LIMIT + growth_bytes_s * settings.horizon_s
+        if state.hard_memory[0, 0, slot] or need_bytes > state.ceiling[0, MEMORY, slot]:
+            return True
+    others = enumerate(figures.usage[NET_IN:], NET_IN.row)
+    return any(use > 0 and use >= NEAR_LIMIT * state.ceiling[0, row, slot] for row, use in others)
 
 
 def alarms(state: HostState, settings: Refinement) -> Mask:

@@ -2,27 +2,47 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import compress
 
 from evrm.calculator.raises import Raises
 from evrm.calculator.standing import Standing
-from evrm.core.observation import Figures, Observation
+from evrm.core.contracts import Target
+from evrm.core.observation import Observation
 from evrm.core.resources import CLASSES, CPU, STANDARD, Resource
+from evrm.core.state import Array, Layout
 
 
 @dataclass(eq=False, slots=True)
 class Seat:
     seen: Observation  # at the last tick
-    glanced: Figures | None = None  # at the guard's last look
+    slot: int = 0  # in the arrays
     standing: Standing = field(default_factory=Standing)
     raises: Raises = field(default_factory=Raises)  # of its balloon
     reasons: dict[Resource, str] = field(default_factory=dict)  # for the last change of each
-    targeted: tuple[Resource, ...] = ()  # those that have had fresh figures, and so a target
+    targeted: list[bool] = field(default_factory=list)  # by row: it has had fresh figures
     rank: int = STANDARD  # its class, or `latency` if pinning was refused
     cpus: tuple[int, ...] | None = None
     pin_refusal: str | None = None
     weight: float = 1.0  # CPU weight as a multiple of its owner's
     needs_quota: bool = True  # False where weights alone divide the CPUs
     beyond_help: bool = False  # no CPU that the guard could give before the next tick would help
+    # Most instances stay as they are, so these are kept with all that they were made from.
+    terms: tuple[object, Array] | None = None  # its part of the arrays that no figure changes
+    _target: tuple[object, Target] | None = None
+
+    def target(
+        self, layout: Layout, share: list[float], ceiling: list[float], cpus: tuple[int, ...] | None
+    ) -> Target:
+        """The same object for as long as nothing in it changes."""
+        rest = self.rank, self.weight, cpus, self.needs_quota
+        sources = share, ceiling, self.targeted, rest
+        if not self._target or self._target[0] != sources:
+            shares, ceilings = (
+                dict(compress(zip(layout, amounts, strict=True), self.targeted))
+                for amounts in (share, ceiling)
+            )
+            self._target = sources, Target(shares, ceilings, *rest)
+        return self._target[1]
 
     @property
     def used_cores(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -157,6 +157,10 @@ class Monitor(ABC):
         """CPU and memory figures for the guard, ten times a second; None if not cheap to get."""
         return None
 
+    def rest_check(self, instance: Instance) -> Callable[[], bool] | None:
+        """A test, much cheaper than a glance, that it has not run since the last one."""
+        return None
+
     def ports(self, instance: Instance) -> tuple[Port, ...]:
         """Asked only when bandwidth is shaped, so a backend may put off finding them until now."""
         return instance.ports
@@ -220,6 +224,7 @@ class Executor(ABC):
     endpoint: str = ""  # the engine's address, so that a restore asks the same engine
     store: Store | None = None  # used instead of the journal on disk
     soft_knobs: frozenset[str] = frozenset()  # a miss is reported, and holds back no other write
+    plans_by_time = False  # a plan may change while the target and the settings stay the same
 
     @abstractmethod
     def read(self, id: str, expected: Settings) -> Settings:

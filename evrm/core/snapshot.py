@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from evrm.core.contracts import Limits
 from evrm.core.reasons import Reason
@@ -46,8 +47,7 @@ class Refused:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Weight:
+class Weight(NamedTuple):
     times_owners: float
     reason: str
 
@@ -55,8 +55,7 @@ class Weight:
         return {"times_owners": self.times_owners, "reason": self.reason}
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     id: str
     name: str
     backend: str
@@ -67,7 +66,7 @@ class Row:
     fault: str | None
     confirmed: Limits  # as the engine last reported
     owner: Limits
-    not_in_force: Mapping[Resource, str] = field(default_factory=dict)  # what holds instead
+    not_in_force: Mapping[Resource, str] = MappingProxyType({})  # what holds instead
     weight: Weight | None = None  # None where EVRM sets no CPU weight
 
 

@@ -30,14 +30,17 @@ def write(
         if member.on_hold:
             jobs += _end_of_favour(member, target, view, writer, now_s)
             continue
+        if target is member.target and view is member.settled_on:
+            continue
         if member.target and member.target.weight != target.weight:
             weight = f"{member.target.weight:.3g}->{target.weight:.3g}"
             log.debug("change", extra={"instance": member.instance.name, "weight": weight})
-        member.target = target
+        member.target, member.settled_on = target, None
         if not _differs(member, target, view):
             writer.cancel(member.key)  # a write that still waits is out of date
             member.backoff.succeeded()
             member.ledger.withdraw(target)
+            member.settled_on = None if member.backend.executor.plans_by_time else view
             continue
         kind = _kind(target, view, rescue)
         if member.backoff.ready(now_s) or (rescue and kind is Kind.MEMORY_GROWTH):

@@ -8,7 +8,7 @@ from evrm.core.contracts import Backend, Instance, Sample, Target, Terms, View
 from evrm.core.errors import DeferredError, EvrmError, GoneError
 from evrm.core.faults import Backoff
 from evrm.core.observation import Figures, Observation
-from evrm.core.resources import MEMORY, Resource
+from evrm.core.resources import CPU, MEMORY, Resource
 from evrm.core.state import Layout
 from evrm.daemon.ledger import Ledger
 from evrm.monitor.meter import Meter
@@ -33,11 +33,14 @@ class Member:
         self.on_hold: str | None = None  # why nothing is changed just now
         self.decided_on: View | None = None  # the settings that the last decision started from
         self.target: Target | None = None  # the last that was planned
+        self.settled_on: View | None = None  # the settings in which that target needed no write
         self.audit_due_s = 0.0
         self.left_different: list[str] | None = None  # by the last restore; None before any
         self._layout = layout
         self._restarted = False  # since its settings were last read
         self._stranded_ticks = 0
+        self._at_rest: Callable[[], bool] | None = None
+        self._rested_s: float | None = None
 
     @property
     def ready(self) -> bool:
@@ -69,9 +72,10 @@ class Member:
     def follow(self, instance: Instance, terms: Terms) -> None:
         """Its engine or the config has something new to say of it."""
         before, self.instance, self.terms = self.instance, instance, terms
+        self.settled_on = None
         if instance.started_at_s != before.started_at_s:
             self.meter, self.fast_meter = Meter(self._layout), Meter(self._layout)
-            self._restarted, self.ledger.view = True, None
+            self._restarted, self.ledger.view, self._at_rest = True, None, None
         if (instance.revision, instance.started_at_s) != (before.revision, before.started_at_s):
             self.audit_due_s = 0.0
 
@@ -86,12 +90,17 @@ class Member:
         self._stranded_ticks = self._stranded_ticks + 1 if stranded else 0
 
     def glance(self, now_s: float, stale_after_s: float) -> Figures | None:
-        """The figures of the last moments, or None if it was at rest and still is."""
-        sample = self._safely(self.backend.monitor.glance)
-        if self.fast_meter.skip_if_still(sample, now_s):
+        """The figures of the last moments, or None if it has not run since the last glance."""
+        if self._at_rest and self._at_rest():
+            self._rested_s = now_s
             return None
-        self.fast_meter.update(sample, now_s, stale_after_s)
-        return self.fast_meter.figures
+        meter, monitor = self.fast_meter, self.backend.monitor
+        if self._rested_s is not None:
+            meter.rested_until(self._rested_s)
+        meter.update(self._safely(monitor.glance), now_s, stale_after_s)
+        known = meter.figures.usage[CPU] >= 0
+        self._at_rest, self._rested_s = monitor.rest_check(self.instance) if known else None, None
+        return meter.figures
 
     def observe(
         self, figures: Figures, left_alone: Mapping[Resource, str], now_unix_s: float

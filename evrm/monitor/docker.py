@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -86,6 +86,10 @@ class DockerMonitor(Monitor):
     def glance(self, instance: Instance) -> Sample | None:
         reader = self._reader(instance)
         return reader.glance() if isinstance(reader, CgroupReader) else None
+
+    def rest_check(self, instance: Instance) -> Callable[[], bool] | None:
+        reader = self._reader(instance)
+        return reader.at_rest if isinstance(reader, CgroupReader) else None
 
     def ports(self, instance: Instance) -> tuple[Port, ...]:
         details: _Details = instance.details

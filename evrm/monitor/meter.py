@@ -56,17 +56,10 @@ class Meter:
         cpu_stall = _rise(last.cpu_stall_s, sample.cpu_stall_s) / elapsed_s
         return Figures(usage, pressure, growth if growth > 0 else 0.0, cpu_stall, sample)
 
-    def skip_if_still(self, sample: Sample | None, now_s: float) -> bool:
-        """Take a sample without any sums, if the instance was at rest and still is."""
-        figures = self.figures
-        if (
-            not (sample and figures.sample)
-            or figures.usage[0]
-            or sample.cpu_s != figures.sample.cpu_s
-        ):
-            return False
-        self.figures, self._fresh_at_s = Figures(*figures[:-1], sample), now_s
-        return True
+    def rested_until(self, time_s: float) -> None:
+        """Its counters stood still since the last sample, so the next rates begin here."""
+        if last := self.figures.sample:
+            last.time_s = time_s
 
 
 def _rise(before: float, after: float) -> float:

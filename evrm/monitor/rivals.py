@@ -24,7 +24,7 @@ class Rivals:
         members: dict[str, dict[str, str]] = defaultdict(dict)  # parent -> key -> cgroup's name
         for key, (backend, instance) in instances.items():
             folders = backend.monitor.cgroup_folders(instance)
-            folder = CgroupPaths(folders).folder("cpu")
+            folder = folders.get("cpu") or folders.get("")
             parent, _, name = str(folder or f"{backend.name}/").rpartition("/")
             members[parent][key] = name
             if folder and parent not in self._readers:

@@ -170,6 +170,7 @@ class CgroupReader:
         self._clock_file = "cpu.stat" if self._v2 else "cpuacct.usage"
         self._usage_file = "memory.current" if self._v2 else "memory.usage_in_bytes"
         self._clock: bytes | None = None
+        self._glanced_clock: bytes | None = None
         self._figures: dict[str, Any] = {"resident_bytes": UNKNOWN}  # as last read
         self._unread = 0  # ticks since memory.stat was read
 
@@ -177,8 +178,13 @@ class CgroupReader:
         return self._read(thorough=True)
 
     def glance(self) -> Sample:
-        """One small read for an instance that has not run, since it cannot have taken memory."""
-        return self._read(thorough=False)
+        sample = self._read(thorough=False)
+        self._glanced_clock = self._clock or None  # one that cannot be read is not at rest
+        return sample
+
+    def at_rest(self) -> bool:
+        """Whether it has not run since the last glance, and so cannot have taken memory."""
+        return self._text(self._clock_file) == self._glanced_clock
 
     def _read(self, thorough: bool) -> Sample:
         now_s, clock = time.monotonic(), self._text(self._clock_file)
@@ -259,11 +265,11 @@ class CgroupReader:
         return os.open(self.paths.file(name) or "", flags)
 
     def _text(self, name: str) -> bytes:
-        if name in self._missing:
-            return b""
         try:
             if name in self._fds:
                 return os.pread(self._fds[name], 8192, 0)
+            if name in self._missing:
+                return b""
             fd = self._open(name)
             if _FILES.has_room():
                 self._fds[name] = _FILES.keep(fd)

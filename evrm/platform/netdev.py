@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 
 from evrm.core.contracts import Port
@@ -12,14 +13,21 @@ from evrm.core.errors import EngineError, GoneError
 _ENGINE_NAMES = re.compile(r"(eth|net)\d+")  # Docker, Podman and CNI; Multus
 
 
-def read_devices(path: Path | str) -> dict[str, tuple[int, int]]:
+def read_devices(path: Path | str) -> Mapping[str, tuple[int, int]]:
     """Bytes (received, sent) per device in a /proc/net/dev file, without the loopback device.
 
     Raises OSError if the file cannot be read. A line that makes no sense is left out.
     """
-    devices = {}
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
-        lines = file.readall().split(b"\n")[2:]
+    fd = os.open(path, os.O_RDONLY)  # a file object costs as much as the read
+    try:
+        return _parse_devices(b"".join(iter(lambda: os.read(fd, 65536), b"")))
+    finally:
+        os.close(fd)
+
+
+@functools.lru_cache(maxsize=512)  # a quiet instance's text stays the same
+def _parse_devices(text: bytes) -> Mapping[str, tuple[int, int]]:
+    devices, lines = {}, text.split(b"\n")[2:]
     # A tenant names its own devices, with nearly any bytes.
     for line in lines:
         label, _, rest = line.rpartition(b":")

@@ -74,6 +74,10 @@ class Kernel(Monitor, Executor):
 
     glance = sample
 
+    def rest_check(self, instance):
+        cpu_s = self.cpu_s[instance.id]
+        return lambda: self.cpu_s[instance.id] == cpu_s
+
     def cgroup_folders(self, instance):
         return {"": self.folder / instance.id}
 
@@ -336,6 +340,16 @@ def test_a_smaller_pool_is_held_by_quotas_that_leave_everybody_responsive(manage
     kernel.run(15)
     assert sum(kernel.used.values()) <= 1.05 * pool.get("cpu", 1.0)
     assert min(map(kernel.quota, kernel.wants)) > 0.06
+
+
+def test_a_burst_after_a_long_rest_is_measured_from_the_last_look(managed):
+    kernel = managed({"a": 0})
+    kernel.run(20)
+    kernel.wants["a"] = 1.5
+    kernel.advance(0.1)
+    kernel.controller.guard()
+    (member,) = kernel.controller.roster.members.values()
+    assert member.fast_meter.figures.usage[CPU] == pytest.approx(1.5)
 
 
 def test_a_slow_guard_still_has_figures(managed):

@@ -14,7 +14,7 @@ from evrm.core.errors import EngineError
 from evrm.executor import cgroup_files as files
 from evrm.executor import scheduler
 from evrm.platform import host, systemd
-from evrm.platform.cgroup import CgroupReader, find_cgroup
+from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.platform.docker.stats import sample_from_stats
 
 ID = "ab12" * 16
@@ -220,3 +220,17 @@ def test_the_stats_stream_of_either_version(key):
     assert (sample.cpu_s, sample.memory_bytes) == (2.5, 4000)
     assert sample.used == {}
     assert sample_from_stats({"cpu_stats": {"cpu_usage": {}}, "memory_stats": {}}, 1.0) is None
+
+
+def test_rest_lasts_until_the_clock_moves_whoever_reads_it_first(tmp_path):
+    reader, clock = CgroupReader(CgroupPaths({"": tmp_path})), tmp_path / "cpu.stat"
+    clock.write_text("")
+    reader.glance()
+    assert not reader.at_rest(), "unknown is not rest"
+    clock.write_text("usage_usec 5\n")
+    reader.glance()
+    assert reader.at_rest()
+    clock.write_text("usage_usec 6\n")
+    reader.sample()
+    assert not reader.at_rest()
+    reader.close()

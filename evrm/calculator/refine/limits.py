@@ -5,7 +5,7 @@ import numpy as np
 from evrm.calculator.refine.space import Space
 from evrm.core.state import Array
 
-_NEAR_LIMIT = 0.8  # use above this part of a limit is evidence for a raise
+NEAR_LIMIT = 0.8  # use above this part of a limit is evidence for a raise
 _RAISE_MARGIN = 1.2  # a raise goes this far beyond the need, so that raises are few
 _KILL_RAISE = 1.5
 _HIGH_PRESSURE = 0.5
@@ -13,7 +13,7 @@ _HIGH_PRESSURE = 0.5
 
 def limit_needed(space: Space, usage: Array) -> Array:
     """The limit below which use counts as nearing it."""
-    return usage / _NEAR_LIMIT + space.growth
+    return usage / NEAR_LIMIT + space.growth
 
 
 def raised_limit(space: Space, usage: Array) -> Array:
@@ -29,7 +29,7 @@ def raised_limit(space: Space, usage: Array) -> Array:
 def returned_limit(space: Space, usage: Array, peak: Array) -> Array:
     """The limit after a step back towards the owner's, where recent use leaves room for one."""
     now, owner = space.ceiling, space.state.owner_limit[space.row]
-    need = np.maximum(limit_needed(space, usage), peak / _NEAR_LIMIT)
+    need = np.maximum(limit_needed(space, usage), peak / NEAR_LIMIT)
     lower = np.maximum(owner, space.round_down(now * (1 - space.settings.memory_shrink_step)))
     safe = (lower >= need * _RAISE_MARGIN) | ((lower == owner) & (need < owner))
     safe &= (space.state.pressure[space.row] < _HIGH_PRESSURE) & ~space.state.grow_only[space.row]
