@@ -140,6 +140,6 @@ def test_it_needs_no_more_capabilities_than_evrm_is_given(spaces, capabilities, 
     host, tenant, _ = spaces
     send(*vxlan(*spaces))
     ip(tenant, "link set eth1 down", f"link set eth1 name {name}")
-    program = f"from evrm.monitor.netdev import *; print(namespace_traffic({pid(tenant)})[1])"
+    program = f"from evrm.platform.netdev import *; print(namespace_traffic({pid(tenant)})[1])"
     argv = ["setpriv", f"--bounding-set={capabilities}", sys.executable, "-c", program]
     assert counted_once(int(host.run(argv).stdout))

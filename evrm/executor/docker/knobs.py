@@ -2,7 +2,7 @@
 
 The engine's knobs are `cpu` [NanoCpus, CpuQuota, CpuPeriod], `weight` (CpuShares) and `memory`
 [Memory, MemorySwap]. Its `cpuset` and `reservation` are only read, to notice the owner's changes.
-The knobs that are cgroup files are named in cgroup.py.
+The knobs that are cgroup files are named in cgroup_files.py.
 """
 
 import math
