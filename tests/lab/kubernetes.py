@@ -362,6 +362,7 @@ class KubernetesLab:
             "name": "evrm",
             "image": IMAGE,
             "command": [sys.executable, "-m", "evrm", "run"],
+            "workingDir": str(REPOSITORY),  # the Python may have another checkout installed
             "volumeMounts": [
                 {"name": name, "mountPath": path, "readOnly": True} for name, path in mounts.items()
             ],
