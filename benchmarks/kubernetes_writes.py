@@ -15,12 +15,14 @@ import numpy as np
 
 from evrm.calculator.policy.catalogue import make_policy
 from evrm.calculator.refine.chain import refine
+from evrm.calculator.step import inferred_pressure
 from evrm.config.kubernetes import KubernetesConfig
 from evrm.core.contracts import Target
-from evrm.core.resources import CPU, MEMORY
+from evrm.core.resources import CPU, MEMORY, Resource
 from evrm.executor.kubernetes.budget import Budget
 from evrm.executor.kubernetes.sizing import CROWDED_S, Situation, Sizer
-from evrm.platform.kube.knobs import LIMIT, PER_UNIT, REQUEST, Values, whole
+from evrm.executor.kubernetes.values import round_up
+from evrm.platform.kube.knobs import LIMIT, PER_UNIT, REQUEST, Values
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 
@@ -30,6 +32,10 @@ ALLOCATABLE = 1.5  # times the owners' requests, or for memory their limits
 # server counts them (`KubernetesLab.writes`).
 WRITES_PER_RESIZE = 4
 CONFIG = KubernetesConfig()
+
+
+def by_resource(rows: list[float]) -> dict[Resource, float]:
+    return {resource: rows[resource] for resource in REQUEST}
 
 
 @dataclass
@@ -51,7 +57,7 @@ class Node:
         requests = limits if guaranteed else np.minimum(workload.mean[0], 0.9 * limits)
         self.originals = [
             {
-                knobs[r]: whole(r, amounts[r, slot])
+                knobs[r]: round_up(r, amounts[r, slot])
                 for knobs, amounts in ((REQUEST, requests), (LIMIT, limits))
                 for r in REQUEST
             }
@@ -73,9 +79,8 @@ class Node:
             for slot in np.flatnonzero(hosts.alive[0, 0]).tolist()
         }
         for slot, pod in self.pods.items():
-            state.minimum[0, : MEMORY + 1, slot] = [
-                0 if self.lower else pod.original[knob] / PER_UNIT[r] for r, knob in REQUEST.items()
-            ]
+            for r, knob in REQUEST.items():
+                state.minimum[0, r, slot] = 0 if self.lower else pod.original[knob] / PER_UNIT[r]
         proposed = policy.propose(state, hosts.history)
         wish = refine(proposed, state, hosts.history.peak, hosts.settings)
         if self.resizing:
@@ -92,6 +97,7 @@ class Node:
         # The loop goes on from its own wishes, as the daemon does.
         state.share = np.where(hosts.alive == alive, wish.share, state.share)
         state.ceiling = np.where(hosts.alive == alive, wish.ceiling, state.ceiling)
+        state.pressure = inferred_pressure(state)
         hosts.history.push(state)
         self.counts["demand"] += outcome.demand[0, CPU].sum()
         unserved = np.minimum(outcome.demand, outcome.offered - outcome.served)
@@ -114,10 +120,10 @@ class Node:
         for slot, pod in self.pods.items():
             situation = Situation(self.guaranteed, self.lower, room=room, crowded=crowded)
             situation.throttle_ratio = throttled[slot]
-            situation.usage = dict(enumerate(usage[slot]))
+            situation.usage = by_resource(usage[slot])
             situation.resident_bytes = usage[slot][MEMORY]
-            target = Target(dict(enumerate(shares[slot])), dict(enumerate(ceilings[slot])))
-            proposal = pod.sizer.propose(target, pod.original, pod.values, situation, self.now_s)
+            target = Target(by_resource(shares[slot]), by_resource(ceilings[slot]))
+            proposal = pod.sizer.follow(target, pod.original, pod.values, situation, self.now_s)
             self.crowded_until_s |= dict.fromkeys(proposal.no_room, self.now_s + CROWDED_S)
             if proposal.changes and self.budget.take(proposal.urgency):
                 for r, knob in REQUEST.items():

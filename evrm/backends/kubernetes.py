@@ -25,9 +25,11 @@ def _open_executor(config: "Config") -> Executor:
 
 
 def _open_monitor(config: "Config", executor: Executor) -> Monitor:
+    from evrm.executor.kubernetes.executor import KubernetesExecutor
     from evrm.monitor.kubernetes import KubernetesMonitor
 
-    return KubernetesMonitor(config.kubernetes)
+    assert isinstance(executor, KubernetesExecutor)
+    return KubernetesMonitor(executor.node)
 
 
 def _resources_blocks(sizes: Sequence[Size]) -> str:

@@ -18,6 +18,4 @@ class KubernetesConfig(BackendSection):
     write_burst: int = Field(default=30, ge=1)
     events_per_minute: float = Field(default=1.0, ge=0)
     shrink_after: Seconds = Field(default=300.0, ge=1)
-    recheck: Seconds = Field(
-        default=300.0, ge=1
-    )  # how often autoscalers and namespace rules are read
+    recheck: Seconds = Field(default=300.0, ge=1)  # between reads of autoscalers and other rules

@@ -3,25 +3,55 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from evrm.config.kubernetes import KubernetesConfig
 from evrm.core.contracts import Instance, Monitor, Sample
 from evrm.core.resources import MEMORY, NET_IN, NET_OUT, Resource
-from evrm.platform.kube.cgroups import CgroupFinder, Gauge
+from evrm.platform.cgroup import CgroupPaths, CgroupReader
+from evrm.platform.kube.cgroups import CgroupFinder
 from evrm.platform.kube.knobs import LIMIT, PER_UNIT, REQUEST
 from evrm.platform.kube.node import LOWER_REQUESTS, Node
 from evrm.platform.kube.pods import Container, Pod, Progress
+from evrm.platform.netdev import namespace_traffic
 
 _OBSERVED = dict.fromkeys((NET_IN, NET_OUT), "a pod's bandwidth is only observed")
 
 
+class Gauge:
+    """Reads one run of a container."""
+
+    def __init__(self, runtime_id: str, paths: CgroupPaths, counts_traffic: bool) -> None:
+        self.runtime_id = runtime_id
+        self.reader = CgroupReader(paths)
+        self._counts_traffic = counts_traffic
+        self._pid = 0
+
+    def sample(self) -> Sample | None:
+        sample = self.reader.sample()
+        if math.isnan(sample.cpu_s):
+            return None
+        if self._counts_traffic and (traffic := self._traffic()):
+            sample.used = {NET_IN: traffic[0], NET_OUT: traffic[1]}
+        return sample
+
+    def _traffic(self) -> tuple[int, int] | None:
+        try:
+            if not self._pid:
+                # Without hostPID the list is empty or all zeros, and traffic stays unknown.
+                procs = next(iter(self.reader.paths.folders.values())) / "cgroup.procs"
+                self._pid = min(map(int, procs.read_text().split()), default=0)
+            return namespace_traffic(self._pid)
+        except OSError:
+            self._pid = 0
+            return None
+
+
 class KubernetesMonitor(Monitor):
-    def __init__(self, config: KubernetesConfig) -> None:
-        self._node = Node.shared(config)
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._gauges: dict[str, Gauge] = {}  # by container id
         self._finder = CgroupFinder()
         self._unseen: frozenset[str] = frozenset()  # containers whose cgroup was not found
-        self._sources: tuple[object, ...] = ()
+        self._sources: tuple[object, ...] = ()  # what `_instances` was made from
         self._instances: dict[str, Instance] = {}
-        self._closed = False
 
     @property
     def fault(self) -> str | None:  # type: ignore[override]
@@ -29,9 +59,9 @@ class KubernetesMonitor(Monitor):
 
     def instances(self) -> Sequence[Instance]:
         node = self._node
-        sources = node.watch.pods, node.survey.rules, node.unresizable
-        if (*sources, self._unseen) != self._sources:
-            self._sources = (*sources, self._unseen)
+        sources = node.watch.pods, node.survey.rules, node.unresizable, self._unseen
+        if sources != self._sources:
+            self._sources = sources
             fresh = [
                 self._describe(pod, container)
                 for pod in sources[0].values()
@@ -80,7 +110,7 @@ class KubernetesMonitor(Monitor):
         if pod.phase != "Running":
             return "its pod is starting"
         # A resize of our own is seen through, or withdrawn, by the executor.
-        theirs = any(each.lagging.keys() - each.ours for each in pod.containers.values())
+        theirs = any(c.lagging.keys() - c.set_by_evrm for c in pod.containers.values())
         if theirs and pod.progress is not Progress.DONE:
             return f"somebody else's resize is {pod.progress}"
         return None
@@ -90,8 +120,8 @@ class KubernetesMonitor(Monitor):
         if not found or not found[1].runtime_id:
             return None
         pod, container = found
-        self._node.survey.want(pod)
-        gauge = self._node.gauges.get(instance.id)
+        self._node.survey.include(pod)
+        gauge = self._gauges.get(instance.id)
         if gauge is None or gauge.runtime_id != container.runtime_id:
             self.release(instance)
             if (paths := self._finder.find(container.runtime_id)) is None:
@@ -100,20 +130,20 @@ class KubernetesMonitor(Monitor):
             # A pod's containers share its devices, so its traffic counts for the first alone.
             first = next(each for each in pod.containers.values() if each.listed_in == "containers")
             gauge = Gauge(container.runtime_id, paths, container is first and not pod.host_network)
-            self._node.gauges[instance.id] = gauge
+            self._gauges[instance.id] = gauge
         return gauge.sample()
 
     def glance(self, instance: Instance) -> Sample | None:
-        gauge = self._node.gauges.get(instance.id)
+        gauge = self._gauges.get(instance.id)
         return gauge.reader.glance() if gauge else None
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
-        gauge = self._node.gauges.get(instance.id)
+        gauge = self._gauges.get(instance.id)
         return gauge.reader.alarm_fds(limit_bytes) if gauge else {}
 
     def release(self, instance: Instance) -> None:
         self._unseen -= {instance.id}
-        if gauge := self._node.gauges.pop(instance.id, None):
+        if gauge := self._gauges.pop(instance.id, None):
             gauge.reader.close()
 
     def pool(self, managed_ids: frozenset[str]) -> Mapping[Resource, float]:
@@ -128,11 +158,8 @@ class KubernetesMonitor(Monitor):
         return {resource: max(size, 0) / PER_UNIT[resource] for resource, size in pool.items()}
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            while self._node.gauges:
-                self._node.gauges.popitem()[1].reader.close()
-            self._node.release()
+        while self._gauges:
+            self._gauges.popitem()[1].reader.close()
 
 
 def _labels(pod: Pod, container: Container) -> dict[str, str]:

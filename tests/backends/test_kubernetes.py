@@ -2,21 +2,23 @@
 
 import contextlib
 import json
+import pickle
 import queue
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from evrm.backends.kubernetes import SPEC
 from evrm.config.kubernetes import KubernetesConfig
-from evrm.core.contracts import Entry, Target
+from evrm.config.schema import Config
+from evrm.core.contracts import Entry, Limits, Sample, Target, View
 from evrm.core.errors import DeferredError, EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB
-from evrm.executor.kubernetes.executor import KubernetesExecutor
 from evrm.executor.kubernetes.resize import Resizer
 from evrm.executor.kubernetes.rollout import selects
-from evrm.monitor.kubernetes import KubernetesMonitor
 from evrm.platform.kube.api import Api
 from evrm.platform.kube.cgroups import CgroupFinder
 from evrm.platform.kube.namespaces import parse_rules
@@ -29,6 +31,8 @@ POD_PATH = "/api/v1/namespaces/ns/pods/web"
 STORE_PATH = "/api/v1/namespaces/evrm-system/configmaps/evrm-node-n"
 RAISE = Target({MEMORY: 64 * MIB}, {MEMORY: 128 * MIB})
 RAISED = RESOURCES | {"limits": {"memory": "128Mi"}}
+CAPPED = RESOURCES | {"limits": {"cpu": "200m", "memory": "64Mi"}}
+MORE_CPU = Target({CPU: 0.1}, {CPU: 2})
 
 
 def make_pod(version=1, wish=RESOURCES, applied=None, metadata=(), spec=(), **status):
@@ -53,6 +57,10 @@ def condition(kind, reason, message="", **more):
         "message": message,
         **more,
     }
+
+
+def sample(periods, throttled):
+    return Sample(time.monotonic(), cpu_s=0, periods=periods, throttled_periods=throttled)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -122,8 +130,8 @@ class Cluster(ThreadingHTTPServer):
         self.routes["/version"] = {"gitVersion": version}
         self.routes["/api/v1/nodes/n"] = {"metadata": {"name": "n", "uid": "n"}, "status": status}
 
-    def holds(self, pod):
-        self.routes["/api/v1/pods"] = {"metadata": {"resourceVersion": "1"}, "items": [pod]}
+    def holds(self, *pods):
+        self.routes["/api/v1/pods"] = {"metadata": {"resourceVersion": "1"}, "items": pods}
 
     def resizes(self, *answers):
         answers = iter(answers)
@@ -134,18 +142,26 @@ class Cluster(ThreadingHTTPServer):
 
     def open(self, **settings):
         config = KubernetesConfig(url=str(self.kubeconfig), **settings)
-        self.executor = self._stack.enter_context(contextlib.closing(KubernetesExecutor(config)))
-        self.monitor = self._stack.enter_context(contextlib.closing(KubernetesMonitor(config)))
+        backend = SPEC.open(Config(kubernetes=config))
+        self._stack.callback(backend.close)
+        self.monitor, self.executor = backend.monitor, backend.executor
         return self.instance
 
     @property
     def instance(self):
         return self.monitor.instances()[0]
 
-    def plan(self, target=RAISE):
-        self.monitor.sample(self.instance)
-        now = self.executor.read("u/main", {})
-        return self.executor.plan(self.instance, target, now, now)
+    def follow(self, target, sample=None, index=0):
+        """Hand over a target as the loop does. Returns the arguments for `plan`."""
+        instance, node = self.monitor.instances()[index], self.executor.node
+        self.monitor.sample(instance)
+        wait_for(lambda: node.survey.covers(node.find(instance.id)[0]), 20, "the rules")
+        now = self.executor.read(instance.id, {})
+        self.executor.follow(instance, target, sample, View(now, now, Limits(), Limits(), 0))
+        return instance, target, now, now
+
+    def plan(self, target=RAISE, sample=None):
+        return self.executor.plan(*self.follow(target, sample))
 
     def apply(self, target=RAISE):
         self.executor.write("u/main", wait_for(lambda: self.plan(target), 20, "a plan"))
@@ -212,6 +228,73 @@ def test_a_watch_resumes_without_a_list_until_its_version_expires(cluster):
     cluster.events.put(("ERROR", {"code": 410}))
     wait_for(lambda: cluster.executor.read("u/main", {})["limits.memory"] > 64 * MIB, 20, "a list")
     assert cluster.monitor.fault is None
+
+
+def test_planning_changes_nothing_and_repeats_its_answer(cluster):
+    def state():
+        planner, budget = cluster.executor._planner, cluster.executor._budget
+        memory = planner.tracks, planner._crowded_until_s, planner._room[1]
+        return pickle.dumps((memory, budget._tokens))
+
+    instance = cluster.open()
+    now, untouched = cluster.executor.read("u/main", {}), state()
+    assert cluster.executor.plan(instance, RAISE, now, now) == {}  # nothing has been followed yet
+    assert state() == untouched
+
+    arguments, before = cluster.follow(RAISE), state()
+    for _ in range(3):
+        changes = cluster.executor.plan(*arguments)
+        assert changes == {"limits.memory": 128 * MIB}
+        changes.clear()
+    assert cluster.executor.plan(instance, MORE_CPU, now, now) == {}
+    assert state() == before
+
+
+def test_throttling_comes_from_the_samples_and_only_counts_under_the_present_limit(cluster):
+    cluster.holds(make_pod(wish=CAPPED))
+    cluster.resizes(make_pod(2, RESOURCES | {"limits": {"cpu": "2", "memory": "64Mi"}}))
+    cluster.open()
+    assert cluster.plan(MORE_CPU, sample(0, 0)) == {}
+    assert cluster.plan(MORE_CPU, sample(10, 0)) == {}
+    throttled = sample(20, 10)
+    for _ in ("the tick", "a rescue, with the same sample"):
+        assert cluster.plan(MORE_CPU, throttled) == {"limits.cpu": 2000}
+    cluster.executor.write("u/main", {"limits.cpu": 2000})
+
+    still_more = Target({CPU: 0.1}, {CPU: 4})
+    assert cluster.plan(still_more, throttled) == {}
+    assert cluster.plan(still_more, sample(30, 20)) == {}
+    assert cluster.plan(still_more, sample(40, 30)) == {"limits.cpu": 4000}
+
+
+def test_a_refused_plan_is_dropped_and_the_next_asks_for_half(cluster):
+    cluster.resizes((403, {"message": "forbidden: exceeded quota for memory"}))
+    cluster.open()
+    arguments = cluster.follow(RAISE)
+    with pytest.raises(EngineError, match="exceeded quota"):
+        cluster.executor.write("u/main", cluster.executor.plan(*arguments))
+    assert cluster.executor.plan(*arguments) == {}
+    assert cluster.plan() == {"limits.memory": 96 * MIB}
+
+
+def test_a_plan_for_room_that_a_neighbour_has_taken_gives_way_to_a_smaller_one(cluster):
+    large = dict.fromkeys(GUARANTEED, {"cpu": "1", "memory": "3Gi"})  # noqa: RUF024
+    other = make_pod(wish=GUARANTEED, metadata={"uid": "v", "name": "db"})
+    cluster.holds(make_pod(wish=GUARANTEED), other)
+    cluster.resizes(make_pod(2, large))
+    cluster.open()
+    target = Target({MEMORY: 3072 * MIB}, {MEMORY: 3072 * MIB})
+    waiting = cluster.follow(target, index=1)
+    assert cluster.executor.plan(*waiting)["requests.memory"] == 3072 * MIB
+    cluster.apply(target)
+    assert cluster.executor.plan(*waiting) == {}
+    assert cluster.executor.plan(*cluster.follow(target, index=1))["requests.memory"] == 1024 * MIB
+
+
+def test_monitor_and_executor_share_one_watch(cluster):
+    cluster.open()
+    wait_for(lambda: cluster.sent("WATCH"), 20, "the watch")
+    assert len(cluster.sent("GET", "/pods")) == len(cluster.sent("WATCH")) == 1
 
 
 def test_a_429_silences_the_agent_and_a_restore_waits_it_out(cluster):
@@ -285,6 +368,17 @@ def test_nothing_is_resized_until_the_owners_values_are_stored(cluster):
     with pytest.raises(EngineError, match=r"cannot keep the owners' values.*etcd is full"):
         cluster.apply()
     assert cluster.sent("PATCH", "/resize") == []
+
+
+def test_the_first_releases_entry_opens_and_is_not_rewritten(cluster):
+    text = '{"name": "ns/web/main", "original": {"limits.memory": 33554432}, "version": 1}'
+    cluster.routes[STORE_PATH] = {"data": {"u.main": text}}
+    cluster.open()
+    (entry,) = cluster.executor.store.entries()
+    assert (entry.id, entry.name) == ("u/main", "ns/web/main")
+    assert entry.original == {"limits.memory": 32 * MIB}
+    cluster.executor.store.flush()
+    assert cluster.sent("PATCH") == []
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"version": 2, "name": "web", "original": {}}'])

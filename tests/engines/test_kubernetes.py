@@ -14,14 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from evrm.backends.kubernetes import SPEC
 from evrm.config.kubernetes import KubernetesConfig
+from evrm.config.schema import Config
 from evrm.core.contracts import Target
 from evrm.core.errors import DeferredError, EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB
 from evrm.daemon.ledger import Ledger
-from evrm.executor.kubernetes.executor import KubernetesExecutor
-from evrm.monitor.kubernetes import KubernetesMonitor
-from evrm.platform.kube.node import Node
 from tests.lab.base import wait_for
 from tests.lab.daemon import EVRM, Daemon
 from tests.lab.kubernetes import (
@@ -311,8 +310,9 @@ class Backend:
     """The monitor and the executor, with this test in the place of the loop."""
 
     def __init__(self, config):
-        self.monitor, self.executor = KubernetesMonitor(config), KubernetesExecutor(config)
-        self.node = Node.shared(config)
+        opened = SPEC.open(Config(kubernetes=config))
+        self.monitor, self.executor, self.close = opened.monitor, opened.executor, opened.close
+        self.node = opened.executor.node
         self._ledgers = {}
 
     def instance(self, name):
@@ -340,16 +340,13 @@ class Backend:
         before = ledger.refresh().now
 
         def resized():
+            instance, view = self.instance(name), ledger.refresh()
+            self.executor.follow(instance, target, self.monitor.sample(instance), view)
             with contextlib.suppress(DeferredError):
-                ledger.apply(self.instance(name), target, ledger.refresh())
+                ledger.apply(instance, target, view)
             return ledger.view.now != before
 
         until(resized, f"a resize of {name}")
-
-    def close(self):
-        self.monitor.close()
-        self.executor.close()
-        self.node.release()
 
 
 @pytest.fixture

@@ -10,8 +10,10 @@ from kubernetes.utils import parse_quantity
 from evrm.core.contracts import Target
 from evrm.core.resources import BEST_EFFORT, CPU, LATENCY, MEMORY, MIB, STANDARD
 from evrm.executor.kubernetes.budget import Budget
-from evrm.executor.kubernetes.sizing import ALWAYS, Range, Situation, Sizer, homeward
-from evrm.platform.kube.knobs import LIMIT, REQUEST, all_equal, quantity
+from evrm.executor.kubernetes.restore import nearest_to_owners
+from evrm.executor.kubernetes.sizing import ALWAYS, Situation, Sizer
+from evrm.executor.kubernetes.values import quantity
+from evrm.platform.kube.knobs import LIMIT, REQUEST, Range, all_equal
 
 CPU_REQUEST, CPU_LIMIT = REQUEST[CPU], LIMIT[CPU]
 MEMORY_REQUEST, MEMORY_LIMIT = REQUEST[MEMORY], LIMIT[MEMORY]
@@ -34,7 +36,7 @@ class Pod:
         shares, ceilings = ({r: pair[i] for r, pair in pairs.items()} for i in (0, 1))
         for _ in range(seconds):
             self.now_s += 1
-            proposal = self.sizer.propose(
+            proposal = self.sizer.follow(
                 Target(shares, ceilings, rank, **target),
                 self.original,
                 self.values,
@@ -190,7 +192,7 @@ def test_the_budget_keeps_its_last_writes_for_what_is_urgent():
 def test_the_way_back_stops_at_the_nodes_room_and_at_memory_in_use():
     now = {CPU_REQUEST: 10, CPU_LIMIT: 10, MEMORY_REQUEST: 900 * MIB, MEMORY_LIMIT: 900 * MIB}
     situation = Situation(guaranteed=True, room={CPU: 290}, resident_bytes=600 * MIB - 1)
-    changes, lines = homeward(GUARANTEED, now, situation)
+    changes, lines = nearest_to_owners(GUARANTEED, now, situation)
     assert changes == {CPU_REQUEST: 300, CPU_LIMIT: 300} | dict.fromkeys(
         (MEMORY_REQUEST, MEMORY_LIMIT), 660 * MIB
     )
@@ -198,7 +200,8 @@ def test_the_way_back_stops_at_the_nodes_room_and_at_memory_in_use():
 
 
 def test_the_way_back_does_not_cut_memory_that_it_cannot_see():
-    changes, (line,) = homeward(BURSTABLE, BURSTABLE | {MEMORY_LIMIT: 900 * MIB}, Situation())
+    raised = BURSTABLE | {MEMORY_LIMIT: 900 * MIB}
+    changes, (line,) = nearest_to_owners(BURSTABLE, raised, Situation())
     assert changes == {}
     assert "restore on its node" in line
 
@@ -244,7 +247,7 @@ def test_any_targets_give_values_that_the_api_accepts_and_that_can_be_undone(
                 assert lower or values[knob] >= original[knob]
             assert values.get(CPU_LIMIT, 0) <= values[CPU_REQUEST] * bounds.ratio
     pod.situation.room = {}
-    changes, lines = homeward(original, pod.values, pod.situation)
+    changes, lines = nearest_to_owners(original, pod.values, pod.situation)
     assert (pod.values | changes, lines) == (original, [])
 
 

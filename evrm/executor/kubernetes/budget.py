@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 
 class Budget:
-    """A token bucket that gets choosier as it drains.
+    """A token bucket that keeps its last tokens for urgent writes.
 
     A write of urgency 0 needs a full bucket, and one of urgency 1 only the last token. So tidying
-    up never uses what a starved pod will need, and no queue of stale wishes builds up.
+    up never uses what a starved pod will need, and no queue of stale writes builds up.
     """
 
     def __init__(

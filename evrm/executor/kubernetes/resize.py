@@ -2,20 +2,20 @@
 
 import threading
 from collections.abc import Callable
-from typing import NoReturn
 
 from evrm.core.errors import DeferredError, EngineError, GoneError, RefusedError
+from evrm.executor.kubernetes.values import quantity
 from evrm.platform.kube.api import ApiError, Json
-from evrm.platform.kube.knobs import REQUEST, Values, quantity
+from evrm.platform.kube.knobs import REQUEST, Values
 from evrm.platform.kube.node import Node
-from evrm.platform.kube.pods import Container, Pod, Progress
+from evrm.platform.kube.pods import STUCK, Container, Pod, Progress
 
 _TRIES = 4
-_STUCK = (Progress.INFEASIBLE, Progress.FAILED)
+_GONE = "the pod is gone"
 
 
 class Resizer:
-    VERDICT_S = 8.0
+    VERDICT_S = 8.0  # the wait for the kubelet's answer
     DEFERRED_S = 2.0  # the kubelet may not have seen a neighbour's shrink yet
 
     def __init__(self, node: Node) -> None:
@@ -28,7 +28,7 @@ class Resizer:
             self._refresh(found[0])
             found = self._node.find(id)
         if not found or found[0].ended:
-            _gone()
+            raise GoneError(_GONE)
         return found
 
     def resize(self, id: str, changes: Values) -> None:
@@ -37,7 +37,7 @@ class Resizer:
         self._send(id, changes, before)
         pod = self._wait(pod, lambda p: p.progress is not Progress.WAITING, self.VERDICT_S)
         if pod.progress is Progress.DEFERRED:
-            pod = self._wait(pod, lambda p: p.progress in (Progress.DONE, *_STUCK), self.DEFERRED_S)
+            pod = self._wait(pod, lambda p: p.progress in (Progress.DONE, *STUCK), self.DEFERRED_S)
         if pod.progress is Progress.DONE:
             return
         if pod.progress is Progress.WAITING:
@@ -58,7 +58,7 @@ class Resizer:
                 self._node.watch.wait(pod.uid, lambda p: not _giving_back(p), self.DEFERRED_S)
 
     def _give_up_on(self, pod: Pod) -> None:
-        """It is not about the size: a static CPU or memory manager, swap, or such."""
+        """No size would do: the cause is a static CPU or memory manager, swap, or the like."""
         known = {k: v for k, v in self._node.unresizable.items() if k in self._node.watch.pods}
         self._node.unresizable = known | {pod.uid: f"the kubelet cannot resize it: {pod.message}"}
 
@@ -90,20 +90,19 @@ class Resizer:
     def _check(self, pod: Pod, container: Container, changes: Values) -> None:
         if pod.qos_with(container.name, changes) != pod.qos:
             raise RefusedError(f"the resize would end the pod's QoS class, {pod.qos}")
-        for resource, room in self._node.room().items():
-            if changes.get(REQUEST[resource], 0) > container.request(resource) + max(room, 0):
-                raise DeferredError("the node's room has just been taken")
+        if not container.fits(changes, self._node.room()):
+            raise DeferredError("the node's room has just been taken")
 
     def _refresh(self, pod: Pod) -> Pod:
         answer = self._node.api.find(pod.path)
         if answer is None or answer["metadata"]["uid"] != pod.uid:
-            _gone()
+            raise GoneError(_GONE)
         return self._node.watch.learn(answer)
 
     def _wait(self, pod: Pod, until: Callable[[Pod], bool], timeout_s: float) -> Pod:
         found = self._node.watch.wait(pod.uid, lambda p: p.deleting or until(p), timeout_s)
         if found is None or found.ended or found.deleting:
-            _gone()
+            raise GoneError(_GONE)
         return found
 
 
@@ -125,7 +124,3 @@ def _patch(pod: Pod, container: Container, changes: Values) -> Json:
         "metadata": {"uid": pod.uid, "resourceVersion": pod.version},
         "spec": {container.listed_in: [{"name": container.name, "resources": resources}]},
     }
-
-
-def _gone() -> NoReturn:
-    raise GoneError("the pod is gone")

@@ -1,18 +1,34 @@
-"""Whether the agent's DaemonSet will start another agent on this node."""
+"""The DaemonSet's other agents on this node: one that runs, or one that is about to."""
 
+import os
 from collections.abc import Mapping
 
-from evrm.platform.kube.api import Api, Json
+from evrm.platform.kube.api import Json
+from evrm.platform.kube.node import Node
 
 
-def successor_expected(api: Api, namespace: str, pod_name: str, node_name: str) -> bool:
+def other_agent(node: Node) -> str | None:
+    """The DaemonSet's pod on this node, if it runs and is not this process."""
+    for pod in node.watch.pods.values():
+        # Only in our own namespace, or any tenant could switch EVRM off with a label.
+        is_agent = pod.is_agent and pod.namespace == node.namespace and not pod.deleting
+        running = any(container.runtime_id for container in pod.containers.values())
+        if is_agent and running and pod.name != os.environ.get("POD_NAME"):
+            return pod.name
+    return None
+
+
+def successor_expected(node: Node) -> bool:
+    api, namespace, pod_name = node.api, os.environ.get("POD_NAMESPACE"), os.environ.get("POD_NAME")
+    if not (namespace and pod_name):
+        return False
     pod = api.find(f"/api/v1/namespaces/{namespace}/pods/{pod_name}") or {}
     for owner in pod.get("metadata", {}).get("ownerReferences", []):
         if owner["kind"] == "DaemonSet":
             found = api.find(f"/apis/apps/v1/namespaces/{namespace}/daemonsets/{owner['name']}")
             if found and "deletionTimestamp" not in found["metadata"]:
-                node = api.get(f"/api/v1/nodes/{node_name}")
-                return selects(found["spec"]["template"]["spec"], node)
+                template = found["spec"]["template"]["spec"]
+                return selects(template, api.get(f"/api/v1/nodes/{node.name}"))
     return False
 
 

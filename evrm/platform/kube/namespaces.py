@@ -1,4 +1,4 @@
-"""What a namespace has to say about its pods: autoscalers, LimitRanges and quotas."""
+"""A namespace's rules for its pods: autoscalers, LimitRanges and quotas."""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from kubernetes.utils import parse_quantity
 
 from evrm.core.resources import CPU, MEMORY, Resource
-from evrm.executor.kubernetes.sizing import Range
 from evrm.platform.kube.api import Api, Json
-from evrm.platform.kube.knobs import LIMIT, REQUEST
+from evrm.platform.kube.knobs import LIMIT, REQUEST, Range
 from evrm.platform.kube.pods import amounts
 
 

@@ -1,4 +1,4 @@
-"""A pod as the API describes it, boiled down to what a resize depends on."""
+"""A pod as the API describes it, reduced to what a resize depends on."""
 
 import json
 import math
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
 
 from kubernetes.utils import parse_quantity
 
@@ -32,22 +31,25 @@ class Progress(StrEnum):
     FAILED = "failing"
 
 
+STUCK = (Progress.INFEASIBLE, Progress.FAILED)  # waiting will not help
+
+
 @dataclass(frozen=True)
 class Container:
     id: str
     name: str
     listed_in: str  # the field of the pod's spec
-    lasting: bool  # an ordinary container or a sidecar
-    values: Values  # the wish in the spec
+    long_running: bool  # an ordinary container or a sidecar
+    values: Values  # what the spec asks for
     applied: Values | None  # what the kubelet has put in force; None if it does not say
-    ours: frozenset[str]  # the knobs that EVRM was the last to set
+    set_by_evrm: frozenset[str]  # the knobs that EVRM was the last to set
     restarts_on: frozenset[Resource]
     runtime_id: str  # empty unless it is running
     started_at_s: float
 
     @property
     def lagging(self) -> Values:
-        """The values in force, where they are not yet the wish."""
+        """The values in force, where they differ from the spec."""
         return {
             knob: value
             for knob, value in (self.applied or {}).items()
@@ -58,6 +60,9 @@ class Container:
         """What the scheduler counts: during a resize, the larger of the two."""
         knob = REQUEST[resource]
         return max(self.values.get(knob, 0), self.lagging.get(knob, 0))
+
+    def fits(self, changes: Values, room: Mapping[Resource, int]) -> bool:
+        return all(changes.get(REQUEST[r], 0) <= self.request(r) + max(room[r], 0) for r in room)
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Pod:
     requests: Mapping[Resource, int]  # the whole pod's
     refusal: str | None
     progress: Progress
-    message: str  # the kubelet's word on a resize that is not done
+    message: str  # why a resize is not done, from the kubelet
 
     @property
     def path(self) -> str:
@@ -95,14 +100,9 @@ class Pod:
         )
 
 
-def amount(resource: Resource, text: Any) -> int:
-    value: int = math.ceil(parse_quantity(text) * PER_UNIT[resource])
-    return value
-
-
 def amounts(listing: Json | None) -> dict[Resource, int]:
     """The CPU and memory in a resource list. Zero means "not set" to Kubernetes."""
-    found = {r: amount(r, (listing or {}).get(r, 0)) for r in REQUEST}
+    found = {r: math.ceil(parse_quantity((listing or {}).get(r, 0)) * PER_UNIT[r]) for r in REQUEST}
     return {resource: value for resource, value in found.items() if value}
 
 
@@ -158,17 +158,17 @@ def _container(metadata: Json, listed_in: str, spec: Json, status: Json) -> Cont
         id=f"{metadata['uid']}/{spec['name']}",
         name=spec["name"],
         listed_in=listed_in,
-        lasting=listed_in == "containers" or spec.get("restartPolicy") == "Always",
+        long_running=listed_in == "containers" or spec.get("restartPolicy") == "Always",
         values=values,
         applied=_values(status["resources"]) if running and "resources" in status else None,
-        ours=_ours(metadata, listed_in, spec["name"], values),
+        set_by_evrm=_set_by_evrm(metadata, listed_in, spec["name"], values),
         restarts_on=frozenset(r for r in REQUEST if r in restarting),
         runtime_id=status.get("containerID", "").partition("://")[2] if running else "",
         started_at_s=datetime.fromisoformat(started_at).timestamp() if started_at else 0.0,
     )
 
 
-def _ours(metadata: Json, listed_in: str, name: str, values: Values) -> frozenset[str]:
+def _set_by_evrm(metadata: Json, listed_in: str, name: str, values: Values) -> frozenset[str]:
     """The server notes who set each field last, in the same transaction as the change itself."""
     if "managedFields" not in metadata:  # somebody wiped the record
         return frozenset(values)
@@ -195,7 +195,7 @@ def _pod_request(spec: Json, containers: list[Container], resource: Resource) ->
     running = peak = 0
     for container in containers:
         peak = max(peak, running + container.request(resource))
-        running += container.request(resource) * container.lasting
+        running += container.request(resource) * container.long_running
     whole_pod = amounts(spec.get("resources", {}).get("requests")).get(resource, peak)
     return whole_pod + amounts(spec.get("overhead")).get(resource, 0)
 
@@ -234,7 +234,7 @@ def _progress(metadata: Json, status: Json, containers: list[Container]) -> tupl
     conditions = {c["type"]: c for c in status.get("conditions", []) if c["status"] == "True"}
     pending, working = conditions.get("PodResizePending"), conditions.get("PodResizeInProgress")
     if (pending or working or status).get("observedGeneration", generation) < generation:
-        return Progress.WAITING, ""  # all of the status is about an earlier wish
+        return Progress.WAITING, ""  # all of the status is about an earlier spec
     if pending:
         infeasible = pending.get("reason") == "Infeasible"
         return Progress.INFEASIBLE if infeasible else Progress.DEFERRED, pending.get("message", "")

@@ -18,7 +18,7 @@ class ConfigMapStore(Store):
     """Costs one write in a container's life, however often it is resized.
 
     Only the owner's values are stored. Which values are ours need not be: the API server records
-    who set each field. And `put` sends nothing: the executor calls `secure` before every resize,
+    who set each field. And `put` sends nothing: the executor calls `persist` before every resize,
     which is the moment from which the entry has to survive.
     """
 
@@ -67,7 +67,7 @@ class ConfigMapStore(Store):
     def original(self, id: str) -> Values:
         return entry.original if (entry := self._entries.get(id)) else {}
 
-    def secure(self, id: str) -> None:
+    def persist(self, id: str) -> None:
         """Return once this container's entry is in the cluster."""
         entry = self._entries.get(id)
         if entry and self._saved.get(_key(id)) != _text(entry):
@@ -113,8 +113,8 @@ class ConfigMapStore(Store):
         try:
             data = json.loads(text)
             original = data["original"]
-            sound = all(k in RESOURCE_OF and type(v) is int and v > 0 for k, v in original.items())
-            if data["version"] == _VERSION and sound:
+            valid = all(k in RESOURCE_OF and type(v) is int and v > 0 for k, v in original.items())
+            if data["version"] == _VERSION and valid:
                 return str(data["name"]), original
         except (ValueError, LookupError, TypeError, AttributeError):
             pass

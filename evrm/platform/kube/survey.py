@@ -30,21 +30,21 @@ class Survey:
         self._interval_s = interval_s * random.uniform(0.8, 1)
         self._node_read_at_s = time.monotonic()
         self._read_at_s: dict[str, float] = {}  # by namespace
-        self._wanted_at_s: dict[str, float] = {}  # by pod UID
+        self._included_at_s: dict[str, float] = {}  # by pod UID
         self._wake = threading.Event()
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="kubernetes-survey", daemon=True).start()
 
-    def want(self, pod: Pod) -> None:
+    def include(self, pod: Pod) -> None:
         """Keep this pod's rules current from now on."""
-        if pod.uid not in self._wanted_at_s:
-            self._wanted_at_s[pod.uid] = time.monotonic()
+        if pod.uid not in self._included_at_s:
+            self._included_at_s[pod.uid] = time.monotonic()
             self._wake.set()
 
     def covers(self, pod: Pod) -> bool:
-        """Whether its rules have been read since it appeared, maybe along with its autoscaler."""
+        """Whether its rules were read after it appeared: a new pod may bring a new autoscaler."""
         read_at_s = self._read_at_s.get(pod.namespace, -math.inf)
-        return read_at_s >= self._wanted_at_s.get(pod.uid, math.inf)
+        return read_at_s >= self._included_at_s.get(pod.uid, math.inf)
 
     def _run(self) -> None:
         while not self._closed.is_set():
@@ -61,16 +61,16 @@ class Survey:
 
     def _read_what_is_due(self) -> None:
         pods, now_s = self._watch.pods, time.monotonic()
-        for uid in self._wanted_at_s.copy().keys() - pods.keys():
-            del self._wanted_at_s[uid]
-        wanted = [pod for pod in pods.values() if pod.uid in self._wanted_at_s]
+        for uid in self._included_at_s.copy().keys() - pods.keys():
+            del self._included_at_s[uid]
+        included = [pod for pod in pods.values() if pod.uid in self._included_at_s]
         self._read_at_s = {
             namespace: self._read_at_s[namespace]
-            for namespace in {pod.namespace for pod in wanted} & self._read_at_s.keys()
+            for namespace in {pod.namespace for pod in included} & self._read_at_s.keys()
         }
         due = {
             pod.namespace
-            for pod in wanted
+            for pod in included
             if not self.covers(pod) or now_s - self._read_at_s[pod.namespace] > self._interval_s
         }
         with_vpa = bool(due and self._api.find("/apis/autoscaling.k8s.io/v1"))
