@@ -3,46 +3,36 @@
 python -m benchmarks.readme_plot bench-results > docs/images/bench.svg
 """
 
-import re
 import sys
+from itertools import cycle
 from pathlib import Path
 
-from evrm.views.plot import COLOURS, Axis, Series, escape, line_chart
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from evrm.views.plot import COLOURS, Axis, Chart, Series, style
 from evrm_bench.report import median_run
 from evrm_bench.results import load_runs
 from evrm_bench.summary import by_scenario
 
 PANELS = {"static": "Static equal split", "ddpg": "EVRM"}
-WIDTH, CHART_HEIGHT, TITLE_HEIGHT = 540, 150, 22
-STYLE = "text{font:11px sans-serif;fill:#5d6673}line{stroke:#dfe3e8}.t{font-size:13px;fill:#1c2128}"
 
 
 def main(folder):
     policies = by_scenario(load_runs(folder))["taking-turns"]
     runs = [median_run([run for run in policies[name] if not run.problem]) for name in PANELS]
-    until_s = max(run.time_s[-1] for run in runs)
-    marks, top = [], 0
-    for title, run in zip(PANELS.values(), runs, strict=True):
-        series = [Series(n, run.time_s, t["cpu"].use, "area") for n, t in run.tracks.items()]
-        axes = Axis("seconds", low=0, high=until_s), Axis("cores used", high=2.1)
-        figure = line_chart(title, series, *axes, size=(WIDTH, CHART_HEIGHT))
-        chart = re.search(r"<svg .*?>(.*)</svg>", figure)[1]
-        top += TITLE_HEIGHT
-        heading = f"{title}: done in {run.figures['seconds']:.1f} s"
-        marks.append(f'<text class="t" x="74" y="{top - 2}">{heading}</text>')
-        marks.append(f'<g transform="translate(0 {top})">{chart}</g>')
-        top += CHART_HEIGHT
-    for index, tenant in enumerate(runs[0].tracks):
-        left = 74 + 130 * index
-        marks.append(
-            f'<rect x="{left}" y="{top + 5}" width="10" height="10" fill="{COLOURS[index]}"/>'
-        )
-        marks.append(f'<text x="{left + 14}" y="{top + 14}">{escape(tenant)}</text>')
-    print(
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top + 24}" width="720">'
-        f'<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>'
-        f"{''.join(marks)}</svg>"
-    )
+    across = Axis("seconds", high=max(run.time_s[-1] for run in runs))
+    figure = Figure((7.5, 5), layout="constrained")
+    for axes, title, run in zip(figure.subplots(2), PANELS.values(), runs, strict=True):
+        tenants = zip(run.tracks.items(), cycle(COLOURS))
+        series = [Series(n, run.time_s, t["cpu"].use, colour, "area") for (n, t), colour in tenants]
+        chart = Chart(title, series, across, Axis("cores used", high=2.1))
+        style(axes)
+        chart.draw(axes)
+        axes.set_title(f"{title}: done in {run.figures['seconds']:.1f} s", loc="left")
+    keys = [Patch(color=colour, label=name) for name, colour in chart.legend.items()]
+    figure.legend(handles=keys, loc="outside lower left", ncols=len(keys), frameon=False)
+    figure.savefig(sys.stdout, format="svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,12 @@ from evrm.core.units import printable
 from evrm.views.moments import parse_moment, show_span
 
 _PAGE = Path("evrm-report.html")
+_COLUMNS = {
+    "mean": "mean",
+    "peak": "max",
+    "owner's limit": "owner_limit",
+    "suggested": "suggested_limit",
+}
 
 
 def report(
@@ -57,7 +64,8 @@ def report(
     """
     from evrm.telemetry.recording import Recording
     from evrm.telemetry.store import FOLDER
-    from evrm.views.report import to_html, to_json
+    from evrm.views.report import figures_of, to_json
+    from evrm.views.report_page import to_html
     from evrm.views.summary import summarise
 
     since_s = parse_moment(since, "--since", time.time()) if since else -math.inf
@@ -73,31 +81,26 @@ def report(
         summary = summarise(Recording(folder), since_s, until_s, match, tell)
     output = output or (_PAGE if format is Format.table else None)
     if output:
-        page = to_html(summary)
         try:
-            output.write_text(page, encoding="utf-8")
+            tempfile.gettempdir()
+        except FileNotFoundError:  # a read-only container; matplotlib needs some folder to start
+            tempfile.tempdir = str(output.parent)
+        try:
+            output.write_text(to_html(summary), encoding="utf-8")
         except OSError as error:
-            raise EvrmError(f"cannot write {output}: {error.strerror}; check --output") from None
-    described = to_json(summary)
+            reason = error.strerror or "no folder can be written to"
+            raise EvrmError(f"cannot write {output}: {reason}; check --output") from None
     if format is Format.json:
-        print_json(described)
+        print_json(to_json(summary))
         return
-    print_table(
-        ("instance", "resource", "mean", "peak", "owner's limit", "suggested"),
-        (
-            [title, name, *_amounts(name, instance[name])]
-            for instance in described["instances"]
-            for title, name in ((instance["name"], "cpu"), ("", "memory"))
-        ),
-    )
+    rows = []
+    for instance in summary.instances:
+        for at, resource in enumerate(instance.in_use):
+            figures = figures_of(instance, resource)
+            amounts = (show(resource, figures[key]) for key in _COLUMNS.values())
+            rows.append(["" if at else instance.name, resource, *amounts])
+    print_table(("instance", "resource", *_COLUMNS), rows)
     print()
     for name in summary.damaged:
         print(f"note: damaged lines in {name} are left out")
-    span = show_span(summary.end_s - summary.start_s)
-    print(printable(f"wrote {output}, from {span} of records"))
-
-
-def _amounts(name: str, figures: dict[str, float | None]) -> list[str]:
-    limit = figures["owner_limit"] or math.inf
-    amounts = (figures["mean"], figures["max"], limit, figures["suggested_limit"])
-    return [show(name, amount) for amount in amounts]
+    print(printable(f"wrote {output}, from {show_span(summary.span_s)} of records"))

@@ -66,6 +66,7 @@ class Unit:
     parse: Callable[[object], float]
     show: Callable[[float], str]
     stored_as: str  # the format that keeps all that matters of an amount
+    multiples: tuple[float, ...] = (1.0,)  # amounts that `show` counts in, for round ticks
 
 
 def _show_cores(cores: float) -> str:
@@ -81,8 +82,8 @@ def _show_bits(bytes_s: float) -> str:
 
 
 CORES = Unit("cores", parse_cores, _show_cores, "%.5g")
-BYTES = Unit("bytes", parse_bytes, _show_bytes, "%.0f")
-BANDWIDTH = Unit("bytes_per_second", parse_rate, _show_bits, "%.0f")
+BYTES = Unit("bytes", parse_bytes, _show_bytes, "%.0f", (1, 2**10, 2**20, 2**30, 2**40))
+BANDWIDTH = Unit("bytes_per_second", parse_rate, _show_bits, "%.0f", (1 / 8,))
 COUNT = Unit("units", parse_count, "{:.4g}".format, "%.7g")
 
 

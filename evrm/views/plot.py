@@ -1,47 +1,33 @@
-"""Charts as inline SVG, and pages that need nothing but themselves.
+"""Charts as SVG, drawn by matplotlib.
 
-Every text given to these functions is escaped. Only the `body` of a page is taken as HTML.
+The page sets titles and legends, so no instance's name reaches matplotlib, whose font lacks
+many scripts.
 """
 
-import html
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import io
+import logging
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evrm.core.units import printable
+from evrm.core.resources import Resource
 
+if TYPE_CHECKING:  # it takes half a second to import, which JSON and tables should not wait for
+    from matplotlib.axes import Axes
+    from matplotlib.axis import XAxis, YAxis
+
+# It warns of a home folder that it cannot write to, and then does well without one.
+logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+Style = Literal["line", "dashed", "area", "points"]
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a8f98", "#b8a800")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 22, 10, 24
-_STYLE = """
-:root{color-scheme:light dark;--ink:#1c2128;--soft:#5d6673;--line:#dfe3e8;--paper:#fff;
---card:#f5f7f9;--link:#0069a8}
-@media(prefers-color-scheme:dark){:root{--ink:#e4e8ed;--soft:#9aa4b0;--line:#333a44;
---paper:#14171c;--card:#1d2229;--link:#6cb8ec}}
-body{font:15px/1.5 system-ui,sans-serif;color:var(--ink);background:var(--paper);
-max-width:1120px;margin:0 auto;padding:24px 20px 60px;overflow-wrap:anywhere}
-h1{font-size:26px;margin:0}h2{font-size:19px;margin:36px 0 8px}h3{font-size:16px;margin:24px 0 4px}
-p{max-width:76ch;margin:6px 0}a{color:var(--link)}small,.soft{color:var(--soft)}
-.scroll{overflow-x:auto}table{border-collapse:collapse;margin:10px 0;font-size:14px;
-font-variant-numeric:tabular-nums;overflow-wrap:normal}
-th,td{padding:4px 12px;text-align:right;border-bottom:1px solid var(--line);white-space:nowrap}
-th{color:var(--soft);font-weight:600;white-space:normal;vertical-align:bottom}
-.text{text-align:left}tr>:first-child{padding-left:0;max-width:32ch;overflow:hidden;text-overflow:ellipsis}
-pre{background:var(--card);padding:12px 14px;border-radius:6px;overflow-x:auto;font-size:13px}
-.grid{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(440px,100%),1fr));gap:8px 24px}
-.grid>*{min-width:0}figure{margin:8px 0;max-width:760px;break-inside:avoid}
-figcaption{font-size:13px;color:var(--soft)}figcaption b{color:var(--ink);margin-right:10px}
-figcaption span{margin-right:10px;display:inline-block}
-figcaption i{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:4px}
-svg{width:100%;height:auto;font-size:11px}svg text{fill:var(--soft)}svg line{stroke:var(--line)}
-.cards{display:flex;flex-wrap:wrap;gap:12px;margin:16px 0}
-.cards div{background:var(--card);border-radius:8px;padding:10px 16px;flex:1 1 150px}
-.cards b{display:block;font-size:22px}.cards small{display:block}
-"""
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 @dataclass(frozen=True)
@@ -51,160 +37,100 @@ class Series:
     label: str
     x: ArrayLike
     y: ArrayLike
-    style: Literal["line", "dashed", "area", "points"] = "line"
-    colour: str | None = None
+    colour: str
+    style: Style = "line"
 
 
 @dataclass(frozen=True)
 class Axis:
     label: str = ""
     show: Callable[[float], str] = "{:g}".format
-    unit: float = 1.0  # ticks are round multiples of this
+    multiples: Sequence[float] = (1.0,)  # ticks are round in the largest of these that fits
     log: bool = False
-    low: float | None = None
-    high: float | None = None  # what lies above it is not drawn
+    low: float | None = 0.0  # None to fit the series
+    high: float | None = None
     ticks: Sequence[float] | None = None
 
+    def mark(self, side: "XAxis | YAxis", low: float, high: float) -> None:
+        from matplotlib.ticker import LogLocator, MaxNLocator
 
-class _Scale:
-    """From an axis's values to pixels."""
-
-    def __init__(self, axis: Axis, values: ArrayLike, start_px: float, end_px: float) -> None:
-        self._axis, self._start_px, self._end_px = axis, start_px, end_px
-        known = np.asarray(values, float)
-        known = known[np.isfinite(known) & ((known > 0) | (not axis.log))]
-        low, high = (float(known.min()), float(known.max())) if known.size else (1.0, 1.0)
-        low, high = (low if axis.low is None else axis.low), (axis.high or high)
-        if high <= low:
-            high = low * 10 if axis.log else low + axis.unit
-        self._low, self._high = low, high
-        ticks = self._round_ticks() if axis.ticks is None else axis.ticks
-        self.ticks = [tick for tick in ticks if self._low <= tick <= self._high]
-
-    def _round_ticks(self) -> list[float]:
-        if self._axis.log:
-            powers = range(math.floor(math.log10(self._low)), math.ceil(math.log10(self._high)) + 1)
-            return [m * 10.0**p for p in powers for m in ((1, 2, 5) if len(powers) < 5 else (1,))]
-        rough = (self._high - self._low) / self._axis.unit / 5
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = self._axis.unit * power * next(m for m in (1, 2, 5, 10) if m * power >= rough)
-        first, last = math.ceil(self._low / step), math.floor(self._high / step + 1e-9)
-        return [min(index * step, self._high) for index in range(first, last + 1)]
-
-    def pixels(self, values: ArrayLike) -> list[float]:
-        points = np.append(np.asarray(values, float), [self._low, self._high])
-        if self._axis.log:
-            points = np.log(np.where(points > 0, points, np.nan))
-        part = np.clip((points[:-2] - points[-2]) / (points[-1] - points[-2]), -9, 9)
-        part[~np.isfinite(points[:-2])] = np.nan
-        return list((self._start_px + part * (self._end_px - self._start_px)).tolist())
+        unit = max((m for m in self.multiples if 2 * m <= high), default=self.multiples[0])
+        decades = LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,), numticks=99)
+        locator = decades if self.log and high > 4 * low else MaxNLocator(5, steps=[1, 2, 5, 10])
+        ticks = self.ticks or [tick * unit for tick in locator.tick_values(low / unit, high / unit)]
+        ticks = [tick for tick in ticks if low <= tick <= high * (1 + 1e-12)]
+        side.set_ticks(ticks, [self.show(tick) for tick in ticks])
+        side.set_label_text(self.label)
 
 
-def escape(text: object) -> str:
-    return html.escape(printable(str(text)))
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    series: Sequence[Series]
+    x: Axis
+    y: Axis
+    height_px: int = 200
+
+    @property
+    def legend(self) -> dict[str, str]:
+        return {each.label: each.colour for each in self.series}
+
+    def draw(self, axes: "Axes") -> None:
+        for each in self.series:
+            x, y = np.asarray(each.x, float), np.asarray(each.y, float)
+            y = np.where(np.isfinite(y) & ((y > 0) | (not self.y.log)), y, np.nan)
+            known, points = np.pad(~np.isnan(y), 1), each.style == "points"
+            # A point between two gaps has no line to show it, so it gets a small dot.
+            dots = points | known[1:-1] & ~known[:-2] & ~known[2:]
+            axes.plot(x, y, "--" if each.style == "dashed" else "-", color=each.colour)
+            if dots.any():
+                axes.plot(x[dots], y[dots], ".", color=each.colour, markersize=10 if points else 3)
+            if each.style == "area":
+                axes.fill_between(x, y, color=each.colour, alpha=0.2, linewidth=0)
+        axes.relim()
+        axes.autoscale()
+        self.x.mark(axes.xaxis, *axes.set_xlim(self.x.low, self.x.high))
+        self.y.mark(axes.yaxis, *axes.set_ylim(self.y.low, self.y.high))
+
+    def svg(self) -> str:
+        axes, file = _axes(self.height_px, self.x.label, self.y.label, self.y.log), io.StringIO()
+        for drawn_before in (*axes.lines, *axes.collections):
+            drawn_before.remove()
+        self.draw(axes)
+        axes.figure.canvas.print_figure(file, format="svg", metadata=_NO_METADATA)
+        svg = "<svg" + file.getvalue().partition("<svg")[2]
+        # A tenth of a pixel is enough, and halves the page.
+        return re.sub(r"\nL (-?\d+\.?\d?)\d* (-?\d+\.?\d?)\d* ", r"L\1 \2", svg)
 
 
-def line_chart(
-    title: str,
-    series: Sequence[Series],
-    x: Axis | None = None,
-    y: Axis | None = None,
-    size: tuple[int, int] = (540, 200),
-) -> str:
-    """Unless told otherwise, a linear y axis starts at zero."""
-    x, y, (width, height) = x or Axis(), y or Axis(), size
-    bottom = height - _BOTTOM - 14 * bool(x.label)
-    xs = np.concatenate([[], *(np.asarray(each.x, float) for each in series)])
-    ys = np.concatenate([[np.nan if y.log else 0], *(np.asarray(s.y, float) for s in series)])
-    left = _LEFT + 12 * bool(y.label)
-    across, up = _Scale(x, xs, left, width - _RIGHT), _Scale(y, [*ys, *ys * 1.05], bottom, _TOP)
-    marks = []
-    for tick, px in zip(up.ticks, up.pixels(up.ticks), strict=True):
-        marks.append(f'<line x1="{left}" x2="{width - _RIGHT}" y1="{px:.1f}" y2="{px:.1f}"/>')
-        marks.append(_text(left - 6, px + 4, y.show(tick), "end"))
-    for tick, px in zip(across.ticks, across.pixels(across.ticks), strict=True):
-        marks.append(_text(px, bottom + 16, x.show(tick)))
-    if x.label:
-        marks.append(_text((left + width - _RIGHT) / 2, height - 4, x.label))
-    if y.label:
-        marks.append(f'<g transform="rotate(-90)">{_text(-(bottom + _TOP) / 2, 11, y.label)}</g>')
-    legend = {s.label: s.colour or COLOURS[i % len(COLOURS)] for i, s in enumerate(series)}
-    # An inner svg element cuts off what lies above the axis.
-    marks.append(f'<svg width="{width}" height="{bottom + 4}">')
-    marks += [
-        _draw(across.pixels(each.x), up.pixels(each.y), each.style, legend[each.label], bottom)
-        for each in series
-    ]
-    return _figure(title, legend, "".join(marks) + "</svg>", width, height)
+def style(axes: "Axes") -> None:
+    axes.set(frame_on=False, axisbelow=True)
+    axes.minorticks_off()
+    axes.tick_params(length=0, pad=6, labelsize=11)
+    axes.grid(axis="y", color="#8a8f98", alpha=0.3)  # faint on light and on dark
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
-    """The first `text_columns` are set left, and the rest, as numbers, right."""
+@functools.cache
+def _axes(height_px: int, x_label: str, y_label: str, log: bool) -> "Axes":
+    """Axes cost more to make than to draw, so charts of one shape share them."""
+    import matplotlib.figure
 
-    def line(tag: str, cells: Sequence[object]) -> str:
-        kinds = [" class=text" * (index < text_columns) for index in range(len(cells))]
-        pairs = zip(kinds, cells, strict=True)
-        return f"<tr>{''.join(f'<{tag}{kind}>{escape(cell)}</{tag}>' for kind, cell in pairs)}</tr>"
-
-    body = "\n".join(line("td", row) for row in rows)
-    return f"<div class=scroll><table>{line('th', headers)}\n{body}</table></div>"
-
-
-def grid(figures: Iterable[str]) -> str:
-    return f"<div class=grid>{''.join(figures)}</div>"
-
-
-def page(title: str, body: Iterable[str]) -> str:
-    """The policy line tells the browser to run nothing and fetch nothing."""
-    return "\n".join(
-        [
-            "<!doctype html><html lang=en><meta charset=utf-8>",
-            '<meta name=viewport content="width=device-width,initial-scale=1">',
-            "<meta http-equiv=Content-Security-Policy"
-            " content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-            f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
-            *body,
-            "</html>\n",
-        ]
-    )
+    matplotlib.rcdefaults()  # the user's matplotlibrc is meant for other plots
+    # Text stays text, which the page colours, and the same figures give the same file.
+    matplotlib.rc("svg", fonttype="none", hashsalt="evrm")
+    matplotlib.rc("font", family="DejaVu Sans", size=11)
+    figure = matplotlib.figure.Figure((540 / 72, height_px / 72), dpi=72, frameon=False)
+    figure.subplots_adjust(0.13, (40 if x_label else 24) / height_px, 0.95, 1 - 10 / height_px)
+    style(axes := figure.add_subplot(yscale="log" if log else "linear"))
+    # Placing the labels by measuring the ticks would add a tenth to the time.
+    axes.xaxis.set_label_coords(0.54, 16 / height_px, figure.transFigure)
+    axes.yaxis.set_label_coords(-0.12, 0.5)
+    return axes
 
 
-def _draw(xs: list[float], ys: list[float], style: str, colour: str, bottom: float) -> str:
-    runs: list[list[tuple[float, float]]] = [[]]
-    for x, y in zip(xs, ys, strict=True):
-        if math.isnan(x + y):
-            runs.append([])
-        elif len(run := runs[-1]) > 1 and run[-2][1] == run[-1][1] == y and style != "points":
-            run[-1] = (x, y)  # a flat stretch needs only its ends
-        else:
-            run.append((x, y))
-    runs, colour = [run for run in runs if run], escape(colour)
-    traced = ["M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in [*run, run[-1]]) for run in runs]
-    dash = ' stroke-dasharray="5 4"' * (style == "dashed")
-    drawn = (
-        f'<path d="{"".join(traced)}" fill="none" stroke="{colour}" stroke-width="1.5"'
-        f' stroke-linejoin="round" stroke-linecap="round"{dash}/>'
-    )
-    if style == "area":
-        closed = (f"{d}V{bottom}H{run[0][0]:.1f}Z" for d, run in zip(traced, runs, strict=True))
-        drawn += f'<path d="{"".join(closed)}" fill="{colour}" opacity=".2"/>'
-    if style == "points":
-        dots = (f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3"/>' for run in runs for x, y in run)
-        drawn += f'<g fill="{colour}">{"".join(dots)}</g>'
-    return drawn
-
-
-def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _figure(title: str, legend: Mapping[str, str], marks: str, width: int, height: int) -> str:
-    keys = "".join(
-        f'<span><i style="background:{escape(colour)}"></i>{escape(label)}</span>'
-        for label, colour in legend.items()
-    )
-    return (
-        f"<figure><figcaption><b>{escape(title)}</b>{keys}</figcaption>"
-        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{marks}</svg>'
-        "</figure>"
-    )
+def amount_axis(resource: str, high: float | None = None) -> Axis:
+    """An amount that is shown as a bare number gets its unit as the axis's label."""
+    unit = Resource(resource).kind.unit
+    if unit.show(1)[-1].isdigit():
+        return Axis(unit.name.replace("_", " "), high=high)
+    return Axis("", lambda amount: unit.show(amount) if amount else "0", unit.multiples, high=high)

@@ -2,40 +2,51 @@
 
 import math
 
-import numpy as np
-
 from evrm.backends import SPECS
 from evrm.backends.spec import Size
-from evrm.core.resources import CPU, MEMORY, MIB
-from evrm.views.summary import InstanceSummary
-
-RULE = (
-    "CPU is the 99th percentile of use plus a quarter. Memory is the peak plus 30%, and for a guest"
-    " at least 192 MiB more than the peak. An instance that was short for over 1% of the time"
-    " wanted more than could be seen, so it gets its peak plus half. CPU stops at the whole cores"
-    " that the pool or the peak shows the host to have."
-)
-_CPU_STEP = 0.05
-_MEMORY_STEP_MIB = 16
+from evrm.core.resources import CPU, MEMORY, MIB, Resource
+from evrm.views.summary import InstanceSummary, Summary, Use
 
 
-def size_of(instance: InstanceSummary) -> Size:
-    short = [instance.mean("short_s", resource) > 0.01 for resource in (CPU, MEMORY)]
-    cores = 1.5 * instance.peak[CPU] if short[CPU] else 1.25 * instance.cpu_quantile(0.99)
-    # Docker refuses more cores than the host has. A measured peak can overshoot them a little.
-    host_cores = np.ceil(max(instance.pool_cores, 0.95 * instance.peak[CPU], 1))
-    cores = float(min(cores, host_cores))
-    peak_mib = instance.peak[MEMORY] / MIB
-    mib = peak_mib * (1.5 if short[MEMORY] else 1.3)
-    if spec := SPECS.get(instance.backend):
-        mib = max(mib, spec.least_memory_mib(peak_mib))
+def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
+    """NaN where its use was never known."""
+    use, kind = instance.use(resource), resource.kind
+    if not math.isfinite(use.peak):
+        return math.nan
+    if _was_short(use):
+        amount = 1.5 * use.peak
+    else:
+        amount = 1.3 * use.peak if kind.space else 1.25 * use.quantile(0.99)
+    # CPU and memory go into an engine's settings, which have bounds of their own.
+    least, step = kind.floor, kind.step
+    if resource == CPU:
+        # Docker refuses more cores than the host has. A measured peak can overshoot them a little.
+        amount = min(amount, math.ceil(max(use.largest_pool, 0.95 * use.peak, 1)))
+        least, step = 0.1, 0.05
+    elif resource == MEMORY:
+        spec, step = SPECS.get(instance.backend), 16 * MIB
+        least = spec.least_memory_mib(use.peak / MIB) * MIB if spec else least
+    return round(math.ceil(max(amount, least) / step - 1e-9) * step, 9)
+
+
+def texts_to_paste(summary: Summary) -> dict[str, str]:
+    texts, by_name = {}, sorted(summary.instances, key=lambda instance: instance.name)
+    for backend, spec in SPECS.items():
+        sizes = [_size(instance) for instance in by_name if instance.backend == backend]
+        if known := [size for size in sizes if size.cores or size.memory_mib]:
+            texts[spec.limits_title] = spec.write_limits(known)
+    return texts
+
+
+def _size(instance: InstanceSummary) -> Size:
+    cores, memory_bytes = (suggested_limit(instance, resource) for resource in (CPU, MEMORY))
     return Size(
         instance.name,
-        round(_up(max(cores, 0.1), _CPU_STEP), 2) if math.isfinite(cores) else None,
-        int(_up(mib, _MEMORY_STEP_MIB)) if math.isfinite(mib) else None,
-        any(short),
+        None if math.isnan(cores) else cores,
+        None if math.isnan(memory_bytes) else int(memory_bytes / MIB),
+        any(_was_short(instance.use(resource)) for resource in (CPU, MEMORY)),
     )
 
 
-def _up(value: float, step: float) -> float:
-    return math.ceil(value / step - 1e-9) * step
+def _was_short(use: Use) -> bool:
+    return use.totals.ratio("short_s", "seconds") > 0.01

@@ -2,31 +2,87 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import SupportsIndex
 
 import numpy as np
 
 from evrm.core.errors import EvrmError
-from evrm.core.resources import COMMON, CPU, MIB
-from evrm.core.state import Array
+from evrm.core.resources import CPU, MEMORY, MIB, Resource
+from evrm.core.state import Array, Ints, Layout
 from evrm.telemetry.recording import Recording, Rows
 from evrm.telemetry.store import start_of
 from evrm.views.moments import show_moment
 
 SHORT_FROM = 0.1  # the pressure at which an instance counts as short
-CURVES = ("usage", "share", "ceiling", "owner_limit", "pool", "pressure")
+_CURVES = ("usage", "share", "ceiling", "owner_limit", "pool", "pressure")
 _BUCKETS = 300
 _LONGEST_TICK_S = 60.0
-_BIN = math.log(1.02)
-
-Totals = defaultdict[str, Array]  # per resource: seconds, or amounts times seconds
+_BIN_RATIO = 1.02
 
 
-def _totals() -> Totals:
-    return defaultdict(lambda: np.zeros(len(COMMON)))
+class Totals(dict[str, float]):
+    """Seconds, amounts times seconds, and counts. What is absent is 0."""
+
+    def __missing__(self, key: str) -> float:
+        return 0.0
+
+    def add(self, *others: Mapping[str, float]) -> "Totals":
+        for other in others:
+            self.update({key: self[key] + amount for key, amount in other.items()})
+        return self
+
+    def ratio(self, part: str, whole: str) -> float:
+        return self[part] / self[whole] if self[whole] else math.nan
+
+    def figures(self) -> dict[str, float]:
+        return {
+            "unused_limit_ratio": self.ratio("limit_unused", "limit"),
+            "unused_share_ratio": self.ratio("share_unused", "shared"),
+            "short_ratio": self.ratio("short_s", "seconds"),
+            "short_with_room_ratio": self.ratio("short_with_room_s", "short_s"),
+            "above_ceiling_ratio": self.ratio("above_ceiling_s", "managed_s"),
+            "beyond_limit_ratio": self.ratio("beyond_limit", "used"),
+            "share_changes": self["share_changes"],
+            "ceiling_changes": self["ceiling_changes"],
+        }
+
+
+@dataclass
+class Use:
+    """One instance's use of one resource."""
+
+    by_mode: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
+    peak: float = math.nan
+    owner_limit: float = math.inf
+    largest_pool: float = 0.0
+    histogram: Counter[float] = field(default_factory=Counter)  # ticks, by each bin's upper edge
+    # Per piece read: its buckets, and for each the curves' sums, their counts and the peak.
+    pieces: list[tuple[Ints, Array, Array, Array]] = field(default_factory=list)
+
+    @property
+    def totals(self) -> Totals:
+        return Totals().add(*self.by_mode.values())
+
+    def quantile(self, part: float) -> float:
+        """Of a rate. Too high by 2% at most."""
+        left = part * self.histogram.total()
+        for edge, count in sorted(self.histogram.items()):
+            if (left := left - count) <= 0:
+                return min(edge, self.peak)
+        return math.nan
+
+    def curves(self) -> dict[str, Array]:
+        """For each bucket: the means, the peak use and the count of ticks; NaN for none."""
+        sums, counts = np.zeros((2, _BUCKETS + 1, len(_CURVES)))
+        peaks = np.full(_BUCKETS + 1, np.nan)
+        for buckets, piece_sums, piece_counts, piece_peaks in self.pieces:
+            np.add.at(sums, buckets, piece_sums)
+            np.add.at(counts, buckets, piece_counts)
+            np.fmax.at(peaks, buckets, piece_peaks)
+        means = dict(zip(_CURVES, (sums / np.where(counts > 0, counts, np.nan)).T, strict=True))
+        return means | {"peak": peaks, "ticks": counts[:, _CURVES.index("pool")]}
 
 
 @dataclass
@@ -34,41 +90,18 @@ class InstanceSummary:
     name: str
     backend: str
     service_class: str = ""
-    by_mode: dict[str, Totals] = field(default_factory=lambda: defaultdict(_totals))
-    peak: Array = field(default_factory=lambda: np.full(len(COMMON), np.nan))
-    owner_limit: Array = field(default_factory=lambda: np.full(len(COMMON), np.inf))
-    pool_cores: float = 0.0  # the most that the pool held
-    cpu_bins: Counter[int] = field(default_factory=Counter)
-    # Per piece read: its buckets, and for each the curves' sums, their counts and the peak.
-    pieces: list[tuple[Array, Array, Array, Array]] = field(default_factory=list)
-    last: Array | None = None  # the last row's time, shares and ceilings
+    uses: dict[Resource, Use] = field(default_factory=lambda: defaultdict(Use))
+    last_row: dict[Layout, Array] = field(default_factory=dict)  # time, shares and ceilings
 
-    def total(self, key: str) -> Array:
-        return sum((totals[key] for totals in self.by_mode.values()), np.zeros(len(COMMON)))
+    def use(self, resource: Resource) -> Use:
+        """Empty for a resource that the host did not have while the instance ran."""
+        return self.uses.get(resource) or Use()
 
-    def mean(self, key: str, resource: SupportsIndex) -> float:
-        return ratio(self.total(key)[resource], self.total("seconds")[resource])
-
-    def cpu_quantile(self, part: float) -> float:
-        """Too high by 2% at most."""
-        left = part * self.cpu_bins.total()
-        for index, count in sorted(self.cpu_bins.items()):
-            if (left := left - count) <= 0:
-                return min(math.exp(index * _BIN), float(self.peak[CPU]))
-        return math.nan
-
-    def curves(self) -> dict[str, Array]:
-        """[buckets, resources] of each mean, the peak use and the count of ticks; NaN for none."""
-        sums, counts = np.zeros((2, _BUCKETS + 1, len(CURVES), len(COMMON)))
-        peaks = np.full((_BUCKETS + 1, len(COMMON)), np.nan)
-        for buckets, piece_sums, piece_counts, piece_peaks in self.pieces:
-            at = buckets.astype(int)
-            np.add.at(sums, at, piece_sums)
-            np.add.at(counts, at, piece_counts)
-            np.fmax.at(peaks, at, piece_peaks)
-        means = sums / np.where(counts > 0, counts, np.nan)
-        extras = {"peak": peaks, "ticks": counts[:, CURVES.index("pool")]}
-        return {key: means[:, index] for index, key in enumerate(CURVES)} | extras
+    @property
+    def in_use(self) -> list[Resource]:
+        """CPU and memory, and whatever else it used more than a trickle of."""
+        layout = Layout(self.uses)
+        return [r for r in layout if r in (CPU, MEMORY) or self.use(r).peak > r.kind.floor / 100]
 
 
 @dataclass
@@ -81,9 +114,13 @@ class Summary:
     damaged: list[str] = field(default_factory=list)
 
     @property
+    def span_s(self) -> float:
+        return self.end_s - self.start_s
+
+    @property
     def bucket_s(self) -> float:
         # Wider than a tick, so that jitter leaves no bucket empty.
-        return max((self.end_s - self.start_s) / _BUCKETS, 2 * self.tick_s)
+        return max(self.span_s / _BUCKETS, 2 * self.tick_s)
 
     @property
     def bucket_times_s(self) -> Array:
@@ -91,15 +128,37 @@ class Summary:
 
     @property
     def modes(self) -> list[str]:
-        return sorted({mode for instance in self.instances for mode in instance.by_mode})
+        return sorted({mode for instance in self.instances for mode in instance.use(CPU).by_mode})
 
-    def total(self, mode: str, key: str) -> Array:
-        amounts = (i.by_mode[mode][key] for i in self.instances if mode in i.by_mode)
-        return sum(amounts, np.zeros(len(COMMON)))
+    @property
+    def layout(self) -> Layout:
+        """Every resource that the host had at some time."""
+        return Layout({resource for instance in self.instances for resource in instance.uses})
 
+    @property
+    def in_use(self) -> list[Resource]:
+        used = {resource for instance in self.instances for resource in instance.in_use}
+        return [resource for resource in self.layout if resource in used]
 
-def ratio(part: float, whole: float) -> float:
-    return float(part / whole) if whole else math.nan
+    def figures(self, mode: str) -> dict[Resource, dict[str, float]]:
+        totals = {resource: Totals() for resource in self.layout}
+        for resource, use in (pair for each in self.instances for pair in each.uses.items()):
+            totals[resource].add(use.by_mode.get(mode, {}))
+        return {resource: summed.figures() for resource, summed in totals.items()}
+
+    def curves(self, resource: Resource) -> dict[str, Array]:
+        """Summed one instance at a time: a host with much churn has recorded many thousands."""
+        sums = {key: np.full(_BUCKETS + 1, np.nan) for key in ("usage", "share", "owner_limit")}
+        most_ticks, pool = np.ones(_BUCKETS + 1), np.zeros(_BUCKETS + 1)
+        for instance in self.instances:
+            own = instance.use(resource).curves()
+            most_ticks, pool = np.maximum(most_ticks, own["ticks"]), np.fmax(pool, own["pool"])
+            for key, so_far in sums.items():
+                # One that ran for a part of a bucket counts for that part.
+                part = own[key] * own["ticks"]
+                np.copyto(so_far, np.fmax(so_far, 0) + part, where=~np.isnan(part))
+        means = {key: summed / most_ticks for key, summed in sums.items()}
+        return means | {"pool": np.where(pool > 0, pool, np.nan)}
 
 
 def summarise(
@@ -122,7 +181,7 @@ def summarise(
                 summary.policies.add(rows.policy)
     if not found:
         raise EvrmError(f"no recorded instance fits --match {match!r}; try '*'")
-    summary.instances = sorted(found.values(), key=lambda i: (-i.total("used")[CPU], i.name))
+    summary.instances = sorted(found.values(), key=lambda i: (-i.use(CPU).totals["used"], i.name))
     summary.damaged = sorted(recording.damaged)
     return summary
 
@@ -155,44 +214,59 @@ def _span(
 
 
 def _add(instance: InstanceSummary, rows: Rows, summary: Summary) -> None:
-    usage, share, ceiling, owner, pool, pressure = figures = [rows.of(key) for key in CURVES]
+    totals = _totals(instance, rows, summary.tick_s)
+    curves = {key: rows.of(key) for key in _CURVES}
+    for key in ("share", "ceiling"):
+        curves[key] = np.where(rows.of("managed") > 0, curves[key], np.nan)
+    buckets = np.clip(np.round((rows.time_s - summary.start_s) / summary.bucket_s), 0, _BUCKETS)
+    starts = np.flatnonzero(np.diff(buckets, prepend=-1))
+    known = np.isfinite(stacked := np.stack(list(curves.values()), 2))
+    sums, counts = (np.add.reduceat(v, starts) for v in (np.where(known, stacked, 0), 1.0 * known))
+    filled, peaks = buckets[starts].astype(int), np.fmax.reduceat(curves["usage"], starts)
+
+    instance.service_class = rows.service_class
+    for at, resource in enumerate(rows.layout):
+        use, usage = instance.uses[resource], curves["usage"][:, at]
+        use.by_mode[rows.mode].add({key: amounts[at] for key, amounts in totals.items()})
+        use.pieces.append((filled, sums[:, at], counts[:, at], peaks[:, at]))
+        use.peak = float(np.fmax.reduce(usage, initial=use.peak))
+        use.owner_limit = float(curves["owner_limit"][-1, at])
+        use.largest_pool = float(np.fmax.reduce(curves["pool"][:, at], initial=use.largest_pool))
+        if not resource.kind.space:
+            amounts = np.maximum(usage[np.isfinite(usage)], resource.kind.floor / 100)
+            edges = _BIN_RATIO ** np.ceil(np.log(amounts) / math.log(_BIN_RATIO))
+            use.histogram.update(edges.tolist())
+
+
+def _totals(instance: InstanceSummary, rows: Rows, tick_s: float) -> dict[str, list[float]]:
+    """What these rows add to each total, for each resource."""
+    usage, share, ceiling, owner_limit, _, pressure = map(rows.of, _CURVES)
     table = np.column_stack([rows.time_s, share, ceiling])
-    before = np.vstack([table[:1] if instance.last is None else instance.last, table[:-1]])
+    before = np.vstack([instance.last_row.get(rows.layout, table[0]), table[:-1]])
+    instance.last_row = {rows.layout: table[-1].copy()}
     # A row stands for the time since the one before, unless that is a gap in the recording.
     steps_s = rows.time_s - before[:, 0]
-    typical_s = min(np.median(steps_s), _LONGEST_TICK_S) if len(steps_s) > 2 else summary.tick_s
+    typical_s = min(np.median(steps_s), _LONGEST_TICK_S) if len(steps_s) > 2 else tick_s
     unbroken = (steps_s > 0) & (steps_s <= 3 * typical_s)
     seconds = np.where(unbroken, steps_s, typical_s)[:, None] * ~np.isnan(usage)
     # Use is judged against the share and ceiling that held while it was measured.
     held_share, held_ceiling = np.hsplit(np.where(unbroken[:, None], before, table)[:, 1:], 2)
-    managed, limited, short = rows.of("managed") > 0, np.isfinite(owner), pressure >= SHORT_FROM
-    totals = instance.by_mode[rows.mode]
-    for key, values in {
+    managed, short = rows.of("managed") > 0, pressure >= SHORT_FROM
+    limit = np.where(np.isfinite(owner_limit), owner_limit, 0)
+    per_second = {
         "seconds": 1.0,
         "used": usage,
         "short_s": short,
         "managed_s": managed,
         "shared": held_share * managed,
         "share_unused": np.maximum(held_share - usage, 0) * managed,
-        "limit": np.where(limited, owner, 0),
-        "limit_unused": np.where(limited, np.maximum(owner - usage, 0), 0),
-        "beyond_limit": np.maximum(usage - owner, 0),
-        "short_with_room_s": short & (held_ceiling > 1.1 * owner),
+        "limit": limit,
+        "limit_unused": np.maximum(limit - usage, 0),
+        "beyond_limit": np.maximum(usage - owner_limit, 0),
+        "short_with_room_s": short & (held_ceiling > 1.1 * owner_limit),
         "above_ceiling_s": managed & (usage > 1.05 * held_ceiling),
-    }.items():
-        totals[key] += np.nansum(values * seconds, 0)
-    totals["share_changes"] += (managed & (share != held_share)).sum(0)
-    totals["ceiling_changes"] += (managed & (ceiling != held_ceiling)).sum(0)
-
-    instance.service_class, instance.owner_limit = rows.service_class, owner[-1].copy()
-    instance.peak, instance.last = np.fmax(instance.peak, np.fmax.reduce(usage)), table[-1:].copy()
-    instance.pool_cores = float(np.fmax.reduce(pool[:, CPU], initial=instance.pool_cores))
-    cores = usage[:, CPU][np.isfinite(usage[:, CPU])]
-    instance.cpu_bins.update(np.ceil(np.log(np.maximum(cores, 1e-4)) / _BIN).astype(int).tolist())
-
-    figures[1:3] = np.where(managed, share, np.nan), np.where(managed, ceiling, np.nan)
-    buckets = np.clip(np.round((rows.time_s - summary.start_s) / summary.bucket_s), 0, _BUCKETS)
-    starts = np.flatnonzero(np.diff(buckets, prepend=-1))
-    known = np.isfinite(stacked := np.stack(figures, 1))
-    sums, counts = (np.add.reduceat(v, starts) for v in (np.where(known, stacked, 0), 1.0 * known))
-    instance.pieces.append((buckets[starts], sums, counts, np.fmax.reduceat(usage, starts)))
+    }
+    per_row = {key: values * seconds for key, values in per_second.items()}
+    per_row["share_changes"] = managed & (share != held_share)
+    per_row["ceiling_changes"] = managed & (ceiling != held_ceiling)
+    return {key: np.nansum(values, 0).tolist() for key, values in per_row.items()}

@@ -4,9 +4,9 @@ import numpy as np
 
 from evrm.core.contracts import Limits
 from evrm.core.reasons import Reason
-from evrm.core.resources import GIB, MIB
+from evrm.core.resources import GIB, MIB, Resource
 from evrm.core.snapshot import Change, Row, Snapshot
-from evrm.core.state import HostState
+from evrm.core.state import HostState, Layout
 from evrm.telemetry.recorder import Recorder
 
 NOON = 1_738_324_800.0  # 2025-01-31T12:00:00Z
@@ -17,6 +17,7 @@ HOSTILE = [
     'a,b;"c"\nd',
     "[bold red]x[/]\x1b[2J\x1b]0;t\x07",
     "$(touch ran) `touch ran` 'x",
+    "$\\frac{a$ {{ 1 + 1 }}",
     "total",
     "nan",
     "数据库\\n",
@@ -34,18 +35,29 @@ def snapshot(
     dry_run=False,
     backend="docker",
     short=None,
+    others=None,
 ):
-    """The owner set 1 core and 512 MiB; the shares are 0.75 and 200 MiB. Bandwidth is observed."""
-    state = HostState.empty(1, len(names))
+    """The owner set 1 core and 512 MiB; the shares are 0.75 and 200 MiB. Bandwidth is observed.
+
+    `others` gives the use of further resources. Share, ceiling and pool are 2, 3 and 10 times that.
+    """
+    others = others or {}
+    state = HostState.empty(1, len(names), Layout(others))
     state.pool[0, :2, 0] = 2, 4 * GIB
     state.managed[0, :2] = True
-    state.usage[0] = np.array(usage, float).reshape(4, -1)
+    state.usage[0, :4] = np.array(usage, float).reshape(4, -1)
     state.pressure[0, 0] = pressure
     state.share[0, :2] = [[0.75], [200 * MIB]]
     state.ceiling[0, :2] = [[1.5], [512 * MIB]]
     state.owner_limit[0, :2] = [[1.0], [512 * MIB]]
-    reasons = ("unchanged", "unchanged", "observed only", "observed only")
-    confirmed, owner = Limits(confirmed_cores, 512 * MIB, 200 * MIB), Limits(1.0, 512 * MIB)
+    for resource, used in others.items():
+        at = 0, state.layout.index(resource)
+        state.usage[at], state.share[at], state.ceiling[at] = used, 2 * used, 3 * used
+        state.pool[at], state.managed[at] = 10 * used, True
+    reasons = ("unchanged",) * 2 + ("observed only",) * 2 + ("unchanged",) * len(others)
+    ceilings = {Resource(name): 3 * used for name, used in others.items()}
+    confirmed = Limits(confirmed_cores, 512 * MIB, 200 * MIB, others=ceilings)
+    owner = Limits(1.0, 512 * MIB)
     rows = [
         Row(f"id{i}", name, backend, "ddpg", reasons, (), None, fault, confirmed, owner)
         for i, name in enumerate(names)

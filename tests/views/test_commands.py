@@ -14,7 +14,7 @@ from tests.lab.base import run
 from tests.lab.daemon import EVRM
 
 HEAVY = {"numpy", "pydantic", "rich", "docker", "torch", "gymnasium", "pyroute2", "kubernetes"}
-HEAVY |= {"libvirt", "prometheus_client", "safetensors", "requests"}
+HEAVY |= {"libvirt", "prometheus_client", "safetensors", "requests", "jinja2", "matplotlib"}
 
 
 def test_help_imports_nothing_heavy():

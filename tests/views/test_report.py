@@ -2,22 +2,25 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import subprocess
+import tempfile
 import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
 import yaml
 
-from evrm.core.resources import MIB
+from evrm.core.resources import CPU, MIB
 from evrm.core.units import printable
 from evrm.telemetry.recording import Recording
-from evrm.views import plot
-from evrm.views.report import _host
 from evrm.views.summary import summarise
+from tests.lab.daemon import EVRM
 from tests.lab.snapshots import HOSTILE, NOON, record, snapshot
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
 def day(**options):
@@ -87,11 +90,31 @@ def test_the_page_stands_alone_and_names_stay_text(evrm, tmp_path):
     record(tmp_path, [snapshot(NOON + tick, HOSTILE, dry_run=True) for tick in range(5)])
     done = evrm("report", tmp_path, "-o", "page.html")
     assert done.stdout.replace("\n", "").isprintable()
+    assert done.stderr == ""
     page = Page(text := (tmp_path / "page.html").read_text())
     assert not page.tags & {"script", "link", "img", "iframe"}
-    assert not page.attributes & {"src", "href"} and "url(" not in text
+    assert not page.attributes & {"src", "href"}
+    assert set(re.findall(r'(?:url\(|href=")(.)', text)) == {"#"}  # only parts of the page itself
     assert set(map(printable, HOSTILE)) <= set(page.texts)
     assert not re.search(r'd="[^"]*(nan|inf)', text)
+
+
+def test_it_is_quiet_with_no_home_folder_and_ignores_a_matplotlibrc(tmp_path):
+    record(tmp_path, [snapshot(NOON + tick, HOSTILE) for tick in range(5)])
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "MPL"))}
+    env["HOME"] = str(tmp_path / "matplotlibrc/home")  # not even root can make this
+    done = subprocess.run([*EVRM, "report", "."], cwd=tmp_path, env=env, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert "0MiB</text>" in (tmp_path / "evrm-report.html").read_text()
+
+
+def test_the_pages_folder_stands_in_for_a_missing_temporary_one(evrm, tmp_path, monkeypatch):
+    record(tmp_path, [snapshot()])
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(tempfile, "_candidate_tempdir_list", list)
+    assert evrm("report", "-o", tmp_path / "page.html").returncode == 0
+    assert tempfile.gettempdir() == str(tmp_path)
 
 
 def test_limits_to_paste_keep_names_as_names(evrm, tmp_path):
@@ -133,18 +156,6 @@ def test_refusals_are_one_line(evrm, tmp_path, arguments, advice):
     assert advice in done.stderr
 
 
-def test_a_chart_puts_points_where_its_axis_says():
-    series = plot.Series("a", [0, 1, 2, 3], [1, 10, math.nan, 100])
-    svg = plot.line_chart("t", [series], y=plot.Axis(log=True, low=1, high=100))
-    gridlines = re.findall(r'y1="([\d.]+)".*?>([\d.]+)</text>', svg)
-    heights = {label: y for y, label in gridlines}
-    runs = re.search(r'<path d="M(.*?)"', svg)[1].split("M")
-    assert [{point.split(",")[1] for point in run.split()} for run in runs] == [
-        {heights["1"], heights["10"]},
-        {heights["100"]},
-    ]
-
-
 @pytest.mark.parametrize(("peak", "cores"), [(1.9, 2), (2.04, 2), (3.5, 4)])
 def test_no_more_cores_are_suggested_than_the_host_is_known_to_have(evrm, tmp_path, peak, cores):
     record(tmp_path, [snapshot(NOON + i, usage=(peak, MIB, 0, 0), pressure=0.5) for i in range(3)])
@@ -156,13 +167,11 @@ def test_short_lived_instances_add_up_and_take_little_memory(tmp_path):
     summary = summarise(Recording(record(tmp_path, ticks)), 0, math.inf, "*", print)
     tracemalloc.start()
     try:
-        page = "".join(_host(summary))
+        curves = summary.curves(CPU)
         assert tracemalloc.get_traced_memory()[1] < 5 * MIB
     finally:
         tracemalloc.stop()
-    heights = {label: y for y, label in re.findall(r'y1="([\d.]+)".*?>([\w.]+)</text>', page)}
-    use = re.search(r'<path d="M(.*?)"', page)[1]
-    assert {point.split(",")[1] for point in use.split()} == {heights["2"]}
+    assert set(curves["usage"][:50]) == {2}
 
 
 def test_a_recording_that_cannot_be_read_is_not_blamed_on_the_times(evrm, tmp_path):

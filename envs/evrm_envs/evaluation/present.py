@@ -1,6 +1,6 @@
 """A report as tables and as a page of curves."""
 
-from evrm.views import plot
+from evrm.views import pages, plot
 from evrm_envs.evaluation.report import Report
 
 Table = tuple[str, list[str], list[list[str]]]
@@ -12,7 +12,7 @@ def _text(value: float | None, spec: str) -> str:
     return "-" if value is None else format(value, spec)
 
 
-def _both(of: Report, key: str, at: int, spec: str) -> str:
+def _agent_and_rule(of: Report, key: str, at: int, spec: str) -> str:
     return "/".join(_text(of[side][key][at], spec) for side in ("agent", "best_rule"))
 
 
@@ -24,11 +24,11 @@ def tables(found: Report) -> list[Table]:
             [
                 resource,
                 f"{slack:.0%}",
-                _both(of, "unmet", at, ".2%"),
+                _agent_and_rule(of, "unmet", at, ".2%"),
                 _text(of["ratios"][at], ".2f"),
-                _both(of, "changes_per_hour", at, ".0f"),
-                _both(of, "imbalance", at, ".3f"),
-                _both(of, "oom_events", at, ".0f") if "oom_events" in of["agent"] else "",
+                _agent_and_rule(of, "changes_per_hour", at, ".0f"),
+                _agent_and_rule(of, "imbalance", at, ".3f"),
+                _agent_and_rule(of, "oom_events", at, ".0f") if "oom_events" in of["agent"] else "",
             ]
             for resource, of in resources.items()
             for at, slack in enumerate(found["slacks"])
@@ -63,22 +63,21 @@ def notes(found: Report) -> list[str]:
     return lines
 
 
-def _drawable(curve: Report) -> tuple[list[float], list[float]]:
-    return curve["slack"], [max(unmet, _LEAST_DRAWN) for unmet in curve["unmet"]]
+def _chart(resource: str, curves: Report) -> plot.Chart:
+    def series(name: str, colour: str, style: plot.Style = "line") -> plot.Series:
+        unmet = [max(part, _LEAST_DRAWN) for part in curves[name]["unmet"]]
+        return plot.Series(name, curves[name]["slack"], unmet, colour, style)
+
+    drawn = [*map(series, _DRAWN, plot.COLOURS), series("no limits", "#7b3294", "points")]
+    across = plot.Axis("slack", "{:.0%}".format, low=-0.01, high=0.6)
+    up = plot.Axis("unmet demand", "{:.2%}".format, log=True, low=0.85 * _LEAST_DRAWN, high=1)
+    return plot.Chart(resource, drawn, across, up, height_px=300)
 
 
 def page(found: Report) -> str:
-    body = [f"<p>{plot.escape(line)}</p>" for line in notes(found)]
-    *details, summary = tables(found)
-    body += [f"<h2>{plot.escape(summary[0])}</h2>", plot.table(*summary[1:])]
-    across = plot.Axis("slack", "{:.0%}".format, low=0, high=0.6)
-    up = plot.Axis("unmet demand", "{:.2%}".format, log=True, low=_LEAST_DRAWN, high=1)
-    for (heading, headers, rows), resources in zip(details, found["pools"].values(), strict=True):
-        charts = []
-        for resource, of in resources.items():
-            series = [plot.Series(name, *_drawable(of["curves"][name])) for name in _DRAWN]
-            unlimited = _drawable(of["curves"]["no limits"])
-            series.append(plot.Series("no limits", *unlimited, "points", "#7b3294"))
-            charts.append(plot.line_chart(resource, series, across, up, (540, 300)))
-        body += [f"<h2>{plot.escape(heading)}</h2>", plot.grid(charts), plot.table(headers, rows)]
-    return plot.page("Unmet demand against slack", body)
+    charts = [
+        [_chart(resource, of["curves"]) for resource, of in resources.items()]
+        for resources in found["pools"].values()
+    ]
+    values = {"notes": notes(found), "tables": tables(found), "charts": charts}
+    return pages.render("evrm_envs", "evaluation.html", **values)

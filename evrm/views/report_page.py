@@ -1,0 +1,87 @@
+"""The page of `evrm report`: its charts, and what else its template needs."""
+
+import math
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from evrm.core.resources import Resource, show
+from evrm.core.state import Array
+from evrm.core.version import __version__
+from evrm.views import pages, plot, rightsize
+from evrm.views.moments import show_moment, show_span
+from evrm.views.report import figures_of
+from evrm.views.summary import SHORT_FROM, InstanceSummary, Summary
+
+_BLUE, _ORANGE, _GREEN, _RED, _, _SKY, _GREY, _ = plot.COLOURS
+_CURVES: dict[str, tuple[str, str, plot.Style]] = {
+    "peak": ("peak", _SKY, "line"),
+    "usage": ("use", _BLUE, "area"),
+    "share": ("share", _GREEN, "line"),
+    "ceiling": ("ceiling", _ORANGE, "line"),
+    "pool": ("pool", _ORANGE, "line"),
+    "owner_limit": ("owner's limit", _GREY, "dashed"),
+    "short": ("short", _RED, "points"),
+}
+_TICK_STEPS_S = (1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 10800, 21600, 43200, 86400)
+_DAY_S = 86400
+
+
+def to_html(summary: Summary) -> str:
+    return pages.render(
+        "evrm.views",
+        "report.html",
+        summary=summary,
+        figures_of=figures_of,
+        host_charts=(_chart(summary, r, summary.curves(r)) for r in summary.in_use),
+        instance_charts=partial(_instance_charts, summary),
+        paste=rightsize.texts_to_paste(summary),
+        short_from=SHORT_FROM,
+        version=__version__,
+        moment=show_moment,
+        span=show_span,
+        percent=_percent,
+        amount=show,
+        count="{:,.0f}".format,
+    )
+
+
+def _instance_charts(summary: Summary, instance: InstanceSummary) -> Iterator[plot.Chart]:
+    for resource in instance.in_use:
+        curves = instance.use(resource).curves()
+        curves["short"] = np.where(curves["pressure"] >= SHORT_FROM, curves["usage"], np.nan)
+        del curves["pool"]
+        yield _chart(summary, resource, curves)
+
+
+def _chart(summary: Summary, resource: Resource, curves: dict[str, Array]) -> plot.Chart:
+    drawn = [key for key in _CURVES if key in curves and np.isfinite(curves[key]).any()]
+    series = [
+        plot.Series(label, summary.bucket_times_s, curves[key], colour, style)
+        for key, (label, colour, style) in _CURVES.items()
+        if key in drawn
+    ]
+    # A limit far above the use would flatten it, so such a limit is left off the top.
+    tops = {key: float(np.nanmax(curves[key])) for key in drawn}
+    needed = max(tops.get(key, 0) for key in ("peak", "usage", "share"))
+    high = 1.08 * max((top for top in tops.values() if top <= 5 * needed), default=0)
+    amounts = plot.amount_axis(resource, high or resource.kind.floor)
+    return plot.Chart(resource, series, _time_axis(summary), amounts, height_px=170)
+
+
+def _time_axis(summary: Summary) -> plot.Axis:
+    """Up to seven ticks, at round local times."""
+    start_s, span_s = summary.start_s, max(summary.span_s, 1)
+    days_s = math.ceil(span_s / 6 / _DAY_S) * _DAY_S
+    step_s = next((step for step in _TICK_STEPS_S if span_s / step <= 6), days_s)
+    first_s = start_s + -(start_s + time.localtime(start_s).tm_gmtoff) % step_s
+    ticks = [first_s + index * step_s for index in range(7)]
+    pattern = "%H:%M:%S" if step_s < 60 else "%H:%M" if span_s < _DAY_S else "%a %H:%M"
+    label = partial(show_moment, pattern="%b %d" if step_s >= _DAY_S else pattern)
+    return plot.Axis(show=label, low=start_s, high=start_s + span_s, ticks=ticks)
+
+
+def _percent(part: float) -> str:
+    return "-" if math.isnan(part) else f"{part:.1%}" if 0 < part < 0.0995 else f"{part:.0%}"
