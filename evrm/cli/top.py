@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,7 +20,7 @@ from evrm.cli.common import (
 )
 from evrm.cli.run import BackendOption, open_backends
 from evrm.core.errors import EvrmError
-from evrm.core.resources import COMMON
+from evrm.core.resources import KINDS, is_known
 from evrm.daemon.control import NotRunningError, ask
 
 if TYPE_CHECKING:
@@ -29,20 +28,26 @@ if TYPE_CHECKING:
 
 # Twice a tick, so that none is missed.
 _ASK_S = 0.5
-_ROW_BYTES = 300
+_ROW_BYTES_PER_RESOURCE = 75
+_SORTS = ("cpu", "memory", "net", "pressure", "class", "name")
 
 
-class Sort(StrEnum):
-    cpu = "cpu"
-    memory = "memory"
-    net = "net"
-    pressure = "pressure"
-    service_class = "class"
-    by_name = "name"
+def _check_sort(name: str) -> str:
+    if name in _SORTS or is_known(name) or any(name == kind.family for kind in KINDS.values()):
+        return name
+    raise typer.BadParameter(f"{name!r} is not a resource or one of {', '.join(_SORTS)}")
 
 
 def top(
-    sort: Annotated[Sort, typer.Option(help="The order of the instances.")] = Sort.cpu,
+    sort: Annotated[
+        str,
+        typer.Option(
+            metavar=f"[{'|'.join(_SORTS)}|RESOURCE]",
+            callback=_check_sort,
+            autocompletion=lambda: _SORTS,
+            help="The order of the instances.",
+        ),
+    ] = "cpu",
     filter: Annotated[
         str, typer.Option(metavar="TEXT", help="Only names that hold this text or fit this glob.")
     ] = "",
@@ -67,7 +72,7 @@ def top(
     from evrm.views.screen import Screen
     from evrm.views.terminal import print_page, watch
 
-    screen, folder = Screen(sort.value, filter), find_state_dir(state_dir, config)
+    screen, folder = Screen(sort, filter), find_state_dir(state_dir, config)
     read: Callable[[], dict[str, Any]] = partial(ask, folder, "status")
     interval_s, status = _ASK_S, None
     with contextlib.suppress(NotRunningError):
@@ -82,7 +87,7 @@ def top(
             read, interval_s = lambda: controller.tick().to_json(), settings.interval
             status, screen.daemon = read(), False
         elif format is Format.table:
-            _recall(screen, folder, status)
+            _load_history(screen, folder, status)
         screen.update(status)
         interactive = sys.stdin.isatty() and sys.stdout.isatty() and os.getenv("TERM") != "dumb"
         if format is Format.json:
@@ -103,16 +108,17 @@ def _refresh(screen: "Screen", read: Callable[[], dict[str, Any]]) -> None:
         screen.trouble = str(error)
 
 
-def _recall(screen: "Screen", state_dir: Path, status: dict[str, Any]) -> None:
+def _load_history(screen: "Screen", state_dir: Path, status: dict[str, Any]) -> None:
     """Start with the history that the daemon has recorded."""
     from evrm.telemetry.recording import Recording
     from evrm.telemetry.store import FOLDER
-    from evrm.views.screen import HISTORY_TICKS
+    from evrm.views.columns import HISTORY_TICKS
 
     with contextlib.suppress(EvrmError):
         recording, now_s = Recording(state_dir / FOLDER), status["time"]
-        tail_bytes = HISTORY_TICKS * _ROW_BYTES * (len(status["instances"]) + 1)
+        row_bytes = _ROW_BYTES_PER_RESOURCE * len(status["pool"])
+        tail_bytes = HISTORY_TICKS * row_bytes * (len(status["instances"]) + 1)
         span = (now_s - HISTORY_TICKS, now_s - 0.01)
         for rows in recording.rows(recording.stamps[-1], *span, tail_bytes=tail_bytes):
-            for name, usages in zip(COMMON, rows.of("usage").T.tolist(), strict=True):
-                screen.remember((rows.backend, rows.name), name, usages)
+            for resource, usages in zip(rows.layout, rows.of("usage").T.tolist(), strict=True):
+                screen.remember((rows.backend, rows.name), resource, usages)

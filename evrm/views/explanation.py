@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from evrm.core.errors import EvrmError
-from evrm.core.resources import COMMON, CPU, MEMORY, MIB
+from evrm.core.resources import MIB
 from evrm.core.snapshot import finite
 from evrm.core.units import printable
 from evrm.telemetry.recording import Event, Recording, Rows
@@ -16,7 +16,6 @@ Json = dict[str, Any]
 _SEARCHED_PARTS = 24
 _FIGURES = ("usage", "pressure", "proposed", "share", "ceiling", "owner_limit", "pool")
 _LIMITS = ("share", "ceiling")
-_READ_BACK = (CPU, MEMORY)
 
 
 def from_status(status: Json, name: str) -> Json | None:
@@ -26,11 +25,12 @@ def from_status(status: Json, name: str) -> Json | None:
         return None
     described = {key: found[key] for key in ("backend", "class", "policy", "fault", "notes")}
     described |= {"name": name, "time": status["time"], "dry_run": status["dry_run"]}
-    for resource in COMMON:
+    described["resources"] = list(status["pool"])
+    for resource in status["pool"]:
         now = found[resource]
         described[resource] = {key: now.get(key) for key in (*_FIGURES, "managed", "reason")}
         described[resource] |= {"pool": status["pool"][resource], "changes": []}
-        if resource in _READ_BACK:
+        if "confirmed" in now:
             described[resource]["confirmed"] = now["confirmed"]
     described["cpu"]["weight"] = found["cpu"].get("weight")
     return described | {"warnings": status["warnings"]}
@@ -41,7 +41,7 @@ def from_recording(recording: Recording, name: str, at_s: float) -> Json:
     earlier = recording.covering(until_s=at_s)[-_SEARCHED_PARTS:]
     for stamp in reversed(earlier):
         if found := list(recording.rows(stamp, until_s=at_s, name=name)):
-            return _described(max(found, key=lambda rows: rows.time_s[-1]))
+            return _from_rows(max(found, key=lambda rows: rows.time_s[-1]))
     later = recording.covering(since_s=at_s)[:_SEARCHED_PARTS]
     for stamp in later:
         for rows in recording.rows(stamp, name=name):
@@ -60,7 +60,7 @@ def from_recording(recording: Recording, name: str, at_s: float) -> Json:
     raise EvrmError(f"no instance called '{name}' is in {where}; {advice}")
 
 
-def _described(rows: Rows) -> Json:
+def _from_rows(rows: Rows) -> Json:
     described: Json = {
         "name": rows.name,
         "backend": rows.backend,
@@ -71,8 +71,9 @@ def _described(rows: Rows) -> Json:
         "fault": None,
         "notes": [],
         "warnings": [],
+        "resources": list(rows.layout),
     }
-    for index, resource in enumerate(COMMON):
+    for index, resource in enumerate(rows.layout):
         figures: Json = {key: finite(float(rows.of(key)[-1, index])) for key in _FIGURES}
         described[resource] = figures | {
             "pool": figures["pool"] or None,
@@ -88,7 +89,7 @@ def add_events(described: Json, recording: Recording) -> None:
     at_s = described["time"] + 0.001  # rows hold the time to the millisecond
     # The answer to a change at the very end of a part is in the next one.
     stamps = recording.stamps[: len(recording.covering(until_s=at_s)) + 1][-_SEARCHED_PARTS:]
-    sought = {(resource, key) for resource in COMMON for key in _LIMITS}
+    unexplained = {(resource, key) for resource in described["resources"] for key in _LIMITS}
     latest: dict[str, Event] = {}
     events: list[Event] = []
     for stamp in reversed(stamps):
@@ -97,17 +98,25 @@ def add_events(described: Json, recording: Recording) -> None:
             if event["time"] > at_s:
                 continue
             latest.setdefault(event["kind"], event)
-            moved = sought & {(event["resource"], key) for key in _LIMITS if _moves(event, key)}
-            sought -= moved
+            moved = unexplained & {
+                (event["resource"], key) for key in _LIMITS if _moves(event, key)
+            }
+            unexplained -= moved
             if any(_still_holds(event, key, described) for _, key in moved):
                 resource = event["resource"]
-                if resource in _READ_BACK and _moves(event, "ceiling") and not event["dry_run"]:
+                if _moves(event, "ceiling") and not event["dry_run"]:
                     event["engine"] = _answer(event, events[position + 1 :] + following)
                 described[resource]["changes"].insert(0, event)
-        if "state" in latest and not any(_needs_a_cause(described[r], key) for r, key in sought):
+        if "state" in latest and not any(
+            _needs_a_cause(described[r], key) for r, key in unexplained
+        ):
             break
     if "confirmed" not in described["cpu"]:
         _add_state(described, latest)
+    for figures in (described[resource] for resource in described["resources"]):
+        if "confirmed" not in figures:  # no engine reads this limit back, so none will answer
+            for change in figures["changes"]:
+                change.pop("engine", None)
 
 
 def _still_holds(change: Event, key: str, described: Json) -> bool:
@@ -127,10 +136,10 @@ def _add_state(described: Json, latest: dict[str, Event]) -> None:
     if state := latest.get("state"):
         described |= {"fault": state["fault"], "notes": state["notes"]}
         described["cpu"]["weight"] = state.get("weight")
-        for resource in COMMON:
+        for resource in described["resources"]:
             described[resource]["reason"] = state["left_alone"].get(resource)
-        for resource in _READ_BACK:
-            described[resource]["confirmed"] = state["confirmed"][resource]
+            if resource in state["confirmed"]:
+                described[resource]["confirmed"] = state["confirmed"][resource]
 
 
 def _answer(change: Event, later: list[Event]) -> Json:
@@ -140,7 +149,7 @@ def _answer(change: Event, later: list[Event]) -> Json:
     for event in later:
         if event.get("resource") == resource and _moves(event, "ceiling"):
             return answer if answer["outcome"] != "pending" else {"outcome": "superseded"}
-        if event["kind"] == "state":
+        if event["kind"] == "state" and resource in event["confirmed"]:
             value = event["confirmed"][resource]
             seen = {"time": event["time"], "limit": value, "fault": event["fault"]}
             if _same(value, change["ceiling"][1], 0.01):
@@ -153,7 +162,7 @@ def _moves(event: Event, key: str) -> bool:
     return bool(event["kind"] == "change" and event[key][0] != event[key][1])
 
 
-def _same(one: float | None, other: float | None, part: float = 1e-4) -> bool:
+def _same(one: float | None, other: float | None, tolerance: float = 1e-4) -> bool:
     if one is None or other is None:
         return one is other
-    return math.isclose(one, other, rel_tol=part, abs_tol=1e-4)
+    return math.isclose(one, other, rel_tol=tolerance, abs_tol=1e-4)

@@ -2,45 +2,25 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Any
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from evrm.core.resources import CLASSES, COMMON, NET_IN, show, show_ceiling
+from evrm.core.resources import CLASSES, CPU, MEMORY, Resource, show, show_ceiling
 from evrm.core.units import printable
+from evrm.views import columns
+from evrm.views.columns import HISTORY_TICKS, Json, colour, fit
 from evrm.views.moments import show_moment
 
-Json = dict[str, Any]
 Key = tuple[str, str]  # backend, name
 
-HISTORY_TICKS = 60
-SORTS: dict[str, Callable[[Json], Any]] = {
-    "cpu": lambda i: -(i["cpu"]["usage"] or 0),
-    "memory": lambda i: -(i["memory"]["usage"] or 0),
-    "net": lambda i: -(i["net_in"]["usage"] or 0) - (i["net_out"]["usage"] or 0),
-    "pressure": lambda i: -_pressure(i),
-    "class": lambda i: CLASSES.index(i["class"]),
-    "name": lambda i: i["name"],
-}
 _HELP = {"↑↓": "select", "s": "sort", "r": "reverse", "/": "filter", "q": "quit"}
-_COLOURS: dict[str, str] = dict(zip(COMMON, ("cyan", "magenta", "green", "green"), strict=True))
 _BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
-_LIMITS = ("ceiling", "share")
 _MOST_CHANGES = 40
-
-
-@dataclass(frozen=True)
-class _Column:
-    group: str
-    title: str
-    width: int
-    cell: Callable[[Json], Text]
-    align: Literal["left", "right"] = "right"
 
 
 class Screen:
@@ -49,8 +29,9 @@ class Screen:
         self.reverse = self.typing = False
         self.trouble: str | None = None  # why the figures are old
         self.status: Json = {}
+        self._layout: list[Resource] = []
         self._history: dict[tuple[Key, str], deque[float]] = {}
-        self._changes: deque[tuple[float, Json, str, str]] = deque(maxlen=_MOST_CHANGES)
+        self._changes: deque[tuple[float, Json, Resource, str]] = deque(maxlen=_MOST_CHANGES)
         self._selected: Key | None = None
 
     def remember(self, key: Key, resource: str, usages: Iterable[float]) -> None:
@@ -62,19 +43,16 @@ class Screen:
         before = {_key(instance): instance for instance in self.status.get("instances", ())}
         self.status, present = status, set(map(_key, status["instances"]))
         self._history = {key: past for key, past in self._history.items() if key[0] in present}
+        self._layout = [Resource(name) for name in status["pool"]]
         for instance in status["instances"]:
-            for name in COMMON:
-                now, then = instance[name], before.get(_key(instance), instance)[name]
+            for resource in self._layout:
+                now = instance[resource]
                 usage = math.nan if now["usage"] is None else now["usage"]
-                self.remember(_key(instance), name, [usage])
-                visible = (
-                    k for k in _LIMITS if show_ceiling(name, now[k]) != show_ceiling(name, then[k])
-                )
-                moved = next(visible, None)
-                if moved and now["managed"]:
-                    old, new = (show_ceiling(name, side[moved]) for side in (then, now))
-                    text = f"{moved} {old} → {new}"
-                    self._changes.appendleft((status["time"], instance, name, text))
+                self.remember(_key(instance), resource, [usage])
+                # The instance may be new, or a restart may have added the resource.
+                then = before.get(_key(instance), {}).get(resource, now)
+                if now["managed"] and (text := _visible_change(resource, then, now)):
+                    self._changes.appendleft((status["time"], instance, resource, text))
 
     def press(self, key: str) -> bool:
         """False when it is time to quit. Named keys are words, such as "up"."""
@@ -91,8 +69,9 @@ class Screen:
             self.pattern = self.pattern[:-1] if key == "backspace" else self.pattern
             self.pattern += key if len(key) == 1 and key.isprintable() else ""
         elif key == "s":
-            order = list(SORTS)
-            self.sort, self.reverse = order[(order.index(self.sort) + 1) % len(order)], False
+            sorts = [*dict.fromkeys(map(columns.family, self._layout)), "pressure", "class", "name"]
+            following = dict(pairwise(sorts))
+            self.sort, self.reverse = following.get(self.sort, sorts[0]), False
         else:
             self.reverse ^= key == "r"
             self.typing = key == "/"
@@ -104,19 +83,33 @@ class Screen:
         pattern = self.pattern.lower()
         matching = [
             instance
-            for instance in sorted(self.status["instances"], key=SORTS["name"])
+            for instance in sorted(self.status["instances"], key=lambda i: i["name"])
             if pattern in (name := instance["name"].lower()) or fnmatchcase(name, pattern)
         ]
-        return sorted(matching, key=SORTS[self.sort], reverse=self.reverse)
+        return sorted(matching, key=self._sort_key, reverse=self.reverse)
 
-    def page(self, width: int) -> list[Text]:
+    def _sort_key(self, instance: Json) -> Any:
+        if self.sort == "name":
+            return instance["name"]
+        if self.sort == "class":
+            return CLASSES.index(instance["class"])
+        if self.sort == "pressure":
+            return -max(instance[resource]["pressure"] or 0 for resource in self._layout)
+        # Counted in floors, since the kinds of one family may differ in their units.
+        meant = (resource for resource in self._layout if self.sort in resource.names)
+        return -sum((instance[r]["usage"] or 0) / r.kind.floor for r in meant)
+
+    def page(self, width: int, every_resource: bool = False) -> list[Text]:
         """Every instance, for a pipe or a single look."""
-        titles, rows = self._table(self.shown(), width, whole_names=True)
-        return [*self._head(width), Text(), *titles, *rows, *self._warnings()]
+        titles, rows = self._table(self.shown(), width, True, every_resource)
+        return [self._title(width), *self._bars(width), Text(), *titles, *rows, *self._warnings()]
 
     def frame(self, width: int, height: int) -> list[Text]:
         """Exactly `height` lines. On a small screen the table comes before the details."""
-        shown, head = self.shown(), [*self._head(width), *list(self._warnings())[:3], Text()]
+        shown, bars, most_bars = self.shown(), list(self._bars(width)), max(height // 3, 4)
+        if len(bars) > most_bars:
+            bars[most_bars - 1 :] = [Text(f" {len(bars) - most_bars + 1} more pools", "dim")]
+        head = [self._title(width), *bars, *list(self._warnings())[:3], Text()]
         keys = [_key(instance) for instance in shown]
         chosen = keys.index(self._selected) if self._selected in keys else 0
         details = list(self._details(shown[chosen], width)) if shown else []
@@ -133,9 +126,9 @@ class Screen:
             lines += self._latest(set(keys), width)
         lines = [*lines, *[Text()] * height][: height - 1]
         place = f"{first + 1}-{first + len(rows)} of {len(shown)}" * (len(rows) < len(shown))
-        return [_fit(line, width) for line in (*lines, self._foot(place))]
+        return [fit(line, width) for line in (*lines, self._foot(place))]
 
-    def _head(self, width: int) -> Iterator[Text]:
+    def _title(self, width: int) -> Text:
         status, instances = self.status, self.status["instances"]
         mode = ("dry run", "yellow") if status["dry_run"] else ("live", "green")
         if not self.daemon:
@@ -150,20 +143,23 @@ class Screen:
             printable(f"  policy {status['policy']}  {len(instances)} instances, {order}"),
         )
         clock = show_moment(status["time"], "%H:%M:%S")
-        yield Text.assemble(_fit(title, width - len(clock) - 1), (clock, "dim"))
-        for name, pool in status["pool"].items():
-            if pool:
-                used, shared = (sum(i[name][k] or 0 for i in instances) for k in ("usage", "share"))
-                amounts = zip((used, shared, pool), ("used", "shared", "pool"), strict=True)
-                yield Text.assemble(
-                    f" {name:<8}",
-                    _bar(name, used, shared, pool, width - 58),
-                    *(
-                        piece
-                        for amount, word in amounts
-                        for piece in (f" {show(name, amount):>9} ", (word, "dim"))
-                    ),
+        return Text.assemble(fit(title, width - len(clock) - 1), (clock, "dim"))
+
+    def _bars(self, width: int) -> Iterator[Text]:
+        instances = self.status["instances"]
+        for resource in self._layout:
+            if pool := self.status["pool"][resource]:
+                used, shared = (
+                    sum(i[resource][k] or 0 for i in instances) for k in ("usage", "share")
                 )
+                line = Text(self._label(resource))
+                line += _bar(resource, used, shared, pool, width - line.cell_len - 49)
+                for amount, word in ((used, "used"), (shared, "shared"), (pool, "pool")):
+                    line.append(f" {show(resource, amount):>9} ").append(word, "dim")
+                yield line
+
+    def _label(self, resource: Resource) -> str:
+        return f" {printable(resource):<{max(map(len, self._layout))}} "
 
     def _warnings(self) -> Iterator[Text]:
         if self.trouble:
@@ -171,80 +167,45 @@ class Screen:
         yield from (Text(printable(f" ! {text}"), "yellow") for text in self.status["warnings"])
 
     def _table(
-        self, instances: Sequence[Json], width: int, whole_names: bool = False
+        self,
+        instances: Sequence[Json],
+        width: int,
+        whole_names: bool = False,
+        every_resource: bool = False,
     ) -> tuple[list[Text], list[Text]]:
         longest = max([8, *(cell_len(printable(i["name"])) for i in self.status["instances"])])
         name_width = longest if whole_names else min(longest, max(width // 4, 8))
-        columns = [
-            _Column("", "instance", name_width, _name, "left"),
-            *self._columns(width - 2 - min(name_width, width // 4)),
-        ]
-        groups, titles = Text(), Text(style="dim")
-        for group in dict.fromkeys(column.group for column in columns if column.group):
-            start = next(i for i, column in enumerate(columns) if column.group == group)
-            groups.pad_right(sum(c.width + 1 for c in columns[:start]) + 1 - len(groups))
-            span = sum(column.width + 1 for column in columns if column.group == group) - 1
-            groups.append(
-                f" {group} ".center(span - 1, "─").rjust(span), _COLOURS.get(group, "green")
-            )
-        for column in columns:
-            titles.append(" ").append(_fit(Text(column.title), column.width, column.align))
-        rows = [
-            Text(" ").join([Text(), *(_fit(c.cell(i), c.width, c.align) for c in columns)])
-            for i in instances
-        ]
-        return [groups, titles], rows
+        room = width - 2 - min(name_width, width // 4)
+        chosen = columns.choose(self.status["pool"], room, self._sparkline, every_resource)
+        names = columns.Column("instance", name_width, columns.instance_name)
+        return columns.draw([names, *chosen], instances)
 
-    def _columns(self, room: int) -> list[_Column]:
-        """The amounts always, and the rest as far as they fit, in order of worth."""
-
-        def amounts(name: str, size: int) -> list[_Column]:
-            titles = {"usage": "use", "share": "share", "ceiling": "ceil"}
-            return [_Column(name, t, size, partial(_amount, name, k)) for k, t in titles.items()]
-
-        def history(name: str, size: int) -> list[_Column]:
-            return [_Column(name, "history", size + 1, lambda i: self._spark(i, name, size))]
-
-        def if_it_fits(columns: list[_Column]) -> list[_Column]:
-            nonlocal room
-            room -= sum(column.width + 1 for column in columns)
-            return columns if room >= 0 else []
-
-        cpu = [*amounts("cpu", 5), _Column("cpu", "press", 5, _cpu_pressure)]
-        memory = amounts("memory", 8)
-        if_it_fits(cpu + memory)
-        spare, cpu_history = room, if_it_fits(history("cpu", 7))
-        optional = [
-            [_Column("", "class", 11, lambda i: Text(i["class"], "dim"), "left")],
-            [_Column("net", r[4:], 9, partial(_amount, r, "usage")) for r in COMMON[NET_IN:]],
-            history("memory", 12),
-            [_Column("", " reason", max(room - 70, 40), _reason, "left")],
-        ]
-        room -= 8  # the history is worth this much more before anything else
-        service_class, net, memory_history, reason = chosen = list(map(if_it_fits, optional))
-        spare -= sum(column.width + 1 for columns in chosen for column in columns)
-        cpu += cpu_history and history("cpu", min(spare - 2, HISTORY_TICKS))
-        return [*service_class, *cpu, *memory, *memory_history, *net, *reason]
-
-    def _spark(self, instance: Json, name: str, width: int) -> Text:
+    def _sparkline(self, resource: Resource, width: int, instance: Json) -> Text:
         """The height is the recent peak, or a twentieth of the pool, so that idle looks idle."""
-        values = list(self._history.get((_key(instance), name), ()))[-width:]
-        top = max([(self.status["pool"][name] or 2e6) / 20, *(v for v in values if v >= 0)])
+        values = list(self._history.get((_key(instance), resource), ()))[-width:]
+        pool = self.status["pool"][resource]
+        top = max([pool / 20 if pool else 8 * resource.kind.floor, *(v for v in values if v >= 0)])
         blocks = (_BLOCKS[round(value / top * 6)] if value >= 0 else " " for value in values)
-        return Text("".join(blocks).rjust(width), _COLOURS[name])
+        return Text("".join(blocks).rjust(width), colour(resource))
 
     def _details(self, instance: Json, width: int) -> Iterator[Text]:
         yield Text()
         yield _rule("{name}: {backend}, {class}, {policy}".format_map(instance), width)
-        for name in COMMON:
-            figures = instance[name]
-            amounts = show(name, figures["usage"])
-            amounts += f" of {show(name, figures['share'])}" if figures["managed"] else ""
-            lead: list[str | Text] = [f"{amounts:<21}", self._spark(instance, name, 20), " "]
-            if width < 114:  # the reason matters most, and the table has the amounts
-                lead = [] if figures["managed"] else [f"{amounts}; "]
+        for resource in self._layout:
+            figures = instance[resource]
+            if resource.device and not (figures["managed"] or figures["usage"]):
+                continue  # most instances use few of a host's devices
+            amounts = show(resource, figures["usage"])
+            amounts += f" of {show(resource, figures['share'])}" if figures["managed"] else ""
+            lead: list[str | Text] = [
+                f"{amounts:<21}",
+                self._sparkline(resource, 20, instance),
+                " ",
+            ]
+            if width < 114:  # the reason matters most, and the table has CPU and memory
+                lead = [] if figures["managed"] and resource in (CPU, MEMORY) else [f"{amounts}; "]
             reason = (printable(figures["reason"]), "" if figures["managed"] else "dim")
-            yield Text.assemble((f" {name:<8}", _COLOURS[name]), *lead, reason)
+            yield Text.assemble((self._label(resource), colour(resource)), *lead, reason)
         for text in filter(None, (instance["fault"], *instance["notes"])):
             yield Text(printable(f" ! {text}"), "yellow")
 
@@ -253,13 +214,13 @@ class Screen:
         name_width = min(max((cell_len(change[1]["name"]) for change in changes), default=0), 20)
         yield Text()
         yield _rule("changes that it would make" if self.status["dry_run"] else "changes", width)
-        for time_s, instance, name, text in changes:
+        for time_s, instance, resource, text in changes:
             yield Text.assemble(
                 (show_moment(time_s, " %H:%M:%S "), "dim"),
-                _fit(Text(printable(instance["name"])), name_width),
-                (f" {name:<8}", _COLOURS[name]),
+                fit(Text(printable(instance["name"])), name_width),
+                (self._label(resource), colour(resource)),
                 f"{text:<27} ",
-                (printable(instance[name]["reason"]), "dim"),
+                (printable(instance[resource]["reason"]), "dim"),
             )
 
     def _foot(self, place: str) -> Text:
@@ -277,48 +238,21 @@ def _key(instance: Json) -> Key:
     return instance["backend"], printable(instance["name"])
 
 
-def _pressure(instance: Json) -> float:
-    return float(max(instance[name]["pressure"] or 0 for name in COMMON))
+def _visible_change(resource: Resource, then: Json, now: Json) -> str | None:
+    for key in ("ceiling", "share"):
+        old, new = show_ceiling(resource, then[key]), show_ceiling(resource, now[key])
+        if old != new:
+            return f"{key} {old} → {new}"
+    return None
 
 
-def _name(instance: Json) -> Text:
-    style = "red" if instance["fault"] else "yellow" if instance["on_hold"] else ""
-    return Text(printable(instance["name"]), style)
-
-
-def _reason(instance: Json) -> Text:
-    return Text(" " + printable(instance["fault"] or instance["cpu"]["reason"]), "dim")
-
-
-def _amount(name: str, key: str, instance: Json) -> Text:
-    figures = instance[name]
-    if key != "usage":
-        text = show_ceiling(name, figures[key]) if figures[key] or key == "ceiling" else "-"
-        return Text(text, "" if figures["managed"] and figures[key] else "dim")
-    tight = figures["usage"] and figures["usage"] > 0.9 * (figures["ceiling"] or math.inf)
-    return Text(show(name, figures["usage"]), "red" if tight else _COLOURS[name])
-
-
-def _cpu_pressure(instance: Json) -> Text:
-    part = instance["cpu"]["pressure"] or 0
-    style = "red" if part >= 0.2 else "yellow"
-    return Text(f"{part:.0%}", style) if part >= 0.005 else Text("·", "dim")
-
-
-def _bar(name: str, used: float, shared: float, pool: float, width: int) -> Text:
+def _bar(resource: Resource, used: float, shared: float, pool: float, width: int) -> Text:
     width = max(width, 0)
     full, claimed = (round(min(amount / pool, 1) * width) for amount in (used, max(used, shared)))
     return Text.assemble(
-        ("■" * full + "□" * (claimed - full), _COLOURS[name]), ("·" * (width - claimed), "dim")
+        ("■" * full + "□" * (claimed - full), colour(resource)), ("·" * (width - claimed), "dim")
     )
 
 
 def _rule(title: str, width: int) -> Text:
     return Text.assemble((" ── ", "dim"), printable(title), (" " + "─" * width, "dim"))[: width - 1]
-
-
-def _fit(text: Text, width: int, align: Literal["left", "right"] = "left") -> Text:
-    text = text.copy()
-    text.truncate(max(width, 1), overflow="ellipsis")
-    text.align(align, max(width, 1))
-    return text

@@ -45,7 +45,10 @@ def keys_in(typed: str) -> Iterator[str]:
 
 def print_page(screen: Screen) -> None:
     console = Console()
-    for line in _encodable(screen.page(console.width if console.is_terminal else 132), console):
+    page = (
+        screen.page(console.width) if console.is_terminal else screen.page(132, every_resource=True)
+    )
+    for line in _encodable(page, console):
         line.rstrip()
         console.print(line, soft_wrap=True)
 

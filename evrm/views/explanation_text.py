@@ -1,0 +1,81 @@
+"""An explanation as the lines that `evrm explain` prints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from evrm.core.resources import show, show_ceiling
+from evrm.views.moments import show_moment, show_span
+
+Json = dict[str, Any]
+RECENT_S = 5  # times this close count as the same moment
+
+
+def lines(described: Json, at_s: float) -> Iterator[str]:
+    yield "{name}: {backend}, class {class}, policy {policy}".format_map(described)
+    yield f"at {show_moment(described['time'])}"
+    if (gap_s := at_s - described["time"]) > RECENT_S:
+        yield f"This is its last record, {show_span(gap_s)} before the time asked for."
+    if described["dry_run"]:
+        yield "Dry run: these are the changes that EVRM would have made."
+    for resource in described["resources"]:
+        if described[resource]["managed"]:
+            yield ""
+            yield from _managed(resource, described[resource], described["time"])
+    yield ""
+    for resource in described["resources"]:
+        if not (figures := described[resource])["managed"]:
+            why = figures["reason"] or "left alone"
+            ceiling = figures["ceiling"]
+            cap = "" if ceiling is None else f", ceiling {show(resource, ceiling)}"
+            yield f"{resource:<8} use {show(resource, figures['usage'])}{cap}; {why}"
+    faults = [described["fault"]] if described["fault"] else []
+    others = [text for text in described["warnings"] if not any(map(text.endswith, faults))]
+    for label, texts in (("fault", faults), ("note", described["notes"]), ("warning", others)):
+        yield from (f"{label}: {text}" for text in texts)
+
+
+def _managed(resource: str, figures: Json, now_s: float) -> Iterator[str]:
+    ceiling, owners = (show_ceiling(resource, figures[key]) for key in ("ceiling", "owner_limit"))
+    yield (
+        f"{resource:<8} share {show(resource, figures['share'])}, ceiling {ceiling}"
+        f" (owner's limit {owners}, pool {show(resource, figures['pool'])})"
+    )
+    yield f"  seen      {_seen(resource, figures)}"
+    yield f"  proposed  {show(resource, figures['proposed'])}"
+    if weight := figures.get("weight"):
+        yield f"  weight    {weight['times_owners']:.3g} times its owner's: {weight['reason']}"
+    if "confirmed" in figures:
+        yield f"  engine    reports a limit of {show_ceiling(resource, figures['confirmed'])}"
+    if not figures["changes"]:
+        yield f"  reason    {figures['reason'] or 'no recorded change led to this'}"
+    for change in figures["changes"]:
+        age_s = now_s - change["time"]
+        when = f"{show_span(age_s)} earlier" if age_s > 0.05 else "at this tick"
+        verb = "would have changed" if change["dry_run"] else "changed"
+        yield f"  {verb} {when} ({show_moment(change['time'], '%H:%M:%S')})"
+        yield f"    seen      {_seen(resource, change)}"
+        yield f"    proposed  {show(resource, change['proposed'])} by {change['by']}"
+        for key in ("share", "ceiling"):
+            before, after = (show_ceiling(resource, value) for value in change[key])
+            moved = change[key][0] != change[key][1]
+            yield f"    {key:<9} " + (f"{before} -> {after}" if moved else f"stays {after}")
+            for why, value in change[f"{key}_steps"]:
+                if why != "rounded":
+                    yield f"{'':<14}{show_ceiling(resource, value):<8} {why}"
+        if "engine" in change:
+            yield f"    engine    {_answer(resource, change['engine'], change['time'])}"
+
+
+def _answer(resource: str, answer: Json, changed_s: float) -> str:
+    if "limit" not in answer:
+        waiting = answer["outcome"] == "pending"
+        return "has confirmed nothing new" if waiting else "had not answered by the next change"
+    limit, delay = show_ceiling(resource, answer["limit"]), show_span(answer["time"] - changed_s)
+    if answer["outcome"] == "confirmed":
+        return f"confirmed {limit} within {delay}"
+    return f"reported {limit} after {delay}" + (f": {answer['fault']}" if answer["fault"] else "")
+
+
+def _seen(resource: str, figures: Json) -> str:
+    pressure = f", pressure {figures['pressure']:.0%}" if figures["pressure"] >= 0.005 else ""
+    return f"use {show(resource, figures['usage'])}{pressure}"
