@@ -1,6 +1,5 @@
 """Reading the output of DaCapo, http_load and ab. Only a good run has a time."""
 
-import codecs
 import gzip
 import re
 import zlib
@@ -10,6 +9,7 @@ from typing import Any
 
 from evrm.errors import EvrmError
 from evrm.resources import MIB
+from evrm.text import decode as decode_text
 
 MAX_LOG_BYTES = 64 * MIB
 
@@ -72,8 +72,7 @@ def read_log(path: Path) -> list[LoggedRun]:
 
 
 def decode(raw: bytes) -> str:
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    return decode_text(raw).text
 
 
 def parse_log(text: str) -> list[LoggedRun]:

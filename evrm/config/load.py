@@ -1,6 +1,5 @@
 """Reading the config: flags beat the environment, which beats the file."""
 
-import codecs
 import difflib
 import os
 import tomllib
@@ -13,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from evrm.config.schema import Config
 from evrm.errors import EvrmError
 from evrm.resources import MIB
+from evrm.text import decode
 
 MAX_CONFIG_BYTES = MIB
 _ENVIRONMENT = {
@@ -56,11 +56,7 @@ def read_toml(path: Path, option: str = "--config") -> dict[str, Any]:
         raise EvrmError(f"cannot read {path}: {error.strerror}; check {option}") from None
     if len(raw) > MAX_CONFIG_BYTES:
         raise EvrmError(f"{path} is over the limit of 1 MiB for a config; is it the right file?")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("latin-1")  # an accent in a comment, saved by an older editor
+    text = decode(raw).text
     try:
         data = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (ValueError, RecursionError) as error:

@@ -1,11 +1,13 @@
 """Join the rows that files hold about an instance into one ordered, uniquely named trace."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evrm_envs.traces.files import stem
 from evrm_envs.traces.trace import GAP_STEPS, RESOURCES, Floats, Trace, means_by_slot
@@ -29,6 +31,13 @@ def assemble(pieces: list[Piece], root: Path) -> list[Trace]:
     groups = _group(pieces)
     names = _unique_names([group[0] for group in groups], root)
     return [_join(name, group) for name, group in zip(names, groups, strict=True)]
+
+
+def sort_by(key: Floats | NDArray[np.int32], columns: Iterable[Floats]) -> None:
+    """In place and a column at a time, to save memory."""
+    order = np.argsort(key, kind="stable")
+    for values in columns:
+        values[:] = values[order]
 
 
 def _group(pieces: list[Piece]) -> list[list[Piece]]:
@@ -75,16 +84,14 @@ def _join(name: str, pieces: list[Piece]) -> Trace:
     notes = list(dict.fromkeys(note for piece in pieces for note in piece.notes))
     if len(pieces) > 1:
         notes.append(f"joined from {len(pieces)} files")
-    if any((np.diff(piece.time_s) < 0).any() for piece in pieces):
+    if any((piece.time_s[1:] < piece.time_s[:-1]).any() for piece in pieces):
         notes.append("rows were out of order, and were sorted by time")
-    time_s, slot = np.unique(np.concatenate([p.time_s for p in pieces]), return_inverse=True)
-    if repeats := slot.size - time_s.size:
-        notes.append(f"rows that repeat a time were averaged ({repeats} of {slot.size})")
+    time_s, columns = _in_order(pieces)
+    if repeats := (rows := sum(piece.time_s.size for piece in pieces)) - time_s.size:
+        notes.append(f"rows that repeat a time were averaged ({repeats} of {rows})")
 
     series = {}
-    for key in dict.fromkeys(key for piece in pieces for key in piece.series):
-        parts = [p.series.get(key, np.full(p.time_s.size, np.nan)) for p in pieces]
-        values = means_by_slot(slot, np.concatenate(parts), time_s.size)
+    for key, values in columns.items():
         if key.endswith("_total"):
             values = _rates(time_s, values, notes)
         if np.isnan(values).all():
@@ -110,11 +117,32 @@ def _join(name: str, pieces: list[Piece]) -> Trace:
     )
 
 
+def _in_order(pieces: list[Piece]) -> tuple[Floats, dict[str, Floats]]:
+    """Strictly rising times, and each series' mean at each. One piece in order is not copied."""
+    time_s, series = pieces[0].time_s, pieces[0].series
+    if len(pieces) > 1:
+        time_s = np.concatenate([piece.time_s for piece in pieces])
+        series = {
+            key: np.concatenate([p.series.get(key, np.full(p.time_s.size, np.nan)) for p in pieces])
+            for key in dict.fromkeys(key for piece in pieces for key in piece.series)
+        }
+    if (time_s[1:] < time_s[:-1]).any():
+        sort_by(time_s, [time_s, *series.values()])
+    is_new = np.append(True, time_s[1:] > time_s[:-1])
+    if is_new.all():
+        return time_s, series
+    slot, size = np.cumsum(is_new) - 1, int(is_new.sum())
+    time_s[:size] = time_s[is_new]
+    for values in series.values():
+        values[:size] = means_by_slot(slot, values, size)
+    return time_s[:size], {key: values[:size] for key, values in series.items()}
+
+
 def _typical_step_s(steps_s: Floats) -> float:
-    """The median step without the clock's jitter, so that 59.998 s is a minute."""
+    """The median step without the clock's jitter, so that 59.998 s is a minute. Reorders them."""
     if not steps_s.size:
         return 1.0
-    median_s = float(np.quantile(steps_s, 0.5, method="lower"))
+    median_s = float(np.quantile(steps_s, 0.5, method="lower", overwrite_input=True))
     whole_s = float(round(median_s))
     return whole_s if abs(whole_s - median_s) < median_s / 100 else float(f"{median_s:.4g}")
 

@@ -1,16 +1,20 @@
 """Find trace files and turn their bytes into text."""
 
-import codecs
 import gzip
+import io
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from evrm.errors import EvrmError
+from evrm.text import decode
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TOTAL_BYTES = 2 * 2**30
+HEADER_SEARCH_LINES = 100
 
 _SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|citation)\b", re.I)
@@ -22,13 +26,6 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz: unpack it, or use gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it, or use gzip",
     b"BZh9": "compressed with bzip2: unpack it, or use gzip",
-}
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 
@@ -116,37 +113,30 @@ def read_bytes(path: Path) -> bytes:
             raise kind(f"{path} is a damaged or cut gzip file: copy it again.") from error
 
 
-def decode(path: Path, data: bytes) -> tuple[str, list[str]]:
-    """Text with LF line ends, and notes on what was assumed."""
-    for magic, advice in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise NotATraceError(f"{path} is {advice}.")
-    if data[257:263] in (b"ustar\0", b"ustar "):
-        raise NotATraceError(f"{path} is a tar archive: unpack it and give the folder.")
-    notes = []
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if error.end == len(data) and error.reason.startswith(("unexpected end", "truncated")):
-            text = data.decode(encoding, errors="replace")
-        elif encoding == "utf-8":
-            text = data.decode("cp1252", errors="replace")
-            notes.append("not UTF-8, so read as Windows-1252; save as UTF-8 if names look wrong")
-        else:
-            raise EvrmError(f"{path} is not valid {encoding}: save it as UTF-8.") from error
-    # NULs pad fixed-width exports, and files that a power cut left half written.
-    text = text.replace("\0", "").replace("\ufeff", "")
-    return text.replace("\r\n", "\n").replace("\r", "\n"), notes
+class TextFile:
+    """A file's content, and notes on what was assumed in reading it."""
 
+    def __init__(self, path: Path, data: bytes) -> None:
+        for magic, advice in _NOT_TEXT.items():
+            if data.startswith(magic):
+                raise NotATraceError(f"{path} is {advice}.")
+        if data[257:263] in (b"ustar\0", b"ustar "):
+            raise NotATraceError(f"{path} is a tar archive: unpack it and give the folder.")
+        # The bytes are kept, since one wide character doubles the size of the text.
+        self.path, self._data, self._encoding = path, data, decode(data).encoding
+        self.head = list(islice(self.lines(), HEADER_SEARCH_LINES + 1))
+        self.notes: dict[str, None] = {}
+        if not self._encoding.startswith("utf"):
+            self.note("not UTF-8, so read as Windows-1252; save as UTF-8 if names look wrong")
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:200:2], data[1:200:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be"
-    return "utf-8"
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def close(self) -> None:
+        self._data = b""
+
+    def lines(self) -> Iterator[str]:
+        """From the top, with LF line ends."""
+        for line in io.TextIOWrapper(io.BytesIO(self._data), self._encoding, errors="replace"):
+            # NULs pad fixed-width exports, and files that a power cut left half written.
+            yield line.replace("\0", "").replace("\ufeff", "")

@@ -6,56 +6,52 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evrm.errors import EvrmError
-from evrm_envs.traces.numbers import (
-    BYTES,
-    BYTES_PER_S,
-    CORES,
-    PERCENT,
-    Units,
-    advice_on,
-    is_unknown,
-    read_numbers,
-    unit_size,
-)
-from evrm_envs.traces.options import TraceOptions
-from evrm_envs.traces.table import NAME_ROLES, Table, key_of, quoted
-from evrm_envs.traces.times import SECONDS
+from evrm_envs.traces.numbers import read_numbers
+from evrm_envs.traces.table import NAME_ROLES, UNKNOWN, Chunk, Table, key_of, quoted
 from evrm_envs.traces.trace import RESOURCES, Floats
+from evrm_envs.traces.units import BYTES, PERCENT, UNITS, advice_on, unit_size
 
+# Named after a resource, `<resource>_pressure` or `<resource>_total`.
 Series = dict[str, Floats]
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    roles: Callable[[str], str | None]
+    role: Callable[[str], str | None]
     """The role of the column with this title, or None to ignore it."""
-    telling_roles: tuple[str, ...]
+    convert: Callable[[Chunk], Series]
+    telling_roles: tuple[str, ...] = RESOURCES
     """Any one of these in a header identifies the format."""
-    convert: Callable[[Table, TraceOptions], Series]
-    """Series named after a resource, `<resource>_pressure` or `<resource>_total`."""
     dated: bool = False
 
+    def roles_of(self, titles: list[str]) -> list[str | None]:
+        """The role of each column, or an empty list if the header is not this format's."""
+        roles = [self.role(title) if len(title) < 100 else None for title in titles]
+        if "date" in roles and "time" not in roles:
+            roles[roles.index("date")] = "time"
+        return roles if set(roles) & set(self.telling_roles) else []
 
-def _by_title(titles: dict[str, str]) -> Callable[[str], str | None]:
-    roles = {key_of(title): role for title, role in titles.items()}
+
+def _by_title(**titles: str) -> Callable[[str], str | None]:
+    """From each role's titles, with | between them."""
+    roles = {key_of(title): role for role in titles for title in titles[role].split("|")}
     return lambda title: roles.get(key_of(title))
+
+
+def _mark_unknown(chunk: Chunk, series: Series, size: Floats, rows: str) -> None:
+    if (size == 0).any():
+        chunk.table.file.note(f"{rows} are unknown, not zero")
+        for values in series.values():
+            values[size == 0] = np.nan
 
 
 # Plain tables and recordings
 
-_PLAIN_UNITS: dict[str, Units] = {
-    "time": SECONDS,
-    "cpu": CORES,
-    "memory": BYTES,
-    "net_in": BYTES_PER_S,
-    "net_out": BYTES_PER_S,
-}
 _PRESSURES = tuple(f"{resource}_pressure" for resource in RESOURCES)
 _plain_role = _by_title(
-    {role: role for role in (*NAME_ROLES, "backend", "date", *_PLAIN_UNITS, *_PRESSURES)}
-    | {"timestamp": "time", "datetime": "time", "mem": "memory"}
+    **{role: role for role in (*NAME_ROLES, "backend", "date", *RESOURCES, *_PRESSURES)}
+    | {"time": "time|timestamp|datetime", "memory": "memory|mem"}
 )
 
 
@@ -67,172 +63,122 @@ def _split_title(title: str) -> tuple[str | None, str]:
         return _plain_role(match[1]), match[2] or match[3] or ""
     for gap in re.finditer(r"[_ ]", title):
         role, unit = _plain_role(title[: gap.start()]), title[gap.end() :]
-        if role in _PLAIN_UNITS and unit_size(unit, _PLAIN_UNITS[role]):
+        if role in UNITS and unit_size(unit, UNITS[role]):
             return role, unit
     return None, ""
 
 
 def title_unit(table: Table, role: str) -> float | None:
     """The size of the unit in a plain column's title, if it names one."""
-    _, unit = _split_title(table.titles[role])
+    _, unit = _split_title(title := table.title(role))
     if not unit or (role == "time" and unit.lower() in ("utc", "gmt", "date", "unix", "epoch")):
         return None
-    size = unit_size(unit, _PLAIN_UNITS[role])
-    if size is None:
-        advice = "use s, ms, min, h or UTC" if role == "time" else advice_on(_PLAIN_UNITS[role])
-        raise EvrmError(
-            f"{table.path}: the unit of column {quoted(table.titles[role])} is not clear: {advice}."
-        )
-    return size
+    if size := unit_size(unit, UNITS[role]):
+        return size
+    problem = f"the unit of column {quoted(title)} is not clear: {advice_on(UNITS[role])}"
+    raise table.error(table.header_line, problem)
 
 
-def _convert_plain(table: Table, options: TraceOptions) -> Series:
-    series = {
-        role: read_numbers(table, role, options, _PLAIN_UNITS[role], title_unit(table, role) or 1)
-        for role in RESOURCES
-        if role in table.cells
-    }
-    for role in _PRESSURES:
-        if role in table.cells:
-            series[role] = read_numbers(table, role, options, PERCENT)
-            if (above := np.flatnonzero(series[role] > 1)).size:
-                raise table.error(role, int(above[0]), "is above 1: give a ratio from 0 to 1")
+def _convert_plain(chunk: Chunk) -> Series:
+    series = {}
+    for role in chunk.present(RESOURCES):
+        series[role] = read_numbers(chunk, role, UNITS[role], title_unit(chunk.table, role) or 1)
+    for role in chunk.present(_PRESSURES):
+        series[role] = read_numbers(chunk, role, PERCENT)
+        chunk.refuse(role, series[role] > 1, "is above 1: give a ratio from 0 to 1")
     return series
 
 
-PLAIN = Format("plain", lambda title: _split_title(title)[0], RESOURCES, _convert_plain)
-RECORDING = replace(PLAIN, name="recording", roles=_plain_role)
+PLAIN = Format("plain", lambda title: _split_title(title)[0], _convert_plain)
+RECORDING = Format("recording", _plain_role, _convert_plain)
 
 
 # Grid Workloads Archive: Bitbrains and Materna
 
 _GWA_TITLES = {
-    "Timestamp [ms]": "time",
-    "Timestamp": "time",
-    "CPU cores": "cores",
-    "CPU usage [%]": "cpu",
-    "Memory usage [KB]": "memory",
-    "Network received throughput [KB/s]": "net_in",
-    "Network transmitted throughput [KB/s]": "net_out",
+    "time": "Timestamp [ms]|Timestamp",
+    "cores": "CPU cores",
+    "cpu": "CPU usage [%]",
+    "memory": "Memory usage [KB]",
+    "net_in": "Network received throughput [KB/s]",
+    "net_out": "Network transmitted throughput [KB/s]",
 }
-_GWA_UNITS: Units = {**BYTES, **BYTES_PER_S, "kb": 1024.0, "kb/s": 1024.0}
+_GWA_UNITS = BYTES | UNITS["net_in"] | {"kb": 1024.0, "kb/s": 1024.0}
 
 
-def _convert_gwa(table: Table, options: TraceOptions) -> Series:
-    series = {
-        role: read_numbers(table, role, options, _GWA_UNITS, 1024.0)
-        for role in RESOURCES[1:]
-        if role in table.cells
-    }
-    table.notes.append("KB read as 1024 bytes")
-    if "cores" not in table.cells:
-        table.notes.append("no CPU figures: the column 'CPU cores' is missing")
+def _convert_gwa(chunk: Chunk) -> Series:
+    series = {r: read_numbers(chunk, r, _GWA_UNITS, 1024.0) for r in chunk.present(RESOURCES[1:])}
+    note = chunk.table.file.note
+    note("KB read as 1024 bytes")
+    if "cores" not in chunk.cells:
+        note("no CPU figures: the column 'CPU cores' is missing")
         return series
-    cores = read_numbers(table, "cores", options)
-    if "cpu" in table.cells:
-        series["cpu"] = cores * read_numbers(table, "cpu", options, PERCENT, 0.01)
-        table.notes.append("cpu is 'CPU usage [%]' times 'CPU cores'")
-    if (off := cores == 0).any():
-        table.notes.append("rows with 0 cores (the VM was off) are unknown, not zero")
-        for values in series.values():
-            values[off] = np.nan
+    cores = read_numbers(chunk, "cores", {})
+    if "cpu" in chunk.cells:
+        series["cpu"] = cores * read_numbers(chunk, "cpu", PERCENT, 0.01)
+        note("cpu is 'CPU usage [%]' times 'CPU cores'")
+    _mark_unknown(chunk, series, cores, "rows with 0 cores (the VM was off)")
     return series
 
 
-BITBRAINS = Format("bitbrains", _by_title(_GWA_TITLES), ("cores", *RESOURCES), _convert_gwa)
-MATERNA = Format(
-    "materna",
-    _by_title(_GWA_TITLES | {"Memory usage [%]": "memory_share", "Disk size [GB]": "disk"}),
-    ("memory_share", "disk"),
-    _convert_gwa,
-    dated=True,
-)
+_materna_role = _by_title(**_GWA_TITLES, memory_share="Memory usage [%]", disk="Disk size [GB]")
+BITBRAINS = Format("bitbrains", _by_title(**_GWA_TITLES), _convert_gwa, ("cores", *RESOURCES))
+MATERNA = Format("materna", _materna_role, _convert_gwa, ("memory_share", "disk"), dated=True)
 
 
 # Nezha. Its TimeStamp column is corrupt in one published file, so Time is used.
 
-_NEZHA_UNITS: dict[str, tuple[Units, float]] = {
-    "cpu": (CORES, 1e-3),
-    "memory": (BYTES, 2.0**20),
-    "net_in": (BYTES_PER_S, 1.0),
-    "net_out": (BYTES_PER_S, 1.0),
-}
+
+def _convert_nezha(chunk: Chunk) -> Series:
+    note = "network columns taken as bytes a second; the data set does not define them"
+    chunk.table.file.note(note)
+    scales = {"cpu": 1e-3, "memory": 2.0**20}
+    return {r: read_numbers(chunk, r, UNITS[r], scales.get(r, 1)) for r in chunk.present(RESOURCES)}
 
 
-def _convert_nezha(table: Table, options: TraceOptions) -> Series:
-    table.notes.append("network columns taken as bytes a second; the data set does not define them")
-    return {
-        role: read_numbers(table, role, options, units, scale)
-        for role, (units, scale) in _NEZHA_UNITS.items()
-        if role in table.cells
-    }
-
-
-NEZHA = Format(
-    "nezha",
-    _by_title(
-        {
-            "Time": "time",
-            "PodName": "instance",
-            "CpuUsage(m)": "cpu",
-            "MemoryUsage(Mi)": "memory",
-            "NetworkReceiveBytes": "net_in",
-            "NetworkTransmitBytes": "net_out",
-        }
-    ),
-    RESOURCES,
-    _convert_nezha,
-    dated=True,
+_nezha_role = _by_title(
+    time="Time",
+    instance="PodName",
+    cpu="CpuUsage(m)",
+    memory="MemoryUsage(Mi)",
+    net_in="NetworkReceiveBytes",
+    net_out="NetworkTransmitBytes",
 )
+NEZHA = Format("nezha", _nezha_role, _convert_nezha, dated=True)
 
 
 # docker stats, with a time added to each row by whoever collected it
 
 
-def _halves(table: Table, role: str, options: TraceOptions) -> Iterator[Floats]:
+def _halves(chunk: Chunk, role: str) -> Iterator[Floats]:
     """Both sides of cells such as `880MB / 469MB`."""
-    pairs = [("" if is_unknown(cell) else cell).partition("/") for cell in table.cells[role]]
+    cells = chunk.cells[role]
+    parts = cells.mask(cells.str.strip().str.fullmatch(UNKNOWN), "").str.partition("/")
     for side in (0, 2):
-        cells = [pair[side] for pair in pairs]
-        yield read_numbers(replace(table, cells=table.cells | {role: cells}), role, options, BYTES)
+        yield read_numbers(replace(chunk, cells=parts[side].to_frame(role)), role, BYTES)
 
 
-def _convert_docker(table: Table, options: TraceOptions) -> Series:
-    series = {}
-    if "cpu" in table.cells:
-        series["cpu"] = read_numbers(table, "cpu", options, PERCENT, 0.01)
-    if "net" in table.cells:
-        series["net_in_total"], series["net_out_total"] = _halves(table, "net", options)
-        table.notes.append("network rates come from counters of three digits, so they are coarse")
-    if "memory" in table.cells:
-        series["memory"], limit = _halves(table, "memory", options)
-        if (stopped := limit == 0).any():
-            table.notes.append("rows of stopped containers (0B / 0B) are unknown, not zero")
-            for values in series.values():
-                values[stopped] = np.nan
+def _convert_docker(chunk: Chunk) -> Series:
+    series = {role: read_numbers(chunk, role, PERCENT, 0.01) for role in chunk.present(["cpu"])}
+    if "net" in chunk.cells:
+        series["net_in_total"], series["net_out_total"] = _halves(chunk, "net")
+        note = "network rates come from counters of three digits, so they are coarse"
+        chunk.table.file.note(note)
+    if "memory" in chunk.cells:
+        series["memory"], limit = _halves(chunk, "memory")
+        _mark_unknown(chunk, series, limit, "rows of stopped containers (0B / 0B)")
     return series
 
 
-DOCKER_STATS = Format(
-    "docker-stats",
-    _by_title(
-        {
-            "TimeStamp": "time",
-            "Time": "time",
-            "Name": "instance",
-            "Container": "container",
-            "CONTAINER ID": "container",
-            "CPUPerc": "cpu",
-            "CPU %": "cpu",
-            "MemUsage": "memory",
-            "MEM USAGE / LIMIT": "memory",
-            "NetIO": "net",
-        }
-    ),
-    ("cpu", "memory", "net"),
-    _convert_docker,
-    dated=True,
+_docker_role = _by_title(
+    time="TimeStamp|Time",
+    instance="Name",
+    container="Container|CONTAINER ID",
+    cpu="CPUPerc|CPU %",
+    memory="MemUsage|MEM USAGE / LIMIT",
+    net="NetIO",
 )
+DOCKER_STATS = Format("docker-stats", _docker_role, _convert_docker, ("cpu", "memory", "net"), True)
 
 # Where a header fits several, the one that explains the most columns wins, then the first.
 FORMATS = (PLAIN, BITBRAINS, MATERNA, NEZHA, DOCKER_STATS)

@@ -1,25 +1,31 @@
-"""Find the table in a text, and cut it into columns of strings."""
+"""Read the rows under a header with pandas, a chunk at a time, as columns of strings."""
 
-import csv
+import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
 from evrm.errors import EvrmError
+from evrm_envs.traces.files import TextFile
+from evrm_envs.traces.options import TraceOptions
 
-HEADER_SEARCH_LINES = 100
-SEPARATORS = (",", ";", "\t", "|", " ")
 # The roles of columns that can name the instance, best first.
 NAME_ROLES = ("instance", "name", "pod", "vm", "container")
+NO_SEPARATOR = "\x1f"  # for a single column: pandas needs one, and no trace holds this
+UNKNOWN = re.compile(r"|nan|n/?a|n\.a\.|null|none|[-\u2013\u2014]+|\?|#[a-z/0]+[!?]?", re.I)
+DECORATION = re.compile(r"\s*(#|```|~~~|\x1a)|[\s|:+=-]*$")
 
-_SAMPLE_ROWS = 200
-_LONGEST_HEADER = 20_000
-_DIGIT = re.compile(r"\d")
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
-_DECORATION = re.compile(r"\s*(#|```|~~~|\x1a)|[\s|:+=-]*$")
+# A cell takes some 60 bytes as a string, so only this much of a file is held as cells at once.
+CHUNK_CHARS = 2**20
+# A row's last cell, after a line with a line end and after one without.
+_END, _OPEN_END = "\x03", "\x04"
+_SPARE_CELLS = 6  # for that cell, and for separators that trail a row
 _SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt|average|mean|max|min)\W*$", re.I)
 
 
@@ -34,166 +40,138 @@ def quoted(value: str) -> str:
     return repr(value if len(value) <= 40 else value[:37] + "...")
 
 
-def lines_of(text: str) -> Iterator[str]:
-    return (match[0] for match in _LINE.finditer(text))
-
-
-def is_decoration(line: str) -> bool:
-    """Whether a line is empty, a comment, a code fence or a ruler."""
-    return bool(_DECORATION.match(line))
-
-
 @dataclass(frozen=True)
-class Header:
-    titles: list[str]
-    separator: str
-    lines_before_body: int
+class Chunk:
+    """Some rows of a table."""
+
+    table: "Table"
+    cells: pd.DataFrame
+    """Indexed by line number. A column is named after its role, or else its position."""
+
+    def present(self, roles: Iterable[str]) -> list[str]:
+        return [role for role in roles if role in self.cells]
+
+    def error(self, role: str, row: int, problem: str) -> EvrmError:
+        cell, title = quoted(self.cells[role].iloc[row]), quoted(self.table.title(role))
+        return self.table.error(self.cells.index[row], f"{cell} in column {title} {problem}")
+
+    def refuse(self, role: str, wrong: ArrayLike, problem: str) -> None:
+        """Stop at the first `wrong` row, if there is one."""
+        if np.any(wrong):
+            raise self.error(role, int(np.argmax(wrong)), problem)
+
+
+class _Stream(io.TextIOBase):
+    """Lines, as a file for pandas."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines = lines
+
+    def read(self, size: int | None = -1) -> str:
+        return "".join(islice(self._lines, 100))
 
 
 @dataclass(frozen=True)
 class Table:
-    """The wanted columns of one file, by the role that they play in its format."""
-
-    path: Path
+    file: TextFile
+    options: TraceOptions
+    titles: list[str]
+    roles: list[str | None]
+    """The part that each column plays in the file's format."""
     separator: str
-    titles: dict[str, str]
-    cells: dict[str, list[str]]
-    line_numbers: list[int]
-    other_cells: list[str]
-    """A sample of the unwanted columns, which can show how the file writes numbers."""
-    notes: list[str]
+    header_line: int
+    may_be_torn: bool = False
+    """Whether crashes of its writer can leave rows of the wrong width, which are then dropped."""
+    decimal_marks: dict[str, set[str]] = field(default_factory=dict)
+    """By role, the marks that a search of the file has found in use."""
 
-    def error(self, role: str, row: int, problem: str) -> EvrmError:
-        return EvrmError(
-            f"{self.path} line {self.line_numbers[row]}: {quoted(self.cells[role][row])} in "
-            f"column {quoted(self.titles[role])} {problem}."
-        )
+    def title(self, role: str) -> str:
+        return self.titles[self.roles.index(role)]
 
+    def error(self, line: int, problem: str) -> EvrmError:
+        return EvrmError(f"{self.file.path} line {line}: {problem}.")
 
-def candidate_headers(text: str) -> Iterator[Header]:
-    """Every way to read one of the first lines as a header, from the top."""
-    lines = list(islice(lines_of(text), HEADER_SEARCH_LINES + 1))
-    for number, line in enumerate(lines[:HEADER_SEARCH_LINES], start=1):
-        for separator in sorted(SEPARATORS, key=lambda s: (s == " ", -line.count(s))):
-            titles = _split(line, separator)
-            below = _split(lines[number], separator) if number < len(lines) else []
-            if len(titles) > 1 and len(below) == len(titles) and _are_units(below):
-                yield Header(list(map(_with_unit, titles, below)), separator, number + 1)
-            yield Header(titles, separator, number)
+    def chunks(self) -> Iterator[Chunk]:
+        """The samples from the top, without empty rows, comments, repeated headers and totals."""
+        width = len(self.titles)
+        names = [role or position for position, role in enumerate(self.roles)]
+        time_at = self.roles.index("time") if "time" in self.roles else 0
+        for frame in pd.read_csv(
+            _Stream(self._marked_lines()),
+            sep=self.separator,
+            usecols=range(1 + width + _SPARE_CELLS),
+            index_col=False,
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            chunksize=1 + CHUNK_CHARS // (max(map(len, self.file.head)) + width + _SPARE_CELLS),
+        ):
+            cells = frame.to_numpy(copy=True)
+            lines, rows = cells[:, 0].astype(int), cells[:, 1:]
+            if "\n" in "".join(rows.flat):
+                self._unmark_long_cells(rows, lines)
+            # Most rows have the right width and a time that starts with a digit.
+            keep = (rows[:, width] == _END) & np.strings.isdigit(rows[:, time_at].astype("U1"))
+            for at in np.flatnonzero(~keep):
+                keep[at] = self._is_sample(rows[at], lines[at], time_at)
+            if keep.any():
+                yield Chunk(self, pd.DataFrame(rows[keep, :width], lines[keep], names, object))
 
+    def _marked_lines(self) -> Iterator[str]:
+        """Each line between its number and an end mark: pandas counts neither lines nor cells."""
+        gap, width = self.separator, len(self.titles)
+        yield gap.join(map(str, range(1 + width + _SPARE_CELLS))) + "\n"
+        for number, line in islice(enumerate(self.file.lines(), 1), self.header_line, None):
+            if line.endswith("\n"):
+                yield f"{number}{gap}{line[:-1]}{gap}{_END}\n"
+            else:
+                quote = '"' if self.may_be_torn and line.count('"') % 2 else ""
+                yield f"{number}{gap}{line}{quote}{gap}{_OPEN_END}\n"
+        yield f'0{f"{gap}#" * width}"{gap}{_END}\n'  # a comment that closes any open quote
 
-def _split(line: str, separator: str) -> list[str]:
-    if len(line) > _LONGEST_HEADER:
-        return []
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-    return [cell.strip() for cell in cells]
+    def _unmark_long_cells(self, rows: NDArray[np.object_], lines: NDArray[np.int_]) -> None:
+        gap = re.escape(self.separator)
+        for (at, column), cell in np.ndenumerate(rows):
+            if "\n" in cell:
+                rows[at, column] = cell = re.sub(rf"{gap}[{_END}{_OPEN_END}]\n\d+{gap}", "\n", cell)
+                # An open quote swallows the rows below it, and they would go missing unnoticed.
+                widths = [below.count(self.separator) + 1 for below in cell.split("\n")[1:]]
+                if max(widths) >= len(self.titles):
+                    problem = "a cell does not end: close its quote, or remove the line"
+                    raise self.error(int(lines[at]), problem)
 
+    def _is_sample(self, cells: NDArray[np.object_], line: int, time_at: int) -> bool:
+        """Judge an unusual row. The wrong width is an error, but for a line that was cut short."""
+        row, width, is_open = list(cells), len(self.titles), _OPEN_END in cells
+        end = _OPEN_END if is_open else _END
+        row = row[: row.index(end)] if end in row else [*row, "..."]
+        time = row[time_at].strip() if time_at < len(row) else ""
+        if not re.search(r"\d", time) and any(map(_SUMMARY.match, row)):
+            self.file.note(f"dropped the summary row on line {line}")
+            return False
+        if self._is_filler(row, time, time_at):
+            return False
+        short = any(self.titles[len(row) :])
+        if (short and is_open) or (self.may_be_torn and len(row) != width):
+            self.file.note(f"dropped line {line} of {self.file.path.name}, which was cut short")
+            return False
+        if short or "".join(row[width:]).strip():
+            raise self.error(
+                line,
+                f"{quoted(self.separator.join(row))} has {len(row)} cells under {width} column "
+                f"names: give it one cell a column, and put quotes around values that hold "
+                f"{self.separator!r}",
+            )
+        if self.may_be_torn and is_open:
+            cells[width - 1] = ""  # only the cells that a separator closes are surely whole
+        return True
 
-def _are_units(cells: list[str]) -> bool:
-    text = "".join(cells)
-    return bool(re.search(r"[^\W_]|%", text)) and not _DIGIT.search(text)
-
-
-def _with_unit(title: str, unit: str) -> str:
-    unit = unit.strip("[]()- ")
-    return f"{title} [{unit}]" if unit and not title.endswith(("]", ")")) else title
-
-
-def read_table(
-    path: Path,
-    text: str,
-    header: Header,
-    columns: dict[str, int],
-    notes: list[str],
-    *,
-    may_be_torn: bool = False,
-) -> Table:
-    """Collect `columns` (role to position; `time` is one of them) from the rows under `header`.
-
-    A row of the wrong width is an error, unless it is the cut end of the file or the file
-    `may_be_torn` by crashes of its writer.
-    """
-    cells: dict[str, list[str]] = {role: [] for role in columns}
-    collectors: list[tuple[Callable[[str], None], int]] = [
-        (cells[role].append, position) for role, position in columns.items()
-    ]
-    others = [i for i in range(len(header.titles)) if i not in columns.values()]
-    width, time_at = len(header.titles), columns["time"]
-    least_width = max(i for i, title in enumerate(header.titles) if title) + 1
-    open_line = 0 if text.endswith("\n") else text.count("\n") + 1
-    line_numbers: list[int] = []
-    other_cells: list[str] = []
-
-    for line, row in _rows(path, text, header):
-        if len(row) != width or not row[time_at][:1].isdigit() or line == open_line:
-            if _is_filler(row, header, time_at):
-                continue
-            if _is_summary(row, time_at):
-                notes.append(f"dropped the summary row on line {line}")
-                continue
-            misfit = len(row) < least_width or any(cell.strip() for cell in row[width:])
-            misfit |= may_be_torn and len(row) != width
-            cut = line == open_line and len(row) < least_width
-            if line == open_line and may_be_torn and not misfit:
-                # Every cell but the last is closed by a separator, and so is whole.
-                cut = len(row) - 1 in (time_at, columns.get("instance"))
-                row[-1] = ""
-            if cut or (misfit and may_be_torn):
-                notes.append(f"dropped line {line} of {path.name}, which was cut short")
-                continue
-            if misfit:
-                raise EvrmError(
-                    f"{path} line {line}: {quoted(header.separator.join(row))} has {len(row)} "
-                    f"cells under {width} column names: give it one cell a column, and put "
-                    f"quotes around values that hold {header.separator!r}."
-                )
-        for append, position in collectors:
-            append(row[position])
-        line_numbers.append(line)
-        if len(line_numbers) <= _SAMPLE_ROWS:
-            other_cells += (row[i] for i in others if i < len(row))
-
-    titles = {role: header.titles[position] for role, position in columns.items()}
-    return Table(path, header.separator, titles, cells, line_numbers, other_cells, notes)
-
-
-def _rows(path: Path, text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
-    body = islice(lines_of(text), header.lines_before_body, None)
-    reader = csv.reader(body, delimiter=header.separator, skipinitialspace=True)
-    line = header.lines_before_body + 1
-    try:
-        for row in reader:
-            last = header.lines_before_body + reader.line_num
-            # An open quote swallows the rows below it, and they would go missing unnoticed.
-            if last > line and any(_holds_rows(cell, header) for cell in row):
-                raise csv.Error
-            yield line, row
-            line = last + 1
-    except csv.Error as error:
-        raise EvrmError(
-            f"{path} line {line}: a cell does not end: close its quote, or remove the line."
-        ) from error
-
-
-def _holds_rows(cell: str, header: Header) -> bool:
-    below = cell.split("\n")[1:]
-    return any(line.count(header.separator) >= len(header.titles) - 1 for line in below)
-
-
-def _is_filler(row: Sequence[str], header: Header, time_at: int) -> bool:
-    """Whether a row is empty, decoration, or the header again, as in joined files."""
-    time = row[time_at] if time_at < len(row) else ""
-    if len(row) == len(header.titles) and time_at > 0 and _DIGIT.search(time):
-        return False  # a sample, even if its instance is called "#1"
-    if time.startswith("##") and len(row) > 1:
-        return False  # a spreadsheet's too narrow date column, which deserves an error
-    repeats_header = bool(time.strip()) and key_of(time) == key_of(header.titles[time_at])
-    return repeats_header or is_decoration("".join(row))
-
-
-def _is_summary(row: Sequence[str], time_at: int) -> bool:
-    has_time = time_at < len(row) and _DIGIT.search(row[time_at])
-    return not has_time and any(_SUMMARY.match(cell) for cell in row)
+    def _is_filler(self, row: list[str], time: str, time_at: int) -> bool:
+        """Whether a row is empty, decoration, or the header again, as in joined files."""
+        if len(row) == len(self.titles) and time_at > 0 and re.search(r"\d", time):
+            return False  # a sample, even if its instance is called "#1"
+        if time.startswith("##") and len(row) > 1:
+            return False  # a spreadsheet's too narrow date column, which deserves an error
+        if "time" not in self.roles and time and UNKNOWN.fullmatch(time):
+            return False  # each line is a second, so an unknown one keeps its place
+        return key_of(time) == key_of(self.titles[time_at]) or bool(DECORATION.match("".join(row)))

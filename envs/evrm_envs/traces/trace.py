@@ -77,11 +77,10 @@ class Trace:
 def means_by_slot(slot: NDArray[np.intp], values: Floats, size: int) -> Floats:
     """The mean of the known values in each slot, and NaN for a slot with none."""
     known = ~np.isnan(values)
+    sums = np.bincount(slot, weights=np.where(known, values, 0), minlength=size)
     counts = np.bincount(slot[known], minlength=size)
-    sums = np.bincount(slot[known], weights=values[known], minlength=size)
-    means = np.full(size, np.nan)
-    np.divide(sums, counts, out=means, where=counts > 0)
-    return means
+    with np.errstate(invalid="ignore"):
+        return np.divide(sums, counts, out=sums)
 
 
 def _peaks(slot: NDArray[np.intp], values: Floats, size: int) -> Floats:
