@@ -29,6 +29,8 @@ SHAPES: dict[str, tuple[str, Callable[[int], str]]] = {
     "narrow": ("time,cpu\n", lambda i: f"{i},{i % 9}\n"),
     "narrow-unsorted": ("time,cpu\n", lambda i: f"{i * 7919 % 99_999_989},{i % 9}\n"),
     "narrow-repeats": ("time,cpu\n", lambda i: f"{START_S + i // 2},0.{i % 97}\n"),
+    "narrow-digits": ("time,cpu,memory,net_in,net_out\n", lambda i: f"{i},1,2,3,4\n"),
+    "narrow-names": ("time,vm,cpu\n", lambda i: f"{i // 10},{'abcdefghij'[i % 10]},1\n"),
     "instances": (
         "time,instance,cpu,memory\n",
         lambda i: f"{START_S + i // 500},web-{i % 500},0.{i % 97},{i % 4096}Mi\n",

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from evrm.errors import EvrmError
-from evrm_envs.traces import TraceOptions, files, read_traces
+from evrm_envs.traces import TraceOptions, files, read_traces, table
 
 NAN = math.nan
 PUBLIC = Path(__file__).parents[2] / "shared" / "traces"
@@ -213,6 +214,23 @@ def test_a_recording_may_be_pruned_while_it_is_read(write, tmp_path, monkeypatch
     listed = [tmp_path / "20250131T000000Z.csv.gz", newest]
     monkeypatch.setattr(files, "find_files", lambda _: listed)
     assert_array_equal(read_traces(tmp_path)[0].time_s, [1])
+
+
+def test_reading_takes_at_most_four_times_the_size_of_the_file(write, monkeypatch):
+    monkeypatch.setattr(table, "CHUNK_CHARS", 2**15)  # scaled down with the file
+    rows = (f"{1738332300 + i // 5},web-{i % 5},0.{i % 97},{i}\n" for i in range(60_000))
+    path = write("a.csv", "time,instance,cpu,memory\n" + "".join(rows))
+    read_traces(write("warm-up.csv", "time,cpu\n0,1\n"))
+    # Python's own count includes the whole buffer that a read reserves.
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", path.stat().st_size)
+    tracemalloc.start()
+    try:
+        traces = read_traces(path)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.time_s.size for trace in traces) == 60_000
+    assert peak_bytes < 4 * path.stat().st_size
 
 
 def test_the_grid_absorbs_jitter_and_keeps_gaps_unknown(write):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from evrm.errors import EvrmError
-from evrm_envs.traces import TraceOptions, read_traces
+from evrm_envs.traces import TraceOptions, read_traces, table
 
 CLEAN = "time,instance,cpu,memory\n0,wéb,0.5,2048\n10,wéb,1.25,4096\n"
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
@@ -33,6 +33,8 @@ SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "padded by a power cut": CLEAN + "\0" * 4096,
     "windows-1252": CLEAN.encode("cp1252"),
     "gzip named csv": gzip.compress(CLEAN.encode()),
     "cr": CLEAN.replace("\n", "\r"),
@@ -43,6 +45,8 @@ SAVED = {
     "empty rows": CLEAN.replace("\n", "\n,,,\n  \n"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "aligned with spaces": CLEAN.replace(",", "   "),
+    "bars": CLEAN.replace(",", " | "),
+    "two-line cell": 'note,time,instance,cpu,memory\n"a\nb",0,wéb,0.5,2048\n5",10,wéb,1.25,4096',
     "fence": f"```csv\n{CLEAN}```",
     "total": CLEAN + "Total,,1.75,6144\n",
     "header twice": CLEAN.replace("10,", "time,instance,cpu,memory\n10,"),
@@ -67,6 +71,9 @@ def test_same_result(read, way):
         "2025-01-31T14:05:00Z",
         "2025-01-31 15:05+01:00",
         "2025-01-31T08:35:00.000-0530",
+        "2025-01-31 15:05 GMT+1",
+        "2025-01-31 15:05:00 +0100 CET",
+        "2025-01-31T14:05:00,0Z",
         "2025/1/31 14:05",
         "31.01.2025 14:05:00",
         "31/01/2025 14:05",
@@ -85,6 +92,34 @@ def test_same_result(read, way):
 )
 def test_time_spellings(read, time):
     assert read(f'time,cpu\n"{time}",1\n')[0].time_s[0] == pytest.approx(1738332300, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["1234.5", "1234,5", "1,234.5", "1.234,5", "1 234,5", "1'234.5", "1 234,500", "1.2345E3"],
+)
+def test_number_spellings(read, cell):
+    assert read(f"time;memory\n0;{cell}\n")[0].usage["memory"][0] == 1234.5
+
+
+@pytest.mark.parametrize("time", ["31 Jan 14:05:00", "Jan 2025", "2025-13-01 2:05 PM", "now"])
+def test_no_part_of_a_date_is_made_up_or_swapped(read, time):
+    with pytest.raises(EvrmError, match=r"line 2: .* not a time"):
+        read(f"time,cpu\n{time},1\n")
+
+
+def test_a_two_digit_year_is_in_this_century(read):
+    assert read("time,cpu\n31.12.99,1\n")[0].time_s[0] == 4102358400
+
+
+def test_a_later_chunk_settles_an_earlier_one(read, monkeypatch):
+    monkeypatch.setattr(table, "CHUNK_CHARS", 0)  # a row at a time
+    web, db = read("time;vm;cpu\n01/02/1970;web;1,250\n01/02/1970;db;2\n01/13/1970;web;0,5\n")
+    assert_array_equal([web.time_s, web.usage["cpu"]], [[86_400, 12 * 86_400], [1.25, 0.5]])
+    assert (db.name, db.usage["cpu"][0]) == ("db", 2)
+    assert_array_equal(read("time,cpu\n23:59:59,1\n00:00:01,1\n")[0].time_s, [86_399, 86_401])
+    with pytest.raises(EvrmError, match="line 5: 'x' in column 'cpu'"):
+        read('time,cpu,note\n0,1,"a\nb"\n\n1,x,c\n')
 
 
 def test_date_and_clock_in_two_columns_and_a_clock_past_midnight(read):
@@ -154,6 +189,7 @@ def test_a_possible_spreadsheet_date_needs_an_option(read):
         ("time,cpu\n0,-1\n", "line 2: '-1' .* negative"),
         ("time,cpu\n0,1e999\n", "too large"),
         ("time,cpu\n0,1,5\n", "line 2: '0,1,5' has 3 cells"),
+        ("time,cpu,memory\n0,1\n1,2,3\n", "line 2: '0,1' has 2 cells"),
         ("time,cpu\n0,1\n,2\n", "line 3: .* no time"),
         ("time,cpu\n0,1\n1738332300000,2\n", "line 3: .* one unit"),
         ("time,cpu\n2025-02-30,1\n", "line 2: .* not a time"),
