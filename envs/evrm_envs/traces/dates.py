@@ -13,6 +13,7 @@ from evrm_envs.traces.trace import Floats
 
 HOUR = r"^\d{1,5}(?=:\d\d)"
 YEAR_LAST = r"^(\d\d?) (\d\d?) \d{4}"
+_PLAIN_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:[0-5]\d(\.\d+)?(Z|[+-]\d\d:\d\d)?"
 # Each step brings a date nearer to `31 JAN 2025 2:05PMZ`. M= is Go's monotonic clock.
 _RESPELLINGS = {
     r"^(MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*[.,]? |(?<=\d)(ST|ND|RD|TH)\b| AT\b| M=[+-][\d.]+$": "",
@@ -29,6 +30,8 @@ _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M%p", " %I:%M:%S%p",
 
 
 def respelled(text: "pd.Series[str]") -> "pd.Series[str]":
+    if text.str.fullmatch(_PLAIN_ISO).all():  # the usual case, and respelling is slow
+        return text
     text = text.str.normalize("NFKC").str.upper().str.strip()
     for pattern, replacement in _RESPELLINGS.items():
         text = text.str.replace(pattern, replacement, regex=True)
@@ -49,7 +52,7 @@ def unix_s(text: "pd.Series[str]", order: DateOrder = "day-first") -> Floats:
     days = (_DAYS[order], "%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d")
     forms = ["ISO8601", *map("".join, product(days, _CLOCKS, ("", "%z")))]
     # Even in a fixed format it takes `2025` and `now`.
-    text = text.where(text.str.match(r"\d{8}|\w+ \w+ \d"), "")
+    text = text.where(text.str.match(r"\d{8}|\w+[ -]\w+[ -]\d"), "")
     time_s = np.full(len(text), np.nan)
     while (left := np.isnan(time_s)).any():
         first = text.iloc[int(left.argmax())]

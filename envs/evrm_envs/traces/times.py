@@ -108,6 +108,6 @@ def _from_dates(chunk: Chunk, order: Callable[[], DateOrder]) -> Floats:
     if np.isnan(time_s).any() and year_last[row := int(np.isnan(time_s).argmax())]:
         problem = f"is not a date when read {order()}: correct it, or set --date-order"
         raise chunk.error("time", row, problem)
-    if not text.str.contains(r"Z|[+-]").all():
+    if not text.str.contains(r"Z|[T:].*[+-]").all():
         chunk.table.file.note("times without a zone read as UTC")
     return _known(chunk, time_s)
