@@ -36,6 +36,8 @@ def write(
             weight = f"{member.target.weight:.3g}->{target.weight:.3g}"
             log.debug("change", extra={"instance": member.instance.name, "weight": weight})
         member.target, member.settled_on = target, None
+        if not _followed(member, target, view):
+            continue
         if not _differs(member, target, view):
             writer.cancel(member.key)  # a write that still waits is out of date
             member.backoff.succeeded()
@@ -67,11 +69,18 @@ def _end_of_favour(
     return [Job(member.key, Kind.SHRINK, partial(member.attempt, apply, reading=True))]
 
 
-def _differs(member: Member, target: Target, view: View) -> bool:
-    executor = member.backend.executor
+def _followed(member: Member, target: Target, view: View) -> bool:
     try:
-        executor.follow(member.instance, target, member.meter.figures.sample, view)
-        return bool(executor.plan(member.instance, target, view.original, view.now))
+        member.backend.executor.follow(member.instance, target, member.meter.figures.sample, view)
+    except Exception as error:
+        member.failed(member.backoff, error)
+        return False
+    return True
+
+
+def _differs(member: Member, target: Target, view: View) -> bool:
+    try:
+        return bool(member.backend.executor.plan(member.instance, target, view.original, view.now))
     except Exception:
         return True  # the job plans again, and keeps the failure to this instance
 

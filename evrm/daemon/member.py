@@ -135,14 +135,18 @@ class Member:
             call()
         except (GoneError, DeferredError):
             return  # the monitor will notice the one, and a later tick retry the other
-        except EvrmError as error:
-            backoff.failed(str(error), time.monotonic())
         except Exception as error:
-            if not backoff.fault:
-                log.exception("unexpected failure", extra={"instance": self.instance.name})
-            backoff.failed(f"unexpected failure: {error!r}", time.monotonic())
+            self.failed(backoff, error)
         else:
             backoff.succeeded()
+
+    def failed(self, backoff: Backoff, error: Exception) -> None:
+        expected = isinstance(error, EvrmError)
+        if not (expected or backoff.fault):
+            log.exception("unexpected failure", extra={"instance": self.instance.name})
+        backoff.failed(
+            str(error) if expected else f"unexpected failure: {error!r}", time.monotonic()
+        )
 
     def restore(self) -> None:
         self.left_different = self.ledger.restore()

@@ -1,7 +1,7 @@
 """The containers of this node's pods, with figures from their cgroups."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from evrm.core.contracts import Instance, Monitor, Sample
 from evrm.core.resources import MEMORY, NET_IN, NET_OUT, Resource
@@ -136,6 +136,10 @@ class KubernetesMonitor(Monitor):
     def glance(self, instance: Instance) -> Sample | None:
         gauge = self._gauges.get(instance.id)
         return gauge.reader.glance() if gauge else None
+
+    def rest_check(self, instance: Instance) -> Callable[[], bool] | None:
+        gauge = self._gauges.get(instance.id)
+        return gauge.reader.at_rest if gauge else None
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         gauge = self._gauges.get(instance.id)

@@ -179,12 +179,13 @@ class CgroupReader:
 
     def glance(self) -> Sample:
         sample = self._read(thorough=False)
-        self._glanced_clock = self._clock or None  # one that cannot be read is not at rest
+        self._glanced_clock = self._clock
         return sample
 
     def at_rest(self) -> bool:
         """Whether it has not run since the last glance, and so cannot have taken memory."""
-        return self._text(self._clock_file) == self._glanced_clock
+        glanced = self._glanced_clock
+        return bool(glanced) and self._text(self._clock_file) == glanced
 
     def _read(self, thorough: bool) -> Sample:
         now_s, clock = time.monotonic(), self._text(self._clock_file)
@@ -293,4 +294,4 @@ class CgroupReader:
         self._close_alarms()
         for fd in self._fds.values():
             _FILES.close(fd)
-        self._fds = {}
+        self._fds, self._glanced_clock = {}, None

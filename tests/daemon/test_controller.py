@@ -140,6 +140,27 @@ def test_an_instance_failing_between_any_two_calls_disturbs_no_other(loop, error
     assert fake.quota == {"bad": 0.5, "good": 0.5}
 
 
+def test_an_executor_that_cannot_follow_an_instance_is_a_fault_until_it_can(loop):
+    fake = loop({"a": 1.0})
+    fake.follow = lambda *_: {}["bug"]
+    assert "KeyError('bug')" in fake.run(5)["instances"][0]["fault"]
+    del fake.follow
+    fake.controller.roster.members["fake/a"].backoff._retry_at_s = 0
+    assert (fake.run(10)["instances"][0]["fault"], fake.quota["a"] > 1) == (None, True)
+
+
+def test_an_executor_is_not_asked_again_for_a_plan_that_cannot_have_changed(loop):
+    fake, plans = loop({"a": 0.0}), []
+    fake.run(60)
+    fake.plan = lambda *given: plans.append(1) or Fake.plan(fake, *given)
+    fake.run(5)
+    fake.plans_by_time = True
+    assert plans == []
+    fake.controller.roster.reconsider()
+    fake.run(5)
+    assert len(plans) == 5
+
+
 def test_a_write_without_effect_is_a_fault_logged_once(loop, caplog):
     fake = loop({"a": 1.0})
     fake.write = lambda id, changes: None

@@ -227,7 +227,7 @@ def test_probing_leaves_nothing(docker_lab):
 
 
 def test_without_privileges_the_probe_says_so_and_a_restore_passes(docker_lab):
-    program = "from evrm.executor.tc import *; print(Shaper().probe(), remove_all())"
+    program = "from evrm.executor.tc.shaper import *; print(Shaper().probe(), remove_all())"
     argv = ["setpriv", "--bounding-set=-net_admin", sys.executable, "-c", program]
     said = docker_lab.namespace.run(argv).stdout
     assert said == "cannot shape bandwidth: operation not permitted; run as root 0\n"

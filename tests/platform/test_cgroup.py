@@ -233,4 +233,6 @@ def test_rest_lasts_until_the_clock_moves_whoever_reads_it_first(tmp_path):
     clock.write_text("usage_usec 6\n")
     reader.sample()
     assert not reader.at_rest()
+    reader.glance()
     reader.close()
+    assert not reader.at_rest()

@@ -17,7 +17,7 @@ DEVICES = {"lane:a": 1e6, "lane:b": 2e6, "vault:0": GIB, "vault:1": 100 * MIB, "
 
 
 @pytest.fixture(autouse=True)
-def made_up_kinds(monkeypatch):
+def lane_and_vault(monkeypatch):
     monkeypatch.setitem(KINDS, "lane", Kind("lane", units.BANDWIDTH, floor=1000, step=125))
     monkeypatch.setitem(KINDS, "vault", Kind("vault", units.BYTES, MIB, MIB, space=True))
 
