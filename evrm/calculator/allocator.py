@@ -91,12 +91,12 @@ class Allocator:
         never_waited = np.array([o.figures.cpu_stall < _NO_STALL for o in observations], bool)
         state = step.observe(self._as_if_applied(seen), self.layout.is_cpu & never_waited)
         seen.pressure = np.maximum(seen.pressure, state.pressure)
+        self._state = state  # it matches the seats, even if the policy raises
 
         proposed, causes = step.propose(policy, state)
         decision = step.decide(proposed, state)
         takeovers = [CAUSES.get(cause) for cause in causes[0, 0].tolist()]
         deciders = [Threshold.name if cause else policy.name for cause in takeovers]
-        self._state = state
         self._adopt(state, decision, deciders)
         for seat in seats:
             seat.beyond_help = not seat.needs_quota
@@ -153,9 +153,8 @@ class Allocator:
             self.step.history.rearrange(sources)
             self.seats = {o.key: self.seats.get(o.key) or Seat(o) for o in observations}
         last = np.array([self._state.share, self._state.ceiling])
-        share, ceiling = np.concatenate([last, np.full((*last.shape[:3], 1), np.nan)], -1)[
-            ..., sources
-        ]
+        padded = np.concatenate([last, np.full((*last.shape[:3], 1), np.nan)], -1)
+        share, ceiling = padded[..., sources]
         for slot, (seat, seen) in enumerate(zip(self.seats.values(), observations, strict=True)):
             seat.slot, seat.seen, seat.rank = slot, seen, seen.terms.rank
             if seen.reset:

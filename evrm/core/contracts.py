@@ -224,7 +224,8 @@ class Executor(ABC):
     endpoint: str = ""  # the engine's address, so that a restore asks the same engine
     store: Store | None = None  # used instead of the journal on disk
     soft_knobs: frozenset[str] = frozenset()  # a miss is reported, and holds back no other write
-    plans_by_time = False  # a plan may change while the target and the settings stay the same
+    # True if `plan` depends on its arguments alone, so the loop may skip it while they stand.
+    stateless_plan = False
 
     @abstractmethod
     def read(self, id: str, expected: Settings) -> Settings:

@@ -42,7 +42,7 @@ def write(
             writer.cancel(member.key)  # a write that still waits is out of date
             member.backoff.succeeded()
             member.ledger.withdraw(target)
-            member.settled_on = None if member.backend.executor.plans_by_time else view
+            member.settled_on = view if member.backend.executor.stateless_plan else None
             continue
         kind = _kind(target, view, rescue)
         if member.backoff.ready(now_s) or (rescue and kind is Kind.MEMORY_GROWTH):

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from evrm.core.contracts import Limits, View
+
 pytest.importorskip("libvirt")
 
 import libvirt
@@ -218,8 +220,9 @@ def guest(monkeypatch):
 
 def step(executor, guest, cores):
     instance = Instance(ID, "guest", minimums={MEMORY: 0}, details=describe(guest.XMLDesc()))
-    now = executor.read(ID, {})
-    changes = executor.plan(instance, Target({CPU: cores}, {CPU: cores}), now, now)
+    now, target = executor.read(ID, {}), Target({CPU: cores}, {CPU: cores})
+    executor.follow(instance, target, None, View(now, now, Limits(), Limits(), 0))
+    changes = executor.plan(instance, target, now, now)
     executor.write(ID, changes)
     return changes
 

@@ -35,6 +35,8 @@ def divide(wants, weight, cores):
 class Kernel(Monitor, Executor):
     """Sibling cgroups in a folder. Those whose name starts with `other` are not opted in."""
 
+    stateless_plan = True
+
     def __init__(self, folder, wants, owners, labels):
         self.folder, self.wants, self.now_s, self.idle_s, self.writes = folder, wants, 0.0, 0.0, 0
         self.knobs = {n: {"quota": None, "weight": 1.0} | owners.get(n, {}) for n in wants}

@@ -151,10 +151,11 @@ def test_an_executor_that_cannot_follow_an_instance_is_a_fault_until_it_can(loop
 
 def test_an_executor_is_not_asked_again_for_a_plan_that_cannot_have_changed(loop):
     fake, plans = loop({"a": 0.0}), []
+    fake.stateless_plan = True
     fake.run(60)
     fake.plan = lambda *given: plans.append(1) or Fake.plan(fake, *given)
     fake.run(5)
-    fake.plans_by_time = True
+    fake.stateless_plan = False
     assert plans == []
     fake.controller.roster.reconsider()
     fake.run(5)

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from evrm.config.libvirt import LibvirtConfig
-from evrm.core.contracts import Target
+from evrm.core.contracts import Limits, Target, View
 from evrm.core.errors import EngineError, GoneError
 from evrm.core.resources import CPU, GIB, MEMORY, MIB, NET_IN, NET_OUT
 from tests.lab.base import require, wait_for
@@ -71,8 +71,10 @@ class Handle:
         self.executor.write(self.id, changes)
 
     def plan(self, amounts, **options):
-        target = Target(amounts, amounts, **options)
-        return self.executor.plan(self.instance, target, self.original, self.read())
+        target, now = Target(amounts, amounts, **options), self.read()
+        view = View(self.original, now, Limits(), Limits(), 0)
+        self.executor.follow(self.instance, target, None, view)
+        return self.executor.plan(self.instance, target, self.original, now)
 
     def give(self, amounts, **options):
         changes = self.plan(amounts, **options)

@@ -20,7 +20,6 @@ class Refinement:
     dead_band: float = 0.05  # changes under this part of the share are not made
     shrink_step: float = 0.3  # the most that the share of a rate falls in a tick
     memory_shrink_step: float = 0.1  # the same for memory, and any other space
-    hold_pressure: float = 0.2  # no shrinking above this pressure
     reserve_bytes: float = 192 * MIB  # kept free in a guest, or under a hard-shrunk limit
     horizon_s: float = 2.0  # memory ceilings cover present growth for this long
     least_cores: float = 0.0  # no CPU ceiling is lower, while the pool allows

@@ -8,6 +8,8 @@ from evrm.calculator.refine.fitting import fit
 from evrm.core.reasons import Reason
 from evrm.core.state import Array, HostState
 
+_HOLD_PRESSURE = 0.2  # no share shrinks above this
+
 
 def refine_shares(proposed: Array, bounds: Bounds, state: HostState, settings: Refinement) -> Trail:
     """The shares after each stage."""
@@ -19,7 +21,7 @@ def refine_shares(proposed: Array, bounds: Bounds, state: HostState, settings: R
 
     usable = (proposed >= 0) & (proposed < np.inf)
     want = after(Reason.INVALID, np.where(usable, proposed, state.share))
-    asked = want = after(Reason.HELD, _hold(want, state, settings))
+    asked = want = after(Reason.HELD, _hold(want, state))
     want = after(Reason.SLOW_SHRINK, _shrink_slowly(want, state, settings))
     want = after(Reason.FLOOR, np.maximum(want, bounds.floor))
     want = after(Reason.ROUNDED, _round_up(want, state.layout.step))
@@ -30,8 +32,8 @@ def refine_shares(proposed: Array, bounds: Bounds, state: HostState, settings: R
     return trail
 
 
-def _hold(want: Array, state: HostState, settings: Refinement) -> Array:
-    short = state.pressure > settings.hold_pressure
+def _hold(want: Array, state: HostState) -> Array:
+    short = state.pressure > _HOLD_PRESSURE
     held = short | state.grow_only | (state.starting & state.layout.space)
     return np.where(held, np.maximum(want, state.share), want)
 

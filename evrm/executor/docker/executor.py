@@ -43,6 +43,7 @@ class _Seen:
 
 class DockerExecutor(Executor):
     soft_knobs = files.SOFT_KNOBS
+    stateless_plan = True
 
     def __init__(self, config: DockerConfig, proc: Path = Path("/proc")) -> None:
         self.endpoint = config.url or DEFAULT_URL

@@ -28,8 +28,6 @@ _RESTORE_WAIT_S = 15.0  # for a busy API server
 
 
 class KubernetesExecutor(Executor):
-    plans_by_time = True
-
     def __init__(self, config: KubernetesConfig) -> None:
         self.node = node = Node(config.url, config.namespace, config.recheck, config.lower_requests)
         self.endpoint, self.store = config.url or "", node.store

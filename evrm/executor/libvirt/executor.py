@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from evrm.config.libvirt import LibvirtConfig
-from evrm.core.contracts import Executor, Instance, Limits, Settings, Target
+from evrm.core.contracts import Executor, Instance, Limits, Sample, Settings, Target, View
 from evrm.core.errors import DeferredError, EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB, show
 from evrm.executor.libvirt import balloon, cpu
@@ -90,6 +90,10 @@ class LibvirtExecutor(Executor):
             cpu_count=cpu.pinned_count(settings),
         )
 
+    def follow(self, instance: Instance, target: Target, sample: Sample | None, view: View) -> None:
+        if self._config.scale_vcpus and CPU in target.share:
+            self._memo(instance.id).scaling.follow(target.share[CPU], view.now)
+
     def plan(
         self, instance: Instance, target: Target, original: Settings, now: Settings
     ) -> Settings:
@@ -106,7 +110,7 @@ class LibvirtExecutor(Executor):
         if CPU in target.ceiling:
             wanted |= cpu.plan(target, original, now, self._cgroup_v2)
             if self._config.scale_vcpus:
-                scaling = self._memo(instance.id).scaling
+                scaling = self._memos.get(instance.id, _Memo()).scaling
                 wanted |= scaling.plan(description, target.share[CPU], self._config.vcpu_hold, now)
         return {knob: value for knob, value in wanted.items() if value != now[knob]}
 

@@ -38,17 +38,21 @@ class Scaling:
     def can_offline(self, description: Description, now: Settings) -> bool:
         return description.agent and OFFLINE in now and not self.agent_failed
 
+    def follow(self, share: float, now: Settings) -> None:
+        """Note since when a vCPU has been spare."""
+        online = now[PLUGGED] - now.get(OFFLINE, 0)
+        if online == 1 or share > (online - 1) * _SPARE_BELOW:
+            self.spare_since_s = None
+        elif self.spare_since_s is None:
+            self.spare_since_s = time.monotonic()
+
     def plan(
         self, description: Description, share: float, hold_s: float, now: Settings
     ) -> Settings:
         """One vCPU more or fewer, so that a change that fails leaves no third value behind."""
         plugged, offline = now[PLUGGED], now.get(OFFLINE, 0)
-        online, now_s = plugged - offline, time.monotonic()
-        if online == 1 or share > (online - 1) * _SPARE_BELOW:
-            self.spare_since_s = None
-        elif self.spare_since_s is None:
-            self.spare_since_s = now_s
-        if math.ceil(share) > online:
+        now_s = time.monotonic()
+        if math.ceil(share) > plugged - offline:
             if offline and self.can_offline(description, now):
                 return {OFFLINE: offline - 1}
             if plugged < description.max_vcpus and not self.plug_failed:
