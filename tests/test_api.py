@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,3 +86,15 @@ def test_the_documented_examples_run(capsys):
     for block in blocks:
         exec(block, scope)
     assert "web" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("proposal", [0.5, None, [[[0.5]] * 4], "text", [1, 2, 3]])
+def test_a_proposal_of_another_shape_is_broadcast_or_refused(proposal):
+    policy = SimpleNamespace(propose=lambda state, history: proposal)
+    calculator, readings = Calculator({"cpu": 2}, policy), [Reading(n, {"cpu": 0.4}) for n in "ab"]
+    if proposal in ("text", [1, 2, 3]):
+        with pytest.raises(EvrmError, match="must propose numbers"):
+            calculator.decide(readings)
+        calculator.policy = SimpleNamespace(propose=lambda state, history: 0.5)
+    share = [calculator.decide(readings) for _ in range(3)][-1]["a"]["cpu"].share
+    assert share == (1 if proposal is None else 0.5)

@@ -13,11 +13,22 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from evrm import Calculator, Reading
+from evrm.backends.devices import DeviceSpec
 from evrm.calculator.policy.catalogue import make_policy
 from evrm.cli import main
 from evrm.config.load import load_config, parse_pool
 from evrm.config.schema import Config
-from evrm.core.contracts import Backend, Executor, Instance, Limits, Monitor, Sample
+from evrm.core.contracts import (
+    Backend,
+    Capabilities,
+    Entry,
+    Executor,
+    Instance,
+    Limits,
+    Monitor,
+    Sample,
+)
+from evrm.core.devices import Device
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CPU, GIB, MEMORY, MIB, Resource
 from evrm.daemon import control, handover
@@ -192,8 +203,10 @@ def test_a_limit_that_is_not_in_force_is_said(mill):
 
 def test_a_kind_alone_means_all_its_devices_and_a_device_beats_it(mill):
     table = {"match": "b", "turns": {"max": 10}, "turns:1": {"max": "5"}}
-    pool = parse_pool("turns=70,turns:1=40,shelf=512MiB,turns:7=1")
-    host = mill({"a": {"evrm.turns.max": "30"}}, instances=[table], pool=pool)
+    pool = parse_pool("motion=70,turns:1=40,shelf=512MiB,turns:7=1")
+    host = mill(
+        {"a": {"evrm.turns.max": "30", "evrm.shelf:9.min": "1G"}}, instances=[table], pool=pool
+    )
     for wants in host.wants.values():
         wants |= {TURNS_0: 99, TURNS_1: 99}
     host.run(10)
@@ -202,6 +215,58 @@ def test_a_kind_alone_means_all_its_devices_and_a_device_beats_it(mill):
     status = host.snapshot.to_json()
     assert [status["pool"][r] for r in MADE_UP] == [512 * MIB, 512 * MIB, 70, 40]
     assert status["warnings"] == ["the pool names turns:7, which this host lacks"]
+    assert status["instances"][0]["notes"] == ["has a bound on shelf:9, which this host lacks"]
+
+
+class Turnstile(Device):
+    """Counts and limits turns itself, past any engine."""
+
+    faults, refusals, not_in_force = {}, {}, {}
+
+    def __init__(self, host):
+        self.host, self.tenants = host, {}
+
+    @property
+    def samples(self):
+        used, stall_s = {TURNS_0: 20 * self.host.now_s}, {TURNS_0: self.host.now_s}
+        return {"mill/a": Sample(self.host.now_s, used=used, stall_s=stall_s)}
+
+    def submit(self, pool, tenants):
+        self.tenants = tenants
+
+    def close(self, keep=False):
+        self.tenants = {}
+
+
+def test_a_device_divides_it_for_the_backends_that_it_serves(journal, monkeypatch):
+    host, other = Mill("a", {}), Mill("b", {})
+    host.resources = other.resources = (CPU, MEMORY)
+    device, config = Turnstile(host), Config.model_validate({"pool": {"turns": 100}})
+    spec = DeviceSpec(
+        Entry("turnstile", "", "all", "turns", {}),
+        find_resources=lambda: (TURNS_0,),
+        serves=lambda can: can.pinning,
+        refusal=lambda backend, instance: None,
+        settings=lambda config: config.pool.amount(TURNS_0),
+        open=lambda config: device,
+        undo=device.close,
+    )
+    monkeypatch.setattr("evrm.daemon.devices.DEVICES", (spec,))
+    backends = [Backend("mill", host, host), Backend("other", other, other, Capabilities(False))]
+    other.sample = other.glance = lambda instance: Sample(host.now_s, 0, memory_bytes=MIB)
+    host.controller = Controller(
+        config, make_policy(), backends, journal, Writer(inline=True), clock=lambda: host.now_s
+    )
+    host.plan = lambda *_: {}
+    host.controller.devices.configure(config)
+    status = host.run(6)
+    assert (status["a"][TURNS_0]["usage"], status["a"][TURNS_0]["pressure"]) == pytest.approx(
+        (20, 1)
+    )
+    assert status["b"][TURNS_0]["reason"] == "observed only: other cannot divide it"
+    assert list(device.tenants) == ["mill/a"]
+    assert device.tenants["mill/a"].share[TURNS_0] > 20
+    assert journal.get("turnstile", "all")
 
 
 @pytest.mark.parametrize(
@@ -267,6 +332,7 @@ def test_a_hand_over_finds_each_row_by_its_name(journal, tmp_path):
     share = before.start(journal).run(20)["a"][TURNS_1]["share"]
     handover.save(before.controller, tmp_path)
     after = Mill("ab", {}).start(journal)
+    after.controller.roster.update(after.controller.config)
     handover.load(after.controller, tmp_path)
     after.run(2)
     row_of, state = after.controller.layout.index, after.snapshot.state

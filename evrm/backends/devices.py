@@ -14,7 +14,7 @@ from evrm.core.resources import NET_IN, NET_OUT, Resource
 class DeviceSpec:
     # The kernel's own records say what to undo, so the journal only says that there is something.
     entry: Entry
-    resources: tuple[Resource, ...]
+    find_resources: Callable[[], tuple[Resource, ...]]  # asked once, when the daemon starts
     serves: Callable[[Capabilities], bool]
     refusal: Callable[[Backend, Instance], str | None]
     settings: Callable[[Config], object]  # None if it is not divided; a change opens it anew
@@ -42,7 +42,7 @@ def _without_port(backend: Backend, instance: Instance) -> str | None:
 DEVICES = (
     DeviceSpec(
         entry=Entry("tc", "", "shaper", "bandwidth shaping", {}),
-        resources=(NET_IN, NET_OUT),
+        find_resources=lambda: (NET_IN, NET_OUT),
         serves=lambda can: can.ports,
         refusal=_without_port,
         settings=lambda config: config.pool.exempt_networks if config.pool.net else None,

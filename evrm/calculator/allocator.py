@@ -10,8 +10,7 @@ from evrm.calculator import guard, shortage
 from evrm.calculator.assemble import add_memory, assemble
 from evrm.calculator.cpu.placement import confine, pin
 from evrm.calculator.cpu.weighing import Weighing
-from evrm.calculator.inheritance import Inheritance
-from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.calculator.policy.rules import Threshold
 from evrm.calculator.policy.takeover import CAUSES
 from evrm.calculator.reclaim import reclaims
@@ -51,6 +50,14 @@ class Plan:
     short: Mapping[str, str]  # advice, by resource that stays short
 
 
+@dataclass(frozen=True)
+class Memory:
+    """One instance's slot of the arrays."""
+
+    share: Array
+    history: dict[str, Array]
+
+
 class Allocator:
     """It alone holds the shares, and all else that a decision depends on."""
 
@@ -59,11 +66,11 @@ class Allocator:
         self.layout, self.settings, self._machine = layout, settings, machine
         self.seats: dict[str, Seat] = {}
         self.changes: list[Change] = []  # for the caller to take away
+        self.inherited: dict[str, Memory] = {}  # each gets its own when it is first observed
         self.step = Step(1, 0, settings.refinement, layout)
         self._weighing = machine and Weighing(machine)
         self._state = HostState.empty(1, 0, layout)
         self._now = _NO_TIME
-        self._inherited: dict[str, tuple[Array, dict[str, Array]]] = {}
 
     def tick(
         self,
@@ -96,7 +103,7 @@ class Allocator:
         proposed, causes = step.propose(policy, state)
         decision = step.decide(proposed, state)
         takeovers = [CAUSES.get(cause) for cause in causes[0, 0].tolist()]
-        deciders = [Threshold.name if cause else policy.name for cause in takeovers]
+        deciders = [Threshold.name if cause else name_of(policy) for cause in takeovers]
         self._adopt(state, decision, deciders)
         for seat in seats:
             seat.beyond_help = not seat.needs_quota
@@ -125,7 +132,10 @@ class Allocator:
         if favour_lost and self._weighing:
             self._weighing.reweigh(now.monotonic_s)
         full = used_cores >= guard.NEARLY * state.pool[0, CPU, 0]
-        return bool((urgent or (outgrown and full)) and self._look_closely(glances)) or favour_lost
+        if urgent or (outgrown and full):
+            rescued = self._look_closely(glances)
+            return rescued or favour_lost
+        return favour_lost
 
     def targets(self) -> list[Target]:
         """What each instance should have now, in the order of the seats."""
@@ -137,13 +147,16 @@ class Allocator:
             for seat, share, ceiling in zip(seats, *amounts, strict=True)
         ]
 
-    def bequeath(self) -> Inheritance:
-        shares = dict(zip(self.seats, self._state.share[0].T.tolist(), strict=True))
-        return Inheritance(self.layout, list(self.seats), shares, self.step.history.unrolled())
-
-    def inherit(self, inheritance: Inheritance) -> None:
-        """Each instance gets its part when it is first observed."""
-        self._inherited = {key: inheritance.of(key, self.layout) for key in inheritance.keys}
+    def memories(self) -> dict[str, Memory]:
+        """What a successor needs of each instance. It takes them in as `inherited`."""
+        history = self.step.history.unrolled()
+        return self.inherited | {
+            key: Memory(
+                self._state.share[0, :, seat.slot],
+                {name: kept[..., seat.slot] for name, kept in history.items()},
+            )
+            for key, seat in self.seats.items()
+        }
 
     def _seat(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
         """Give each observation a slot. Returns their last shares and ceilings; NaN if none."""
@@ -157,11 +170,9 @@ class Allocator:
         share, ceiling = padded[..., sources]
         for slot, (seat, seen) in enumerate(zip(self.seats.values(), observations, strict=True)):
             seat.slot, seat.seen, seat.rank = slot, seen, seen.terms.rank
-            if seen.reset:
-                seat.targeted = []
-            if inherited := self._inherited.pop(seen.key, None):
-                share[0, :, slot] = inherited[0]
-                self.step.history.put_back(slot, inherited[1])
+            if memory := self.inherited.pop(seen.key, None):
+                share[0, :, slot] = memory.share
+                self.step.history.put_back(slot, memory.history)
         return share, ceiling
 
     def _look_closely(self, stirring: Mapping[str, Figures]) -> bool:
@@ -205,12 +216,7 @@ class Allocator:
             self.changes.append(change)
         known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
         for seat, fresh in zip(seats, known, strict=True):
-            if fresh != seat.targeted:
-                # With no fresh figures a resource's last target stands, and a first one waits.
-                rows = zip(self.layout, fresh, seat.targeted or fresh, strict=True)
-                seat.targeted = [
-                    now or (was and r not in seat.seen.left_alone) for r, now, was in rows
-                ]
+            seat.note_figures(self.layout, fresh)
         self._state = replace(self._state, share=decision.share, ceiling=decision.ceiling)
 
     def _as_if_applied(self, state: HostState) -> HostState:

@@ -23,7 +23,7 @@ def assemble(
     if not seats:
         return state
     seen = [seat.seen for seat in seats]
-    terms = np.ascontiguousarray(np.array([_kept_terms(seat, layout) for seat in seats]).T)[:, None]
+    terms = np.ascontiguousarray(np.array([_columns(seat, layout) for seat in seats]).T)[:, None]
     left_alone, state.managed, state.grow_only = terms[:3] > 0
     in_force, state.owner_limit, engine_minimum, state.minimum, state.maximum = terms[3:]
     state.usage[0].T[...] = [each.figures.usage for each in seen]
@@ -32,7 +32,7 @@ def assemble(
     state.starting[0, 0] = [each.starting for each in seen]
     state.growth_bytes_s[0, 0] = [each.figures.growth_bytes_s for each in seen]
 
-    reset = np.isnan(ceiling) | np.array([each.reset for each in seen])
+    reset = np.isnan(ceiling) | np.array([each.restarted or each.owner_changed for each in seen])
     state.ceiling = np.where(reset | left_alone, in_force, ceiling)
     share = np.where(np.isnan(share), first_shares(state, len(seats)), share)
     # What is left alone is charged to the pool at its engine's floor, or else at what it occupies.
@@ -45,16 +45,17 @@ def assemble(
     return state
 
 
-def _kept_terms(seat: Seat, layout: Layout) -> Array:
+def _columns(seat: Seat, layout: Layout) -> Array:
     seen = seat.seen
     sources = seen.terms, seen.instance, seen.limits, seen.owner, seen.left_alone, seen.on_hold
-    if not seat.terms or seat.terms[0] != (sources, seat.cpus, seat.rank):
+    if not seat.columns or seat.columns[0] != (sources, seat.cpus, seat.rank):
         rows = np.array([_terms(seat, resource) for resource in layout], float)
-        seat.terms = (sources, seat.cpus, seat.rank), rows
-    return seat.terms[1]
+        seat.columns = (sources, seat.cpus, seat.rank), rows
+    return seat.columns[1]
 
 
 def _terms(seat: Seat, resource: Resource) -> tuple[float, ...]:
+    """Three flags and five amounts, in the order in which `assemble` unpacks them."""
     seen = seat.seen
     terms, instance, owners = (
         seen.terms.resources[resource],

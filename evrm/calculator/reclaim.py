@@ -20,7 +20,7 @@ def reclaims(seats: Sequence[Seat], state: HostState) -> dict[str, int]:
         seen = seats[slot].seen
         amount = min(sizes[slot] - state.share[0, MEMORY, slot], _STEP_BYTES, excess_bytes)
         calm = seen.figures.usage[MEMORY] >= 0 and not seen.figures.pressure[MEMORY]
-        if amount >= MIB and calm and state.managed[0, MEMORY, slot]:
+        if amount >= MIB and calm and state.managed[0, MEMORY, slot] and not seen.busy:
             excess_bytes -= amount
             amounts[seen.key] = int(amount)
     return amounts

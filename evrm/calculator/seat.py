@@ -19,7 +19,7 @@ class Seat:
     standing: Standing = field(default_factory=Standing)
     raises: Raises = field(default_factory=Raises)  # of its balloon
     reasons: dict[Resource, str] = field(default_factory=dict)  # for the last change of each
-    targeted: list[bool] = field(default_factory=list)  # by row: it has had fresh figures
+    targeted: list[bool] = field(default_factory=list)  # by row: whether it has a target
     rank: int = STANDARD  # its class, or `latency` if pinning was refused
     cpus: tuple[int, ...] | None = None
     pin_refusal: str | None = None
@@ -27,8 +27,16 @@ class Seat:
     needs_quota: bool = True  # False where weights alone divide the CPUs
     beyond_help: bool = False  # no CPU that the guard could give before the next tick would help
     # Most instances stay as they are, so these are kept with all that they were made from.
-    terms: tuple[object, Array] | None = None  # its part of the arrays that no figure changes
+    columns: tuple[object, Array] | None = None  # its part of the arrays that no figure changes
     _target: tuple[object, Target] | None = None
+
+    def note_figures(self, layout: Layout, fresh: list[bool]) -> None:
+        """A resource gets its first target once it has figures, and keeps one when they stop."""
+        if self.seen.restarted or not self.targeted:
+            self.targeted = fresh
+        elif fresh != self.targeted:
+            rows = zip(layout, fresh, self.targeted, strict=True)
+            self.targeted = [now or (was and r not in self.seen.left_alone) for r, now, was in rows]
 
     def target(
         self, layout: Layout, share: list[float], ceiling: list[float], cpus: tuple[int, ...] | None

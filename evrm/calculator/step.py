@@ -6,11 +6,13 @@ import numpy as np
 
 from evrm.calculator import guard
 from evrm.calculator.history import History
-from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.policy.actor import Agent
+from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.calculator.policy.rules import Threshold
 from evrm.calculator.policy.takeover import takeovers
 from evrm.calculator.refine.chain import refine
 from evrm.calculator.refine.decision import Decision, Refinement
+from evrm.core.errors import EvrmError
 from evrm.core.state import COMMON_LAYOUT, Array, HostState, Ints, Layout, Mask, total
 
 _FIRST_MARGIN = 1.25  # over its use, for a newcomer's share of a space
@@ -38,8 +40,8 @@ class Step:
         if not causes.size:
             return state.share, causes
         with np.errstate(all="ignore"):
-            proposed = policy.propose(state, self.history)
-            if policy.name == "ddpg":
+            proposed = _as_shares(policy.propose(state, self.history), state)
+            if name_of(policy) == Agent.name:
                 causes = takeovers(proposed, state, self.history)
             if causes.any():
                 proposed = np.where(causes, Threshold().propose(state, self.history), proposed)
@@ -69,6 +71,13 @@ class Step:
     @property
     def _just_rescued(self) -> Array:
         return self.history.kept("just_rescued")
+
+
+def _as_shares(proposal: object, state: HostState) -> Array:
+    try:
+        return np.broadcast_to(np.asarray(proposal, float), state.share.shape)
+    except (TypeError, ValueError):
+        raise EvrmError(f"a policy must propose numbers of shape {state.share.shape}") from None
 
 
 def first_shares(state: HostState, headcount: Array | int) -> Array:

@@ -1,11 +1,11 @@
 """Building blocks of the config's sections."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr, model_validator
 
-from evrm.core.resources import COMMON, Resource, is_known
+from evrm.core.resources import COMMON, KINDS, Resource, is_known
 from evrm.core.units import parse_bytes, parse_cores, parse_rate, parse_seconds
 
 Cores = Annotated[float, BeforeValidator(parse_cores)]
@@ -42,18 +42,20 @@ class ByResource(Section):
     def _take_others(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(data, dict):
             return validate(data)
-        others = [Resource(key) for key in data if is_known(key) and key not in COMMON]
+        # A family's name is read as its kinds are, which share a unit.
+        families = {kind.family: kind.name for kind in KINDS.values() if kind.name not in COMMON}
+        others = [key for key in data if key in families or (is_known(key) and key not in COMMON)]
         table = validate({key: value for key, value in data.items() if key not in others})
-        for resource in others:
+        for key in others:
             try:
-                table._others[resource] = cls.parse_other(resource, data[resource])
+                table._others[key] = cls.parse_other(Resource(families.get(key, key)), data[key])
             except ValueError as error:
-                raise ValueError(f"{resource}: {error}") from None
+                raise ValueError(f"{key}: {error}") from None
         return table
 
-    @property
-    def others(self) -> tuple[Resource, ...]:
-        return tuple(map(Resource, self._others))
+    def lacking(self, layout: Sequence[Resource]) -> list[str]:
+        """The keys that name nothing in `layout`."""
+        return [key for key in self._others if not any(key in each.names for each in layout)]
 
     def given(self, resource: Resource) -> list[Any]:
         """What the table says under each of the resource's names, the most general first."""

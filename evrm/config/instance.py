@@ -30,7 +30,8 @@ def terms_for(
     if not _last([named, labels.enable]):
         return None
 
-    notes: list[str] = []
+    lacking = (key for table in (*rules, labels) for key in table.lacking(layout))
+    notes = [f"has a bound on {key}, which this host lacks" for key in lacking]
     given = _last(rule.service_class for rule in rules)
     rank = CLASSES.index(given or "standard")
     if labels.service_class:

@@ -10,7 +10,7 @@ from evrm.core.resources import Resource
 
 @dataclass(frozen=True)
 class Tenant:
-    """One instance, and what it should have of the device's resources."""
+    """One instance, and what it should have. A resource that is left alone has no ceiling."""
 
     instance: Instance
     monitor: Monitor
@@ -28,7 +28,7 @@ class Device(ABC):
 
     refusals: Mapping[str, str]  # why an instance is left alone
     not_in_force: Mapping[str, str]  # why its amounts do not hold
-    samples: Mapping[str, Sample]  # where the device counts its use better than its monitor
+    samples: Mapping[str, Sample]  # its `used` and `stall_s`, where the device counts them itself
 
     @property
     @abstractmethod

@@ -37,7 +37,10 @@ class Observation(NamedTuple):
     left_alone: Mapping[Resource, str]  # with the reason
     on_hold: bool = False
     starting: bool = False
-    reset: bool = False  # its owner, or a restart, has replaced the limits that we set
+    # After either of these, the limits in force are no longer the ones that we set.
+    restarted: bool = False
+    owner_changed: bool = False
+    busy: bool = False  # an engine call for it is under way
 
 
 class Sibling(NamedTuple):

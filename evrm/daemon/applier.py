@@ -1,6 +1,5 @@
 """From targets to engine calls."""
 
-import logging
 import math
 import time
 import zlib
@@ -15,8 +14,6 @@ from evrm.daemon.member import Member
 from evrm.daemon.writer import Job, Kind, Writer
 from evrm.executor.scheduler import COARSE
 
-log = logging.getLogger(__name__)
-
 
 def write(
     members: Sequence[Member], targets: Sequence[Target], writer: Writer, rescue: bool = False
@@ -30,11 +27,8 @@ def write(
         if member.on_hold:
             jobs += _end_of_favour(member, target, view, writer, now_s)
             continue
-        if target is member.target and view is member.settled_on:
+        if target is member.target and view is member.settled_on and not member.backoff.fault:
             continue
-        if member.target and member.target.weight != target.weight:
-            weight = f"{member.target.weight:.3g}->{target.weight:.3g}"
-            log.debug("change", extra={"instance": member.instance.name, "weight": weight})
         member.target, member.settled_on = target, None
         if not _followed(member, target, view):
             continue

@@ -59,6 +59,7 @@ class Controller:
         self._guarding = False
         self._changes: list[Change] = []
         self._short: frozenset[str] = frozenset()
+        self._logged_weights: dict[str, float] = {}
         self._ticks = 0
         self.configure(config, policy)
 
@@ -93,6 +94,7 @@ class Controller:
             member.observe(
                 self.devices.figures(member, self.layout, now.monotonic_s),
                 self._left_alone(member, pool),
+                self.writer.busy(member.key),
                 now_unix_s,
             )
             for member in ready
@@ -164,6 +166,7 @@ class Controller:
     def _take_changes(self) -> None:
         changes, self.allocator.changes = self.allocator.changes, []
         self._changes += changes
+        self._log_weights()
         for change in changes:
             # Shares move often and softly; a ceiling is what an operator will be asked about.
             level = logging.INFO if change.ceiling[0] != change.ceiling[1] else logging.DEBUG
@@ -176,6 +179,16 @@ class Controller:
                     "reason": change.reason,
                 }
                 log.log(level, "would change" if self.config.dry_run else "change", extra=fields)
+
+    def _log_weights(self) -> None:
+        if not log.isEnabledFor(logging.DEBUG):
+            return
+        seats = self.allocator.seats
+        before, self._logged_weights = self._logged_weights, {k: s.weight for k, s in seats.items()}
+        for key, seat in seats.items():
+            if (was := before.get(key, 1.0)) != seat.weight:
+                fields = {"instance": seat.seen.instance.name, "reason": seat.weight_reason}
+                log.debug("change", extra=fields | {"weight": f"{was:.3g}->{seat.weight:.3g}"})
 
     def _apply(self, plan: Plan) -> None:
         applier.write(self._ready, self.allocator.targets(), self.writer)
@@ -218,9 +231,8 @@ class Controller:
         faults |= {"model": self.policy_fault, **self.devices.faults}
         if not (roster.members or roster.refused):
             faults["opt-in"] = _NOTHING
-        for resource in self.config.pool.others:
-            if not any(resource in each.names for each in self.layout):
-                faults[f"pool of {resource}"] = f"the pool names {resource}, which this host lacks"
+        for key in self.config.pool.lacking(self.layout):
+            faults[f"pool of {key}"] = f"the pool names {key}, which this host lacks"
         for refused in roster.refused.values():
             faults[refused.name] = f"{refused.name} is not managed: {refused.reason}"
         for member in (*roster.members.values(), *roster.leaving.values()):

@@ -24,11 +24,14 @@ def undo(spec: DeviceSpec, journal: Store) -> None:
 
 class Devices:
     def __init__(self, backends: Sequence[Backend], journal: Store) -> None:
-        self._specs = [spec for spec in DEVICES if any(spec.serves(b.can) for b in backends)]
+        serving = [spec for spec in DEVICES if any(spec.serves(b.can) for b in backends)]
+        self._specs = {spec: spec.find_resources() for spec in serving}
         self._journal = journal
         self._open: dict[DeviceSpec, tuple[object, Device]] = {}  # with the settings it has
         self._meters: dict[tuple[DeviceSpec, str], Meter] = {}
-        self.resources = {resource: spec for spec in self._specs for resource in spec.resources}
+        self.resources = {
+            resource: spec for spec, found in self._specs.items() for resource in found
+        }
 
     def configure(self, config: Config) -> None:
         """Open, reopen or close each device. A dry run touches none."""
@@ -50,16 +53,16 @@ class Devices:
         return spec.refusal(member.backend, member.instance) or refused
 
     def figures(self, member: Member, layout: Layout, now_s: float) -> Figures:
-        """The member's figures, with the use that devices count themselves."""
+        """The member's figures, with those that devices count themselves."""
         figures = member.meter.figures
         for spec, (_, device) in self._open.items():
             if sample := device.samples.get(member.key):
                 meter = self._meters.setdefault((spec, member.key), Meter(layout))
                 meter.update(sample, now_s, _STALE_S)
-                usage = zip(layout, meter.figures.usage, figures.usage, strict=True)
-                figures = figures._replace(
-                    usage=[its if r in spec.resources else ours for r, its, ours in usage]
-                )
+                usage, pressure, its = list(figures.usage), list(figures.pressure), meter.figures
+                for row in map(layout.index, self._specs[spec]):
+                    usage[row], pressure[row] = its.usage[row], its.pressure[row]
+                figures = figures._replace(usage=usage, pressure=pressure)
         return figures
 
     def submit(self, members: Sequence[Member], decided: HostState) -> None:
@@ -69,7 +72,7 @@ class Devices:
             if spec in self._open and key in self._open[spec][1].samples
         }
         for spec, (_, device) in self._open.items():
-            rows = {resource: decided.layout.index(resource) for resource in spec.resources}
+            rows = {resource: decided.layout.index(resource) for resource in self._specs[spec]}
             tenants = {
                 member.key: Tenant(
                     member.instance,
@@ -80,7 +83,7 @@ class Devices:
                     bool(member.on_hold),
                 )
                 for slot, member in enumerate(members)
-                if _is_tenant(member, spec)
+                if self._is_tenant(member, spec)
             }
             device.submit({r: float(decided.pool[0, row, 0]) for r, row in rows.items()}, tenants)
 
@@ -89,7 +92,7 @@ class Devices:
             resource: why
             for spec, (_, device) in self._open.items()
             if (why := device.not_in_force.get(member.key))
-            for resource in spec.resources
+            for resource in self._specs[spec]
         }
 
     @property
@@ -100,8 +103,8 @@ class Devices:
         while self._open:
             self._open.popitem()[1][1].close(keep)
 
-
-def _is_tenant(member: Member, spec: DeviceSpec) -> bool:
-    terms, refusals = member.terms.resources, member.instance.refusals
-    wanted = any(terms[r].enable and r not in refusals for r in spec.resources)
-    return wanted and not spec.refusal(member.backend, member.instance)
+    def _is_tenant(self, member: Member, spec: DeviceSpec) -> bool:
+        terms, refusals = member.terms.resources, member.instance.refusals
+        wanted = any(terms[r].enable and r not in refusals for r in self._specs[spec])
+        served = wanted and spec.serves(member.backend.can)
+        return served and not spec.refusal(member.backend, member.instance)

@@ -5,13 +5,16 @@ import json
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
-from evrm.calculator.inheritance import Inheritance
+from evrm.calculator.allocator import Memory
 from evrm.core.errors import EvrmError
 from evrm.core.resources import COMMON
+from evrm.core.state import Array, Layout
 from evrm.daemon.controller import Controller
 
 log = logging.getLogger(__name__)
@@ -22,17 +25,23 @@ _GOOD_FOR_S = 300
 
 
 def save(controller: Controller, state_dir: Path) -> None:
-    left = controller.allocator.bequeath()
+    memories = controller.allocator.memories()
     about = {
         "time": time.time(),
-        "resources": left.resources,
-        "slots": left.keys,
+        "resources": controller.layout,
+        "slots": list(memories),
         "paused": sorted(controller.paused),
-        "shares": left.shares,
+        "shares": {key: memory.share.tolist() for key, memory in memories.items()},
+    }
+    histories = [memory.history for memory in memories.values()]
+    blanks = {name: np.zeros_like(kept) for each in histories for name, kept in each.items()}
+    arrays = {
+        name: np.ascontiguousarray(np.stack([each.get(name, blank) for each in histories], -1))
+        for name, blank in blanks.items()
     }
     metadata = {"version": VERSION, "about": json.dumps(about)}
     try:
-        data = safetensors.numpy.save(left.history, metadata)
+        data = safetensors.numpy.save(arrays, metadata)
         (state_dir / FILE).write_bytes(data)
     except OSError as error:
         raise EvrmError(f"cannot write {state_dir / FILE}: {error.strerror}; free space") from None
@@ -50,11 +59,23 @@ def load(controller: Controller, state_dir: Path) -> None:
             if metadata["version"] != VERSION or abs(time.time() - about["time"]) > _GOOD_FOR_S:
                 raise ValueError("too old, or from a newer EVRM")
             arrays = {name: file.get_tensor(name).copy() for name in names}
-        rows = about.get("resources", COMMON)  # the first release had no others
-        controller.allocator.inherit(Inheritance(rows, about["slots"], about["shares"], arrays))
         controller.paused = frozenset(about["paused"])
+        controller.allocator.inherited = {
+            key: _memory(about, arrays, slot, controller.layout)
+            for slot, key in enumerate(about["slots"])
+            if key in controller.roster.members
+        }
         log.info("took over from the last daemon", extra={"instances": len(about["slots"])})
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         log.warning("starting without the last daemon's history", extra={"error": error})
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def _memory(about: dict[str, Any], arrays: dict[str, Array], slot: int, layout: Layout) -> Memory:
+    """One slot, with its rows found by name. A row that is new has no share and no history."""
+    names = list(about.get("resources", COMMON))  # the first release had no others
+    rows = np.array([names.index(resource) if resource in names else -1 for resource in layout])
+    shares = dict(about["shares"]).get(about["slots"][slot], [np.nan] * len(names))
+    history = {name: kept[..., rows, slot] * (rows >= 0) for name, kept in arrays.items()}
+    return Memory(np.where(rows >= 0, np.array(shares, float)[rows], np.nan), history)

@@ -103,13 +103,11 @@ class Member:
         return meter.figures
 
     def observe(
-        self, figures: Figures, left_alone: Mapping[Resource, str], now_unix_s: float
+        self, figures: Figures, left_alone: Mapping[Resource, str], busy: bool, now_unix_s: float
     ) -> Observation:
         """What the coming decision rests on."""
         before, view = self.decided_on, self.view
-        reset = self._restarted or (
-            before is not None and before.owner_changes != view.owner_changes
-        )
+        restarted = self._restarted
         if self._restarted and self.ledger.view:
             self._restarted, self.target = False, None
         self.decided_on = view
@@ -125,7 +123,9 @@ class Member:
             left_alone,
             on_hold=bool(self.on_hold),
             starting=0 <= now_unix_s - self.instance.started_at_s < self.terms.startup_s,
-            reset=reset,
+            restarted=restarted,
+            owner_changed=before is not None and before.owner_changes != view.owner_changes,
+            busy=busy,
         )
 
     def attempt(self, call: Callable[[], object], reading: bool = False) -> None:

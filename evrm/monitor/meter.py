@@ -1,6 +1,7 @@
 """From an instance's counters to its use and pressure."""
 
 import math
+from dataclasses import replace
 
 from evrm.core.contracts import UNKNOWN, Sample
 from evrm.core.observation import Figures
@@ -59,7 +60,7 @@ class Meter:
     def rested_until(self, time_s: float) -> None:
         """Its counters stood still since the last sample, so the next rates begin here."""
         if last := self.figures.sample:
-            last.time_s = time_s
+            self.figures = self.figures._replace(sample=replace(last, time_s=time_s))
 
 
 def _rise(before: float, after: float) -> float:

@@ -235,6 +235,26 @@ def test_the_favour_ends_even_while_other_writes_wait(managed, obstacle):
     assert (kernel.weight("waker"), kernel.quota("waker")) == (1, quota)
 
 
+def test_the_favour_ends_even_without_figures_and_after_a_change_by_its_owner(managed):
+    kernel = managed({"a": 0, "job": ALL})
+    kernel.run(3)
+    kernel.sample = kernel.glance = lambda i: Kernel.sample(kernel, i) if i.id == "job" else None
+    kernel.knobs["a"]["quota"] = 1.5
+    kernel.running[0] = replace(kernel.running[0], revision=1)
+    kernel.run(2)
+    assert kernel.weight("a") == 16
+    kernel.controller.pause(frozenset({"a"}))
+    kernel.run(2)
+    assert kernel.weight("a") == 1
+
+
+def test_a_change_of_weight_is_logged_with_its_reason(managed, caplog):
+    with caplog.at_level("DEBUG", "evrm"):
+        managed({"a": 0, "job": ALL}, dry_run=True).run(3)
+    (record,) = [record for record in caplog.records if hasattr(record, "weight")]
+    assert (record.weight, "fair part" in record.reason) == ("1->16", True)
+
+
 def test_the_favour_ends_even_when_the_journal_cannot_be_written(managed, monkeypatch):
     def refuse(*_):
         raise JournalError("the disk is full")

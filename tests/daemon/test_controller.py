@@ -162,6 +162,14 @@ def test_an_executor_is_not_asked_again_for_a_plan_that_cannot_have_changed(loop
     assert len(plans) == 5
 
 
+def test_a_fault_ends_once_nothing_is_left_to_write(loop):
+    fake = loop({"a": 0.0})
+    fake.stateless_plan = True
+    fake.run(60)
+    fake.controller.roster.members["fake/a"].backoff.failed("no answer", 0)
+    assert fake.run(1)["instances"][0]["fault"] is None
+
+
 def test_a_write_without_effect_is_a_fault_logged_once(loop, caplog):
     fake = loop({"a": 1.0})
     fake.write = lambda id, changes: None

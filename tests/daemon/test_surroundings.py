@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import logging
 import os
 import socket
@@ -10,6 +11,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import safetensors.numpy
 
 from evrm.calculator.policy.catalogue import make_policy
 from evrm.config.schema import Config
@@ -156,6 +158,44 @@ def test_a_restart_keeps_the_history_of_one_that_is_ready_late(journal, tmp_path
     assert member.ready
     assert history("late")[0] > age and history("late")[1] > 0.8 * peak > 0.7
     assert history("prompt")[1] < 0.2
+
+
+def successor_of(controller, fake, journal, folder, edit=None):
+    handover.save(controller, folder)
+    if edit:
+        with safetensors.safe_open(folder / handover.FILE, "numpy") as file:
+            metadata, arrays = file.metadata(), {"age": file.get_tensor("age")}
+        metadata["about"] = json.dumps(json.loads(metadata["about"]) | edit)
+        safetensors.numpy.save_file(arrays, folder / handover.FILE, metadata)
+    successor = controller_of(fake, journal)
+    successor.roster.update(successor.config)
+    handover.load(successor, folder)
+    return successor
+
+
+def test_two_restarts_in_a_row_hand_over_those_that_still_run(journal, tmp_path):
+    fake = Fake({"stays": 1.0, "goes": 0.1}, {})
+    controller = controller_of(fake, journal)
+    tick(controller, fake, 20)
+    del fake.running["goes"]
+    for _ in range(2):
+        controller = successor_of(controller, fake, journal, tmp_path)
+    assert list(controller.allocator.inherited) == ["fake/stays"]
+    tick(controller, fake, 2)
+    assert controller.allocator.step.history.age[0, CPU, 0] == 20
+
+
+@pytest.mark.parametrize(
+    "edit", [{"shares": 3}, {"shares": {"fake/a": "text"}}, {"slots": ["other", "fake/a"]}]
+)
+def test_a_damaged_hand_over_loses_no_pause_and_stops_no_tick(journal, tmp_path, edit):
+    fake = Fake({"a": 1.0}, {})
+    controller = controller_of(fake, journal)
+    tick(controller, fake, 5)
+    controller.pause(frozenset({"a"}))
+    controller = successor_of(controller, fake, journal, tmp_path, edit)
+    tick(controller, fake, 3)
+    assert (controller.paused, list(controller.allocator.seats)) == ({"a"}, ["fake/a"])
 
 
 def test_instances_that_hang_do_not_stop_the_restore_of_others(journal, monkeypatch, systemd):

@@ -4,7 +4,7 @@ from evrm.core import units
 from evrm.core.resources import MIB, Kind, Resource
 
 KINDS = {
-    "turns": Kind("turns", units.COUNT, floor=0.5, step=0.1),
+    "turns": Kind("turns", units.COUNT, floor=0.5, step=0.1, family="motion"),
     "shelf": Kind("shelf", units.BYTES, floor=MIB, step=MIB, space=True),
 }
 MADE_UP = tuple(map(Resource, ("shelf:0", "shelf:1", "turns:0", "turns:1")))

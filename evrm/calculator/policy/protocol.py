@@ -13,3 +13,8 @@ class Policy(Protocol):
     def name(self) -> str: ...
 
     def propose(self, state: HostState, history: History) -> Array: ...
+
+
+def name_of(policy: Policy) -> str:
+    """The Python API has always taken a policy without a name."""
+    return getattr(policy, "name", type(policy).__name__)
