@@ -16,11 +16,10 @@ from evrm.core.resources import STANDARD
 from evrm.executor.cgroup_files import LIMIT, QUOTA, read_knobs
 from evrm.executor.tc.shaper import Shaper
 from evrm.platform.cgroup import CgroupReader
-from evrm.platform.docker.client import engine_errors
 from evrm.platform.netdev import namespace_traffic
 from evrm.platform.netlink import host_veths
 from evrm_bench import java, web
-from evrm_bench.engine import LABEL, Engine
+from evrm_bench.engine import Engine
 from evrm_bench.images import starting
 from evrm_bench.scenario import STATIC, UNLIMITED, Contender, Job, Scenario, Tenant
 from evrm_bench.stage import Interruption, Options, Outcome, Reading
@@ -51,7 +50,6 @@ class Containers:
             raise EvrmError(f"the pool needs {wanted} CPUs and this host has {len(cpus)}; lower it")
         self._cpus = cpus[:wanted]
         self._engine = Engine(prefix)
-        self.url = self._engine.url
         self._java = {
             job: java.prepare(job.java, folder / f"job{number}", wanted, options)
             for number, job in enumerate(dict.fromkeys(scenario.jobs))
@@ -70,20 +68,7 @@ class Containers:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(self._engine.open(self._scenario.timeout + _GRACE_S))
-            self._api = api = self._engine.api
-            with engine_errors(self.url):
-                made = api.create_network(
-                    self._prefix, "bridge", internal=True, labels={LABEL: "1"}
-                )
-                undo.callback(self._engine.discard, api.remove_network, made["Id"])
-            # Without the bridge here, a container's address could be some other machine's.
-            if f"br-{made['Id'][:12]}" not in dict(socket.if_nameindex()).values():
-                raise EvrmError(
-                    "the engine's networks are out of reach; run evrm bench in the network"
-                    " namespace of an engine that runs as root"
-                )
+        with self._engine.open(self._scenario.timeout + _GRACE_S), self._engine.network():
             yield
 
     @contextlib.contextmanager
@@ -137,10 +122,10 @@ class Containers:
     def _shape(self, shaper: Shaper, contender: Contender) -> None:
         """The pool stands for the link, so it holds under "no limits" too, shared evenly."""
         link = self._scenario.pool.net or 0.0
-        talkers = [tenant for tenant in self._scenario.tenants if tenant.serves_web]
+        servers = [tenant for tenant in self._scenario.tenants if tenant.serves_web]
         shaper.set_pool(link)
-        for tenant in talkers:
-            part = link / len(talkers)
+        for tenant in servers:
+            part = link / len(servers)
             rates = (part, part if contender.policy == STATIC else link)
             shaper.attach(tenant.name, host_veths(self._running[tenant.name].pid))
             shaper.set(tenant.name, STANDARD, rates, rates)
@@ -164,16 +149,10 @@ class Containers:
         if job in self._web:
             return self._web[job].run(running.address, self._client, seed)
         if job.spin:
-            self._execute(running, "(while :; do :; done) >/dev/null 2>&1 & " * job.spin.loops)
+            loop = "(while :; do :; done) >/dev/null 2>&1 & "
+            self._engine.execute(running.id, loop * job.spin.loops)
             return Outcome()
-        return self._java[job].judge(*self._execute(running, self._java[job].script))
-
-    def _execute(self, running: _Running, script: str) -> tuple[int, str]:
-        with engine_errors(self.url):
-            made = self._api.exec_create(running.id, ["/bin/sh", "-c", script])
-            output = self._api.exec_start(made).decode(errors="replace")
-            status = self._api.exec_inspect(made)["ExitCode"]
-        return (-1 if status is None else status), output
+        return self._java[job].judge(*self._engine.execute(running.id, self._java[job].script))
 
     def _client(self, argv: Sequence[str], text: str) -> str:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from evrm.platform.cgroup import CgroupPaths, find_cgroup
 from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors
 from evrm_bench.images import HOST_FOLDERS, busybox_tar
 
-LABEL = "org.evrm.bench"
+_LABEL = "org.evrm.bench"
 
 
 @dataclass(frozen=True)
@@ -25,26 +26,42 @@ class Started:
 
 
 class Engine:
-    """The image is named `prefix`, and the containers `prefix-NAME`."""
+    """The image and the network are named `prefix`, and the containers `prefix-NAME`."""
 
     backend = "docker"
 
     def __init__(self, prefix: str) -> None:
-        self.url = os.environ.get("DOCKER_HOST") or DEFAULT_URL
+        self._url = os.environ.get("DOCKER_HOST") or DEFAULT_URL
         self._prefix, self._image = prefix, busybox_tar()
 
     @contextlib.contextmanager
     def open(self, timeout_s: float) -> Iterator[None]:
-        if not self.url.startswith("unix:"):
-            raise EvrmError(f"{self.url} is not a local engine; run evrm bench on its host")
-        with connect(self.url) as api:
-            self.api, api.timeout = api, timeout_s
-            with engine_errors(self.url):
-                api.import_image_from_data(self._image, self._prefix, changes=[f"LABEL {LABEL}=1"])
+        if not self._url.startswith("unix:"):
+            raise EvrmError(f"{self._url} is not a local engine; run evrm bench on its host")
+        with connect(self._url) as api:
+            self._api, api.timeout = api, timeout_s
+            with engine_errors(self._url):
+                api.import_image_from_data(self._image, self._prefix, changes=[f"LABEL {_LABEL}=1"])
             try:
                 yield
             finally:
-                self.discard(api.remove_image, self._prefix)
+                self._discard(api.remove_image, self._prefix)
+
+    @contextlib.contextmanager
+    def network(self) -> Iterator[None]:
+        with engine_errors(self._url):
+            labels = {_LABEL: "1"}
+            made = self._api.create_network(self._prefix, "bridge", internal=True, labels=labels)
+        try:
+            # Without the bridge here, a container's address could be some other machine's.
+            if f"br-{made['Id'][:12]}" not in dict(socket.if_nameindex()).values():
+                raise EvrmError(
+                    "the engine's networks are out of reach; run evrm bench in the network"
+                    " namespace of an engine that runs as root"
+                )
+            yield
+        finally:
+            self._discard(self._api.remove_network, made["Id"])
 
     def start(
         self,
@@ -60,35 +77,43 @@ class Engine:
             for path in sorted({*map(Path, HOST_FOLDERS), *folders})
             if path.exists()
         ]
-        with engine_errors(self.url):
-            container_id = self.api.create_container(
+        with engine_errors(self._url):
+            container_id = self._api.create_container(
                 self._prefix,
                 command,
                 name=f"{self._prefix}-{name}",
                 hostname="localhost",
                 environment=environment,
-                labels={LABEL: "1"},
-                host_config=self.api.create_host_config(mounts=mounts, **host_config),
+                labels={_LABEL: "1"},
+                host_config=self._api.create_host_config(mounts=mounts, **host_config),
             )["Id"]
-            self.api.start(container_id)
-            attrs = self.api.inspect_container(container_id)
+            self._api.start(container_id)
+            attrs = self._api.inspect_container(container_id)
         if not attrs["State"]["Running"]:
             raise EvrmError(f"{name} ended as it started: {self.last_words(container_id)}")
         if not (cgroup := find_cgroup(attrs["State"]["Pid"], container_id)):
             raise EvrmError("the containers' cgroups are out of reach; run evrm bench on the host")
         return Started(container_id, attrs, cgroup)
 
+    def execute(self, container_id: str, script: str) -> tuple[int, str]:
+        """The exit status and the output of a shell script."""
+        with engine_errors(self._url):
+            made = self._api.exec_create(container_id, ["/bin/sh", "-c", script])
+            output = self._api.exec_start(made).decode(errors="replace")
+            status = self._api.exec_inspect(made)["ExitCode"]
+        return (-1 if status is None else status), output
+
     def last_words(self, container_id: str) -> str:
-        with engine_errors(self.url):
-            return " ".join(self.api.logs(container_id).decode(errors="replace").split())[-200:]
+        with engine_errors(self._url):
+            return " ".join(self._api.logs(container_id).decode(errors="replace").split())[-200:]
 
     def remove(self, names: Iterable[str]) -> None:
-        remove = partial(self.discard, self.api.remove_container, force=True)
+        remove = partial(self._discard, self._api.remove_container, force=True)
         with ThreadPoolExecutor(4) as pool:  # not `map`, which cancels the rest when one fails
             removals = [pool.submit(remove, f"{self._prefix}-{name}") for name in names]
         for removal in removals:
             removal.result()
 
-    def discard(self, remove: Callable[..., Any], name: str, **options: bool) -> None:
-        with contextlib.suppress(GoneError), engine_errors(self.url):
+    def _discard(self, remove: Callable[..., Any], name: str, **options: bool) -> None:
+        with contextlib.suppress(GoneError), engine_errors(self._url):
             remove(name, **options)

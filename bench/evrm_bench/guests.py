@@ -92,9 +92,9 @@ class Guests:
             import libvirt
         except ImportError:
             raise EvrmError('guests need the libvirt binding; pip install ".[kvm]"') from None
-        self.url = os.environ.get("LIBVIRT_DEFAULT_URI") or "qemu:///system"
-        if not re.match(r"qemu(\+unix)?:///", self.url):
-            raise EvrmError(f"{self.url} is not a local QEMU; run evrm bench on its host")
+        self._url = os.environ.get("LIBVIRT_DEFAULT_URI") or "qemu:///system"
+        if not re.match(r"qemu(\+unix)?:///", self._url):
+            raise EvrmError(f"{self._url} is not a local QEMU; run evrm bench on its host")
         self._libvirt, self._scenario, self._prefix = libvirt, scenario, prefix
         self._folder, self._options, self._stop = folder, options, stop
         self._kernel = _find_kernel(options.guest_kernel)
@@ -122,7 +122,7 @@ class Guests:
         self._libvirt.registerErrorHandler(lambda *_: None, None)
         with contextlib.ExitStack() as undo:
             with self._errors():
-                connection = self._libvirt.open(self.url)
+                connection = self._libvirt.open(self._url)
                 undo.callback(connection.close)
                 for tenant in self._scenario.tenants:
                     flags = self._libvirt.VIR_DOMAIN_START_AUTODESTROY

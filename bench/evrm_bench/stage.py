@@ -51,7 +51,6 @@ class Stage(Protocol):
     """A scenario's tenants on one engine. `run` is called from one thread per tenant."""
 
     backend: str
-    url: str
 
     def occupied(self, contender: Contender) -> AbstractContextManager[None]:
         """Fresh tenants under the static split, or under no limits. Leaving ends their jobs."""
