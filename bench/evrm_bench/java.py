@@ -81,5 +81,5 @@ def prepare(job: Java, folder: Path, threads: int, options: Options) -> JavaJob:
 def _version(java: Path) -> str:
     with starting(java):
         done = subprocess.run([java, "-version"], capture_output=True, text=True, errors="replace")
-    said = done.stderr
-    return f"Java {said.split(chr(34))[1]}" if '"' in said else "Java of unknown version"
+    quoted = done.stderr.split('"')[1:]  # as in: openjdk version "17.0.9"
+    return f"Java {quoted[0]}" if quoted else "Java of unknown version"

@@ -4,12 +4,13 @@ import gzip
 import re
 import zlib
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from evrm.core.errors import EvrmError
 from evrm.core.resources import MIB
-from evrm.core.text import decode as decode_text
+from evrm.core.text import decode
 
 MAX_LOG_BYTES = 64 * MIB
 
@@ -63,16 +64,12 @@ def read_log(path: Path) -> list[LoggedRun]:
         raise EvrmError(f"cannot read {path}: {why}; name a log file") from None
     if len(raw) > MAX_LOG_BYTES:
         raise EvrmError(f"{path} is over the limit of 64 MiB for a log; is it the right file?")
-    runs = parse_log(decode(raw))
+    runs = parse_log(decode(raw).text)
     if not runs:
         raise EvrmError(
             f"{path} holds no DaCapo, http_load or ab run; capture both stdout and stderr (2>&1)"
         )
     return runs
-
-
-def decode(raw: bytes) -> str:
-    return decode_text(raw).text
 
 
 def parse_log(text: str) -> list[LoggedRun]:
@@ -154,11 +151,9 @@ def _dacapo(text: str) -> list[LoggedRun]:
 
 def _http_load(text: str) -> list[LoggedRun]:
     starts = list(_TOTALS.finditer(text))
-    edges = [0, *(start.start() for start in starts), len(text)]
-    runs = [
-        _http_load_report(totals, text[edges[i] : edges[i + 1]], text[edges[i + 1] : edges[i + 2]])
-        for i, totals in enumerate(starts)
-    ]
+    # What precedes the first line of totals, then each report up to the next such line.
+    pieces = [text[a:b] for a, b in pairwise([0, *(each.start() for each in starts), len(text)])]
+    runs = list(map(_http_load_report, starts, pieces, pieces[1:]))
     runs += [LoggedRun("http_load", None, found[0]) for found in _NOT_STARTED.finditer(text)]
     if re.search(r"\d fetches(, | started)", text[starts[-1].end() if starts else 0 :]):
         runs.append(LoggedRun("http_load", None, _CUT))

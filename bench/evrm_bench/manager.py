@@ -28,9 +28,9 @@ def config_text(scenario: Scenario | Mix, contender: Contender, prefix: str) -> 
     tables: list[dict[str, Any]] = [{"match": "*", "enable": False}]
     for name, own in scenario.opted_in.items():
         table = {"match": f"{prefix}-{name}", "enable": True} | own
-        tables.append(
-            table | ({"class": contender.service_class} if contender.service_class else {})
-        )
+        if contender.service_class:
+            table["class"] = contender.service_class
+        tables.append(table)
     return "\n[[instances]]\n".join(
         "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
         for table in (settings, *tables)
@@ -54,7 +54,8 @@ class Manager:
 
     def cpu_s(self) -> float:
         fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        user_ticks, system_ticks = map(int, fields[11:13])
+        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager
@@ -79,13 +80,13 @@ def managing(
         argv.append(f"--duration={_START_S + scenario.longest_s:.0f}s")
         # A service manager's variables are about us, not about this child.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
-        apart: dict[str, Any] = {
+        detached: dict[str, Any] = {
             "stdout": output,
             "stderr": output,
             "env": env,
             "start_new_session": True,
         }
-        process = subprocess.Popen(argv, **apart)
+        process = subprocess.Popen(argv, **detached)
         try:
             manager = Manager(process, state, log, prefix)
             pooled = ["net_out" if key == "net" else key for key in scenario.pool_sizes]
@@ -114,4 +115,4 @@ def managing(
             # A killed daemon leaves its shaping devices, and the journal goes with this folder.
             if process.returncode < 0:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    subprocess.run([*evrm, "restore", *where], timeout=60, **apart)
+                    subprocess.run([*evrm, "restore", *where], timeout=60, **detached)

@@ -206,6 +206,11 @@ class Contender:
         return self.policy not in _WITHOUT_EVRM
 
 
+def policy_name(label: str) -> str:
+    """A contender's policy, without its arguments and settings."""
+    return label.split()[0].partition(":")[0]
+
+
 def parse_contender(
     text: str, scenario: Scenario | MixScenario, model: Path | None = None
 ) -> Contender:

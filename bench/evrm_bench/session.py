@@ -39,6 +39,7 @@ from evrm_bench.scenario import (
     Scenario,
     load_scenario,
     parse_contender,
+    policy_name,
 )
 from evrm_bench.stage import Interruption, Options
 from evrm_bench.summary import describe_run
@@ -74,7 +75,7 @@ def run_session(
         Path(scratch).chmod(0o711)  # QEMU may run as a user of its own
         # Everything is checked before the first run, so that a mistake costs no hour.
         planner = _Planner(policies, rounds, runs, Path(scratch), options, stop)
-        plans = planner.plans(_scenarios(names))
+        plans = list(planner.plans(_scenarios(names)))
         model = _model_digest(options)
         for plan in plans:
             learning = any(_learns(contender) for _, contender in plan.missing)
@@ -117,16 +118,14 @@ class _Planner:
     options: Options
     stop: Interruption
 
-    def plans(self, scenarios: dict[str, Scenario | MixScenario]) -> list[_Plan]:
+    def plans(self, scenarios: dict[str, Scenario | MixScenario]) -> Iterator[_Plan]:
         if self.options.mixes and all(isinstance(s, Scenario) for s in scenarios.values()):
             raise EvrmError("--mix needs a scenario that draws mixes; name one, such as mixes")
-        plans: list[_Plan] = []
         for name, scenario in scenarios.items():
             if isinstance(scenario, Scenario):
-                plans.append(self._tenants(name, scenario))
+                yield self._tenants(name, scenario)
             else:
-                plans += self._mixes(name, scenario)
-        return plans
+                yield from self._mixes(name, scenario)
 
     def _tenants(self, name: str, scenario: Scenario) -> _Plan:
         contenders, options, stop = self._contenders(scenario), self.options, self.stop
@@ -210,7 +209,7 @@ def _run(
 
 
 def _learns(contender: Contender) -> bool:
-    return contender.policy.partition(":")[0] == "ddpg"
+    return policy_name(contender.label) == "ddpg"
 
 
 def _model_digest(options: Options) -> str:

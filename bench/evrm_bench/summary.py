@@ -10,7 +10,7 @@ import numpy as np
 from evrm.core.resources import show
 from evrm_bench.mixes.verdict import summarise_mixes
 from evrm_bench.results import Run
-from evrm_bench.scenario import STATIC, UNLIMITED
+from evrm_bench.scenario import STATIC, UNLIMITED, policy_name
 from evrm_bench.statistics import spread
 
 Summary = dict[str, Any]
@@ -89,7 +89,7 @@ def at_same_p99(rows: Sequence[Summary], rule: str) -> dict[str, float | None]:
     }
 
 
-def _short(value: float) -> str:
+def _rounded(value: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
@@ -107,8 +107,10 @@ def table_of(scenario: Summary) -> tuple[list[str], list[list[str]]]:
         [
             row["policy"],
             f"{row['good_runs']}/{row['runs']}",
-            _cell(row["figures"].get(scenario["metric"]), lambda v: _short(v * factor), ends=True),
-            _cell(row["vs_static"], _short),
+            _cell(
+                row["figures"].get(scenario["metric"]), lambda v: _rounded(v * factor), ends=True
+            ),
+            _cell(row["vs_static"], _rounded),
             _cell(row["figures"].get("cpu_share"), partial(show, "cpu")),
             _cell(row["figures"].get("memory_share"), partial(show, "memory")),
             f"{row['oom_kills']}",
@@ -125,7 +127,7 @@ def notes_of(scenario: Summary) -> list[str]:
         notes.append(f"scaled by {scenario['scale']:g}")
     for row in scenario["policies"]:
         notes += [f"{row['policy']} failed: {problem}" for problem in row["problems"]]
-        others = set(row["decided_by"]) - {row["policy"].split()[0].partition(":")[0]}
+        others = set(row["decided_by"]) - {policy_name(row["policy"])}
         notes += [f"{row['policy']}: {other} took over at times" for other in sorted(others)]
     for name, ratio in scenario["cpu_vs_captain_at_same_p99"].items():
         if ratio is None:
@@ -142,4 +144,4 @@ def describe_run(run: Run) -> str:
         return f"{sum(each.cores for each in run.members):.2f} cores used"
     heading, factor = METRICS[run.setting.metric]
     name, _, unit = heading.partition(", ")
-    return f"{name} {_short(run.figures[run.setting.metric] * factor)} {unit}"
+    return f"{name} {_rounded(run.figures[run.setting.metric] * factor)} {unit}"

@@ -53,9 +53,8 @@ class Watch:
                 for key, count in reading.counters.items()
             }
             for resource, use in (reading.levels | rates).items():
-                self.tracks[tenant.name][resource].add(
-                    use, *self._allocation(tenant, resource, reading)
-                )
+                share, ceiling = self._allocation(tenant, resource, reading)
+                self.tracks[tenant.name][resource].add(use, share, ceiling)
 
     def _allocation(self, tenant: Tenant, resource: str, reading: Reading) -> tuple[float, float]:
         """The share and the ceiling."""
@@ -102,10 +101,10 @@ class Trial:
             if self.contender.managed:
                 confined = (self.scenario, self.contender, self.stage, self.prefix)
                 log = self.logs / "evrm.log"
-                manager = undo.enter_context(
-                    managing(*confined, self.options.model, log, self.stop)
-                )
-                # Jobs start at another moment of the daemon's tick in each round.
+                daemon = managing(*confined, self.options.model, log, self.stop)
+                manager = undo.enter_context(daemon)
+                # Jobs start at another moment of the daemon's tick in each round: steps of the
+                # golden section spread any number of rounds evenly over it.
                 self.stop.wait((self.scenario.settle + self.seed * 0.382 % 1) * self.options.scale)
             undo.callback(self._over.set)
             try:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from evrm.core.errors import EvrmError
+from evrm.core.text import decode
 from evrm_bench import replay
 from evrm_bench.images import find_program
-from evrm_bench.logs import decode, mostly_failed, parse_log
+from evrm_bench.logs import mostly_failed, parse_log
 from evrm_bench.scenario import Fetch, Requests
 from evrm_bench.stage import Options, Outcome
 from evrm_bench.suite import prose
@@ -137,7 +138,7 @@ def read_rates(name: str, folder: Path | None, first: int, count: int) -> list[f
     path = (folder or Path()) / name
     try:
         with path.open("rb") as file:
-            lines = [line.strip() for line in decode(file.read(2**24)).strip().splitlines()]
+            lines = [line.strip() for line in decode(file.read(2**24)).text.strip().splitlines()]
     except OSError as error:
         raise EvrmError(
             f"cannot read the trace {path}: {error.strerror}; pass --traces DIR with the traces"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from evrm_bench.mixes.verdict import TOLERANCE, Summary
-from evrm_bench.scenario import OWNER
+from evrm_bench.scenario import OWNER, policy_name
 
 Table = tuple[list[str], list[list[str]]]
 _GROUPS = {"all": "all", "no_lifted_neighbour": "the rest", "lifted_neighbour": "beside lifted"}
@@ -17,11 +17,7 @@ def verdicts(summary: Summary) -> Table:
     rows = []
     for key, label in _GROUPS.items():
         group = summary[key]
-        counts = [
-            group["instances"],
-            f"{group['worse']} ({group['clearly_worse']})",
-            group["better"],
-        ]
+        worse_counts = f"{group['worse']} ({group['clearly_worse']})"
         figures = ["-"] * 4
         if worst := group["worst"]:
             figures = [
@@ -30,7 +26,7 @@ def verdicts(summary: Summary) -> Table:
                 _ratio(worst),
                 f"{worst['mix']}{worst['name'][0]}",
             ]
-        rows.append([label, *map(str, counts), *figures])
+        rows.append([label, str(group["instances"]), worse_counts, str(group["better"]), *figures])
     return ["instances", "count", "worse", "better", "best", "median", "worst", "in"], rows
 
 
@@ -66,7 +62,7 @@ def _ratio(row: Summary) -> str:
 
 def notes(summary: Summary) -> list[str]:
     rounds = " or ".join(map(str, summary["rounds"])) or "0"
-    others = set(summary["decided_by"]) - {summary["policy"].split()[0].partition(":")[0]}
+    others = set(summary["decided_by"]) - {policy_name(summary["policy"])}
     return [
         f"worse and better are by over {TOLERANCE:.0%}; in brackets, worse over the whole interval",
         *(f"ran: {tool}" for tool in summary["tools"]),

@@ -63,20 +63,18 @@ def _instances(mix: int, pairs: Sequence[tuple[Run, Run]]) -> Iterator[Summary]:
     ]
     for member, each in records.items():
         ratios = [_time_s(seen) / _time_s(base) for base, seen in each if member.kind != "idle"]
-        yield (
-            {"mix": mix}
-            | member.model_dump()
-            | {
-                "rounds": len(each),
-                "time_ratio": spread(ratios),
-                "owner_cores": spread([base.cores for base, _ in each]),
-                "cores": spread([seen.cores for _, seen in each]),
-                "owner_seconds": spread([base.seconds for base, _ in each if base.seconds]),
-                "seconds": spread([seen.seconds for _, seen in each if seen.seconds]),
-                "lifted": member.name in lifted,
-                "lifted_neighbours": [name for name in lifted if name != member.name],
-            }
-        )
+        yield {
+            "mix": mix,
+            **member.model_dump(),
+            "rounds": len(each),
+            "time_ratio": spread(ratios),
+            "owner_cores": spread([base.cores for base, _ in each]),
+            "cores": spread([seen.cores for _, seen in each]),
+            "owner_seconds": spread([base.seconds for base, _ in each if base.seconds]),
+            "seconds": spread([seen.seconds for _, seen in each if seen.seconds]),
+            "lifted": member.name in lifted,
+            "lifted_neighbours": [name for name in lifted if name != member.name],
+        }
 
 
 def _time_s(record: MemberRecord) -> float:
