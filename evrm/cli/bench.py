@@ -1,6 +1,5 @@
 """`evrm bench`."""
 
-import math
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,9 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from evrm.cli.common import Format, FormatOption, print_json, print_table
+from evrm.cli.common import Format, FormatOption, parse_duration, print_json, print_table
 from evrm.core.errors import EvrmError
-from evrm.core.units import parse_seconds, printable
+from evrm.core.units import printable
 
 
 class _RunByDefault(TyperGroup):
@@ -90,10 +89,7 @@ def run(
 
     if not 0.001 <= scale <= 100:
         raise EvrmError(f"--scale is {scale:g}; give a number from 0.001 to 100")
-    try:
-        budget_s = parse_seconds(budget) if budget else math.inf
-    except ValueError as error:
-        raise EvrmError(f"--budget: {error}") from None
+    budget_s = parse_duration(budget, "--budget")
     tools = (dacapo, java, http_load, traces, guest_kernel, guest_partition, emulate)
     options = Options(scale, model, *tools, tuple(mix or ()))
     try:

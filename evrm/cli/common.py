@@ -1,16 +1,16 @@
 """Options and output that the commands share."""
 
 import json
-import os
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from evrm.core.units import printable
+from evrm.core.errors import EvrmError
+from evrm.core.units import parse_seconds, printable
 
 
 class Format(StrEnum):
@@ -19,31 +19,14 @@ class Format(StrEnum):
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="JSON is in base units.")]
-ConfigOption = Annotated[
-    Path | None,
-    typer.Option("--config", envvar="EVRM_CONFIG", metavar="FILE", help="A TOML config file."),
-]
-StateDirOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--state-dir",
-        envvar="EVRM_STATE_DIR",
-        metavar="DIR",
-        help="The daemon's folder: /var/lib/evrm for root, else ~/.local/state/evrm.",
-    ),
-]
 
 
-def find_state_dir(given: Path | None, config: Path | None = None) -> Path:
-    if given is None and config is not None:
-        from evrm.config.load import load_config
-
-        given = load_config(config).state_dir
-    if given is not None:
-        return given
-    if os.geteuid() == 0:
-        return Path("/var/lib/evrm")
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "evrm"
+def parse_duration(text: str | None, option: str) -> float:
+    """In seconds. None stands for no end."""
+    try:
+        return parse_seconds(text) if text else math.inf
+    except ValueError as error:
+        raise EvrmError(f"{option}: {error}") from None
 
 
 def print_json(data: object) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evrm.cli.common import ConfigOption, StateDirOption, find_state_dir
+from evrm.cli.host import ConfigOption, StateDirOption, find_state_dir
 from evrm.core.errors import EvrmError
 from evrm.core.units import printable
 from evrm.daemon.control import ask

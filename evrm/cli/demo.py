@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from evrm.core.snapshot import Snapshot
 
 _SPEED = 30  # simulated seconds for each real one, while somebody is watching
-_BAR = 14
+_BAR_WIDTHS = {CPU: 14, MEMORY: 10}
 
 
 def demo(
@@ -72,17 +72,15 @@ def demo(
         return
     print(f"\n{minutes} simulated minutes: the owners' static limits -> EVRM ({policy.name})\n")
     before, after = totals.values()
-    print_table(
-        ("resource", "demand that had to wait", "reserved and unused"),
+    rows = [
         (
-            (
-                name,
-                f"{before[name].unmet:6.1%} -> {after[name].unmet:5.1%}",
-                f"{before[name].slack:4.0%} -> {after[name].slack:4.0%}",
-            )
-            for name in before
-        ),
-    )
+            name,
+            f"{before[name].unmet:6.1%} -> {after[name].unmet:5.1%}",
+            f"{before[name].slack:4.0%} -> {after[name].slack:4.0%}",
+        )
+        for name in before
+    ]
+    print_table(("resource", "demand that had to wait", "reserved and unused"), rows)
     print("\nNext, on a real host: evrm doctor, then evrm run --dry-run --manage '*'")
 
 
@@ -92,20 +90,17 @@ def _table(snapshot: "Snapshot", second: int, minutes: int) -> "Table":
     title = f"simulated host, {second // 60}:{second % 60:02} of {minutes}:00, {snapshot.policy}"
     table = Table(title=title, caption="[green]█[/] in use  [cyan]░[/] share, unused", box=None)
     table.add_column("instance", width=11)
-    for resource in (CPU, MEMORY):
+    for resource, width in _BAR_WIDTHS.items():
         table.add_column(f"{resource} use/share", justify="right", width=16)
-        table.add_column(width=_BAR - 4 * (resource == MEMORY))
+        table.add_column(width=width)
     for index, row in enumerate(snapshot.rows):
         cells = [row.name]
-        for resource in (CPU, MEMORY):
-            name, width = resource, _BAR - 4 * (resource == MEMORY)
-            use, share = (
-                snapshot.state.usage[0, resource, index],
-                snapshot.share[0, resource, index],
-            )
+        for resource, width in _BAR_WIDTHS.items():
+            use = snapshot.state.usage[0, resource, index]
+            share = snapshot.share[0, resource, index]
             per_cell = snapshot.state.pool[0, resource, 0] / 2 / width
             used, held = (min(round(v / per_cell), width) if v > 0 else 0 for v in (use, share))
             bar = f"[green]{'█' * used}[cyan]{'░' * (held - used)}"
-            cells += [f"{show(name, use)}/{show(name, share)}", bar]
+            cells += [f"{show(resource, use)}/{show(resource, share)}", bar]
         table.add_row(*cells)
     return table

@@ -6,15 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evrm.cli.common import (
-    ConfigOption,
-    Format,
-    FormatOption,
-    StateDirOption,
-    find_state_dir,
-    print_json,
-)
-from evrm.cli.run import BackendOption, open_backends
+from evrm.cli.common import Format, FormatOption, print_json
+from evrm.cli.host import BackendOption, ConfigOption, StateDirOption, find_state_dir, open_backends
 from evrm.core.units import printable
 
 if TYPE_CHECKING:
@@ -44,8 +37,8 @@ def doctor(
     from evrm.config.load import load_config, parse_pool
     from evrm.views.checks import examine
 
-    names = [name.value for name in backend or ()]
-    settings = load_config(config, {"backends": names, "manage": manage, "pool": parse_pool(pool)})
+    flags = {"backends": backend, "manage": manage, "pool": parse_pool(pool)}
+    settings = load_config(config, flags)
     simulated = open_backends(settings) if "sim" in settings.backends else []
     checks, verdicts = examine(settings, find_state_dir(state_dir, config), simulated)
     failed = any(check.state == "fail" for check in checks)

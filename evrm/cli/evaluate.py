@@ -1,5 +1,6 @@
 """`evrm eval`."""
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated
@@ -65,7 +66,7 @@ def evaluate(
 
     models = [load_model(path) for path in model] if model else [load_model()]
     if traces is None:
-        workload = generate(seed, -(-_GENERATED_INSTANCES // instances), instances, ticks)
+        workload = generate(seed, math.ceil(_GENERATED_INSTANCES / instances), instances, ticks)
     else:
         read = load_traces(traces, decimal, date_order, time_unit, request_cpu_ms)
         workload = replay(*series_of(read), seed, instances)

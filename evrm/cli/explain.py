@@ -6,14 +6,8 @@ from typing import Annotated
 
 import typer
 
-from evrm.cli.common import (
-    ConfigOption,
-    Format,
-    FormatOption,
-    StateDirOption,
-    find_state_dir,
-    print_json,
-)
+from evrm.cli.common import Format, FormatOption, print_json
+from evrm.cli.host import ConfigOption, StateDirOption, find_state_dir
 from evrm.core.errors import EvrmError
 from evrm.core.units import printable
 from evrm.views.explanation_text import RECENT_S, lines

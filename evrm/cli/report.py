@@ -9,15 +9,8 @@ from typing import Annotated
 
 import typer
 
-from evrm.cli.common import (
-    ConfigOption,
-    Format,
-    FormatOption,
-    StateDirOption,
-    find_state_dir,
-    print_json,
-    print_table,
-)
+from evrm.cli.common import Format, FormatOption, print_json, print_table
+from evrm.cli.host import ConfigOption, StateDirOption, find_state_dir
 from evrm.cli.progress import progress
 from evrm.core.errors import EvrmError
 from evrm.core.resources import show

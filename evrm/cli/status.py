@@ -2,15 +2,8 @@
 
 from typing import Any
 
-from evrm.cli.common import (
-    ConfigOption,
-    Format,
-    FormatOption,
-    StateDirOption,
-    find_state_dir,
-    print_json,
-    print_table,
-)
+from evrm.cli.common import Format, FormatOption, print_json, print_table
+from evrm.cli.host import ConfigOption, StateDirOption, find_state_dir
 from evrm.core.resources import show, show_ceiling
 from evrm.core.units import printable
 

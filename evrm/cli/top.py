@@ -10,15 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evrm.cli.common import (
-    ConfigOption,
-    Format,
-    FormatOption,
-    StateDirOption,
-    find_state_dir,
-    print_json,
-)
-from evrm.cli.run import BackendOption, open_backends
+from evrm.cli.common import Format, FormatOption, print_json
+from evrm.cli.host import BackendOption, ConfigOption, StateDirOption, find_state_dir, open_backends
 from evrm.core.errors import EvrmError
 from evrm.core.resources import KINDS, is_known
 from evrm.daemon.control import NotRunningError, ask
@@ -82,7 +75,7 @@ def top(
             from evrm.config.load import load_config
             from evrm.views.preview import preview
 
-            settings = load_config(config, {"backends": [name.value for name in backend or ()]})
+            settings = load_config(config, {"backends": backend})
             controller = stack.enter_context(preview(settings, open_backends(settings)))
             read, interval_s = lambda: controller.tick().to_json(), settings.interval
             status, screen.daemon = read(), False
