@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
-import resource
 import time
 from collections.abc import Iterator, Sequence
 
 from evrm.config.schema import Config
 from evrm.core.contracts import Backend, Entry, Store
+from evrm.daemon import descriptors
 from evrm.daemon.controller import Controller
 from evrm.daemon.policy import load_policy
 from evrm.daemon.writer import Writer
@@ -39,8 +39,7 @@ def preview(config: Config, backends: Sequence[Backend]) -> Iterator[Controller]
             stack.callback(backend.close)
         # Faults are in the snapshots; log lines would only run across the screen.
         logging.getLogger().handlers = [logging.NullHandler()]
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        descriptors.raise_limit()
         config = config.model_copy(update={"dry_run": True, "manage": ("*",)})
         (policy, policy_fault), writer = load_policy(config), Writer()
         stack.callback(writer.close, 1)

@@ -24,8 +24,9 @@ _MOST_CHANGES = 40
 
 
 class Screen:
-    def __init__(self, sort: str = "cpu", pattern: str = "", daemon: bool = True) -> None:
-        self.sort, self.pattern, self.daemon = sort, pattern, daemon
+    def __init__(self, sort: str = "cpu", pattern: str = "") -> None:
+        self.sort, self.pattern = sort, pattern
+        self.daemon = True  # False for a preview
         self.reverse = self.typing = False
         self.trouble: str | None = None  # why the figures are old
         self.status: Json = {}
@@ -197,11 +198,8 @@ class Screen:
                 continue  # most instances use few of a host's devices
             amounts = show(resource, figures["usage"])
             amounts += f" of {show(resource, figures['share'])}" if figures["managed"] else ""
-            lead: list[str | Text] = [
-                f"{amounts:<21}",
-                self._sparkline(resource, 20, instance),
-                " ",
-            ]
+            history = self._sparkline(resource, 20, instance)
+            lead: list[str | Text] = [f"{amounts:<21}", history, " "]
             if width < 114:  # the reason matters most, and the table has CPU and memory
                 lead = [] if figures["managed"] and resource in (CPU, MEMORY) else [f"{amounts}; "]
             reason = (printable(figures["reason"]), "" if figures["managed"] else "dim")

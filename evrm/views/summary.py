@@ -169,8 +169,8 @@ def summarise(
     progress: Callable[[str, int, int], None],
 ) -> Summary:
     stamps = recording.covering(since_s, until_s)
-    span = _span(recording, stamps, since_s, until_s)
-    summary, found = Summary(*span), dict[tuple[str, str], InstanceSummary]()
+    summary = Summary(*_span(recording, stamps, since_s, until_s))
+    found: dict[tuple[str, str], InstanceSummary] = {}
     for done, stamp in enumerate(stamps):
         if done:
             progress("reading", done, len(stamps))
