@@ -1,11 +1,13 @@
 """Generated one-second workloads. Each kind draws load and memory shapes, [ticks, instances]."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
-from evrm.core.resources import COMMON, CPU, GIB, MEMORY, NET_IN, NET_OUT, STANDARD
+from evrm.core.resources import COMMON, CPU, GIB, MEMORY, NET_IN, NET_OUT
 from evrm.core.state import COMMON_LAYOUT, Array, Ints, Mask
 from evrm_envs.workload import Workload
 
@@ -158,6 +160,12 @@ def draw_sizes(rng: Generator, hosts: int, instances: int) -> Array:
     return np.stack([log_uniform(rng, *size, (hosts, instances)) for size in SIZES], 1)
 
 
+def by_host(values: NDArray[Any], hosts: int) -> NDArray[Any]:
+    """From [ticks, instances] or [ticks, resources, instances] to a workload's four axes."""
+    split = values.reshape(len(values), -1, hosts, values.shape[-1] // hosts)
+    return split.transpose(2, 0, 1, 3).copy()
+
+
 def generate(
     seed: int | Generator,
     hosts: int = 1,
@@ -177,9 +185,9 @@ def generate(
     rng = np.random.default_rng(seed)
     count, each = hosts * instances, (hosts, 1, instances)
     demand = _demand(rng, ticks, [kinds[slot % len(kinds)] for slot in range(count)])
-    demand = demand.reshape(ticks, len(COMMON), hosts, instances).transpose(2, 0, 1, 3).copy()
+    demand = by_host(demand, hosts)
     demand *= draw_sizes(rng, hosts, instances)[:, None]
-    alive = lifetimes(rng, ticks, count, churn).reshape(ticks, *each).swapaxes(0, 1).copy()
+    alive = by_host(lifetimes(rng, ticks, count, churn), hosts)
     # Owners size CPU and bandwidth for most ticks, and memory for the peak, not always rightly.
     guest = rng.random(each) < guests
     owner_limit = np.quantile(demand, 0.9, axis=1) * rng.uniform(1, 1.5, each)
@@ -187,18 +195,13 @@ def generate(
     owner_limit[:, MEMORY] = demand[:, :, MEMORY].max(1) * memory_margin[:, 0]
     steps = COMMON_LAYOUT.step
     if sleepy:
-        demand *= (
-            _spells(rng, ticks, count, sleepy)
-            .reshape(ticks, -1, hosts, instances)
-            .transpose(2, 0, 1, 3)
-        )
+        demand *= by_host(_spells(rng, ticks, count, sleepy), hosts)
     return Workload(
         demand=demand * alive,
         alive=alive,
         present=np.ones(owner_limit.shape, bool),
         owner_limit=np.ceil(owner_limit / steps) * steps,
         guest=guest,
-        rank=np.full(each, STANDARD),
         patience=rng.uniform(0, 0.9, each),
         roughness=log_uniform(rng, 0.03, 0.6, each),
         coupling=rng.random(each),

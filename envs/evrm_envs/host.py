@@ -102,7 +102,7 @@ class Hosts:
         self._coupling = workload.coupling[self.source]
         state.pool = workload.pool(self._room, self.source)
         state.owner_limit = workload.owner_limit[self.source]
-        state.rank, state.hard_memory = workload.rank[self.source], workload.guest[self.source]
+        state.hard_memory = workload.guest[self.source]
         state.maximum[MEMORY_ROW] = state.owner_limit[MEMORY_ROW] * (2 - state.hard_memory)
         self._swap_bytes = np.where(state.hard_memory, state.owner_limit[MEMORY_ROW] * SWAP_PART, 0)
         self._admit(restarted=hosts)

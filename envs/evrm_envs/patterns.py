@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from evrm.core.resources import COMMON, MEMORY
 from evrm.core.state import Array
-from evrm_envs.generate import lifetimes, log_uniform, phases, wander
+from evrm_envs.generate import by_host, lifetimes, log_uniform, phases, wander
 from evrm_envs.replay import NEXT_TO_NONE, replay, timer_job
 from evrm_envs.workload import Workload
 
@@ -51,8 +51,7 @@ def patterns(rng: Generator, hosts: int, instances: int, ticks: int) -> Workload
 
     level *= NEXT_TO_NONE.astype(np.float32)[:, None] * 1000
     workload = replay(list(level.transpose(2, 0, 1)), _STEP_S, rng, instances)
-    alive = lifetimes(rng, ticks, count, _SHORT_LIVED, (10, 300))
-    alive = alive.reshape(ticks, hosts, 1, instances).swapaxes(0, 1).copy()
+    alive = by_host(lifetimes(rng, ticks, count, _SHORT_LIVED, (10, 300)), hosts)
     return replace(workload, demand=workload.demand * alive, alive=alive)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from evrm.core.errors import EvrmError
-from evrm.core.resources import COMMON, MIB, STANDARD
+from evrm.core.resources import COMMON, MIB
 from evrm.core.state import Array
 from evrm_envs.generate import draw_sizes, log_uniform
 from evrm_envs.traces import Trace
@@ -61,13 +61,14 @@ def replay(
     hosts = math.ceil(len(series) / instances)
     instances = math.ceil(len(series) / hosts)
     each = (hosts, 1, instances)
-    if len(series) * max(map(len, series)) > MAX_INSTANCE_TICKS:
+    ticks = max(map(len, series))
+    if len(series) * ticks > MAX_INSTANCE_TICKS:
         raise EvrmError(
-            f"{len(series):,} traces of up to {max(map(len, series)):,} samples are more than the "
+            f"{len(series):,} traces of up to {ticks:,} samples are more than the "
             f"{MAX_INSTANCE_TICKS:,} that are replayed at once; give fewer"
         )
-    demand = np.zeros((hosts, max(map(len, series)), len(COMMON), instances), np.float32)
-    alive = np.zeros((hosts, demand.shape[1], 1, instances), bool)
+    demand = np.zeros((hosts, ticks, len(COMMON), instances), np.float32)
+    alive = np.zeros((hosts, ticks, 1, instances), bool)
     sizes = draw_sizes(rng, hosts, instances)
     left_out = np.zeros(len(COMMON), int)
     for index, values in enumerate(series):
@@ -83,7 +84,6 @@ def replay(
         present=demand.max(1) > 0,
         owner_limit=np.full(sizes.shape, np.inf),
         guest=np.zeros(each, bool),
-        rank=np.full(each, STANDARD),
         patience=np.zeros(each),
         roughness=log_uniform(rng, 0.03, 0.6, each),
         coupling=np.zeros(each),

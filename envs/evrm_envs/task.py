@@ -15,6 +15,7 @@ from evrm.calculator.policy.features import (
     price_feature,
     remember,
 )
+from evrm.core.resources import COMMON
 from evrm.core.state import COMMON_LAYOUT, MEMORY_ROW, Array, Ints, Mask, total
 from evrm_envs.generate import log_uniform
 from evrm_envs.host import Control, Hosts, Outcome
@@ -83,21 +84,16 @@ class Task:
 
     def hindsight(self) -> Array:
         """What no policy can know, for a critic: the coming demand, as actions, and the rules."""
-        hosts, workload = self.hosts, self.hosts.workload
-        coming = (
-            workload.demand[hosts.source, (hosts.tick + _FORESIGHT) % workload.ticks]
-            + COMMON_LAYOUT.tiny
-        )
+        hosts, state, workload = self.hosts, self.hosts.state, self._workload
+        ticks = (hosts.tick + _FORESIGHT) % workload.ticks
+        coming = workload.demand[hosts.source, ticks] + COMMON_LAYOUT.tiny
         coming[0] += hosts.waiting
-        seen = np.empty((len(coming) + 5, *self.reference.shape), np.float32)
-        seen[: len(coming)] = np.log(coming / self.reference)
-        seen[-5] = np.log(self.unit / self.reference)
-        seen[:-4] = to_action(seen[:-4])
-        state = hosts.state
-        seen[-4] = np.log((state.pool / state.headcount + COMMON_LAYOUT.tiny) / self.unit) / 2
-        seen[-3] = hosts.control.guard and not workload.coarse
-        seen[-2], seen[-1] = workload.coarse, hosts.patience
-        return seen
+        log_ratios = [np.log(amount / self.reference) for amount in (*coming, self.unit)]
+        actions = to_action(np.array(log_ratios, np.float32))
+        room = np.log((state.pool / state.headcount + COMMON_LAYOUT.tiny) / self.unit) / 2
+        guarded = hosts.control.guard and not workload.coarse
+        seen = np.broadcast_arrays(*actions, room, guarded, workload.coarse, hosts.patience)
+        return np.array(seen, np.float32)
 
     def step(self, action: Array) -> Step:
         hosts, state = self.hosts, self.hosts.state
@@ -136,10 +132,10 @@ class Task:
 
     def _draw_hosts(self, count: int) -> tuple[Ints, Array]:
         source = self._rng.integers(self._workload.hosts, size=count)
-        return source, log_uniform(self._rng, *ROOM, (count, len(COMMON_LAYOUT.tiny), 1))
+        return source, log_uniform(self._rng, *ROOM, (count, len(COMMON), 1))
 
     def _draw_prices(self, count: int) -> Array:
-        shape = (count, len(COMMON_LAYOUT.tiny), self._workload.instances)
+        shape = (count, len(COMMON), self._workload.instances)
         if self._fixed_price is not None:
             return np.full(shape, self._fixed_price)
         return log_uniform(self._rng, LOW_PRICE, HIGH_PRICE, shape)

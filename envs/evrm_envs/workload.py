@@ -17,7 +17,6 @@ class Workload:
     present: Mask  # the resources that each slot has figures for
     owner_limit: Array
     guest: Mask
-    rank: Ints
     patience: Array  # the part of unserved work that is still waiting a tick later
     roughness: Array  # throttling sets in this far below the ceiling, as use varies within a tick
     coupling: Array  # how far traffic falls with the work that CPU throttling holds up

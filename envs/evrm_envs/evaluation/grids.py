@@ -13,35 +13,34 @@ class Axis:
 
     ladder: tuple[float, ...]
     first: tuple[float, ...]
-    # Whether the ladder ends where the parameter does, as a window does at one reading.
-    closed: tuple[bool, bool] = (False, False)
+    # Whether the parameter goes on above the ladder. Every ladder starts at its parameter's least.
+    open_ended: bool = False
 
 
 _WINDOWS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096, 16384, 1e6)
 _MARGINS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1, 1.05, 1.1, 1.15, 1.2, 1.3)
 _MARGINS += (1.4, 1.5, 1.65, 1.8, 2, 2.5, 3, 4, 6)  # type: ignore[assignment]
+_BOOSTS = (1, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10, 20, 100, 1e6)
 _PARTS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.995, 1)
 
 
 def _window(*first: float) -> Axis:
-    return Axis(_WINDOWS, first, (True, True))  # the last is longer than any run
+    return Axis(_WINDOWS, first)  # the last is longer than any run
 
 
 def _margin(*first: float) -> Axis:
-    return Axis(_MARGINS, first, (True, False))
+    return Axis(_MARGINS, first, open_ended=True)
 
 
 def _part(*first: float) -> Axis:
-    return Axis(_PARTS, first, (True, True))
+    return Axis(_PARTS, first)
 
 
 def _boost(*first: float) -> Axis:
-    return Axis(
-        (1, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10, 20, 100, 1e6), first, (True, True)
-    )
+    return Axis(_BOOSTS, first)
 
 
-_THROTTLED = Axis((0, 0.1, 0.5, 1), (1,), (True, True))
+_THROTTLED = Axis((0, 0.1, 0.5, 1), (1,))
 GRIDS: dict[str, dict[str, Axis]] = {
     "static": {"scale": _margin(0.1, 0.2, 0.4, 0.6, 0.8, 1)},
     "threshold": {
@@ -51,7 +50,7 @@ GRIDS: dict[str, dict[str, Axis]] = {
         "throttled": _THROTTLED,
     },
     "peak": {
-        "window": Axis((1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), (1, 2, 4, 16), (True, False)),
+        "window": Axis((1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), (1, 2, 4, 16), open_ended=True),
         "margin": _margin(0.8, 1, 1.15, 1.4),
         "boost": _boost(1, 1.35, 2),
         "throttled": _THROTTLED,
@@ -62,7 +61,7 @@ GRIDS: dict[str, dict[str, Axis]] = {
         "k": Axis(
             (0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12, 20, 50),
             (0.1, 0.5, 1.5, 3),
-            (True, False),
+            open_ended=True,
         ),
         "margin": _margin(1, 1.2),
         "boost": _boost(1.2, 2),
@@ -91,17 +90,14 @@ def first_settings(rule: str) -> list[Setting]:
     return [dict(zip(axes, at, strict=True)) for at in product(*(a.first for a in axes.values()))]
 
 
-def neighbours(rule: str, setting: Setting, reach: int = 1) -> Iterator[Setting]:
-    """The settings up to `reach` rungs away on one axis."""
+def neighbours(rule: str, setting: Setting) -> Iterator[Setting]:
+    """The settings up to one rung away on one axis."""
     for key, axis in GRIDS[rule].items():
         rung = axis.ladder.index(setting[key])
-        for value in axis.ladder[max(rung - reach, 0) : rung + reach + 1]:
+        for value in axis.ladder[max(rung - 1, 0) : rung + 2]:
             yield setting | {key: value}
 
 
 def on_an_edge(rule: str, setting: Setting) -> bool:
-    return any(
-        setting[key] == axis.ladder[end] and not axis.closed[end]
-        for key, axis in GRIDS[rule].items()
-        for end in (0, -1)
-    )
+    axes = GRIDS[rule]
+    return any(axis.open_ended and setting[key] == axis.ladder[-1] for key, axis in axes.items())

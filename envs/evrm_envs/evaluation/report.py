@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,11 @@ def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence
     present = np.flatnonzero(rules.tally.demand[0].any((0, 2))).tolist()
     each = np.array([_ratios(rules.tally, agent.tally) for agent in agents])
     rng, count = np.random.default_rng(0), rules.tally.demand.shape[-1]
+    resamples = rng.multinomial(count, [1 / count] * count, _RESAMPLES).astype(float)
     drawn = np.array(
         [
-            _ratios(
-                rules.tally,
-                agents[n % len(agents)].tally,
-                rng.multinomial(count, [1 / count] * count).astype(float),
-            )
-            for n in range(_RESAMPLES)
+            _ratios(rules.tally, agent.tally, weights)
+            for agent, weights in zip(cycle(agents), resamples)
         ]
     )
     pools = {
@@ -113,9 +111,10 @@ def _details(
     unmet, names = of_rules["unmet"], np.array(rules.names)
     hull = envelope(slack, unmet)
     nearest = hull[np.abs(slack[hull, None] - SLACKS).argmin(0)]
-    swept = curve(of_agents[0][0])
+    agent_slack, of_agent = of_agents[0]
+    swept = curve(agent_slack)
     curves = {
-        "ddpg": (of_agents[0][0][swept], of_agents[0][1]["unmet"][swept]),
+        "ddpg": (agent_slack[swept], of_agent["unmet"][swept]),
         "best rule": (slack[hull], unmet[hull]),
     }
     for name in dict.fromkeys(rules.names):
