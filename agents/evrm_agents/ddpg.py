@@ -165,6 +165,7 @@ class Learner(nn.Module):
         value = self._values(self.critics[:1], judged, action[first]) * self._scale(judged)
         if recipe.reward == "paper":
             return -(value * judged.counted).mean()
+        # `to_share`, in torch.
         grown = torch.exp(STRETCH * action)
         share = now.reference * torch.exp(FINE / 2 * (grown - 1 / grown))
         # Weights that depend on the state alone leave each state's best action where it is. These

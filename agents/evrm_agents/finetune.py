@@ -1,5 +1,6 @@
 """Learning from one's own host: train on the earlier part of a recording, judge on the later."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -66,7 +67,7 @@ def split_in_time(traces: Sequence[Trace]) -> tuple[Recorded, Workload]:
         ]
 
     pieces, step_s = series_of(part(later=True), _PIECE_TICKS)
-    held_out = replay(pieces[:: -(-len(pieces) // _MAX_PIECES)], step_s)
+    held_out = replay(pieces[:: math.ceil(len(pieces) / _MAX_PIECES)], step_s)
     if not held_out.present.any():
         raise EvrmError(
             "the later part of these traces has next to no demand; record a busier time"

@@ -74,7 +74,6 @@ class Trainer:
         self._noise = recipe.exploration * self._rng.exponential(size=rows)
         self._ticks, self._first_ticks = 0, _FIRST_TICKS
         self._start = start
-        self.mean_reward = 0.0
 
     @property
     def finished(self) -> bool:
@@ -129,7 +128,7 @@ class Trainer:
         if np.isnan(actions).any():
             raise EvrmError("training diverged; lower actor_rate and critic_rate in the recipe")
         starts = np.cumsum([task.reference.size for task in self._tasks])[:-1]
-        columns, rewards = [], []
+        columns = []
         for task, action in zip(self._tasks, np.split(actions, starts), strict=True):
             before = [task.features, task.hindsight()]
             unit, change_cost = task.unit, task.change_cost
@@ -137,14 +136,11 @@ class Trainer:
             action = action.reshape(unit.shape)
             step = task.step(action)
             amounts += [step.outcome.offered, step.outcome.decided]
-            rest = np.array(
-                [action, step.reward, step.counted & ~step.ended, step.price, change_cost]
-            )
+            counted = step.counted & ~step.ended
+            rest = np.array([action, step.reward, counted, step.price, change_cost])
             table = np.concatenate([*before, rest, np.array(amounts) / unit], dtype=np.float32)
             columns.append(table.reshape(len(table), -1))
-            rewards.append(step.reward.mean())
         self._replay.add(np.concatenate(columns, 1))
-        self.mean_reward += (float(np.mean(rewards)) - self.mean_reward) / min(self._ticks + 1, 200)
 
     def _make_tasks(self) -> list[Task]:
         recipe, rng, recorded = self.recipe, self._rng, self._recorded
