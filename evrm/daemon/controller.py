@@ -20,6 +20,7 @@ from evrm.core.state import Layout
 from evrm.daemon import applier
 from evrm.daemon.devices import Devices
 from evrm.daemon.locks import Claims
+from evrm.daemon.lookout import Lookout
 from evrm.daemon.member import Member
 from evrm.daemon.pool import Pool
 from evrm.daemon.roster import Roster
@@ -56,6 +57,7 @@ class Controller:
         self.missed_ticks = 0
         self._pool, self._rivals, self._faults = Pool(backends, self.layout), Rivals(), Faults()
         self._ready: list[Member] = []  # in the order of the allocator's seats
+        self._lookout = Lookout(self._rivals.total_cpu_s)
         self._guarding = False
         self._changes: list[Change] = []
         self._short: frozenset[str] = frozenset()
@@ -101,6 +103,9 @@ class Controller:
         ]
         plan = self.allocator.tick(self.policy, observations, pool, groups, now)
         self._guarding = True
+        counted = sum(len(group.keys) for group in groups if group.siblings is not None)
+        least_cores = plan.decided.ceiling[0, CPU].min(initial=math.inf)
+        self._lookout.expect(least_cores * config.guard.interval if counted == len(members) else 0)
         self._take_changes()
         if not config.dry_run:
             self._apply(plan)
@@ -128,15 +133,12 @@ class Controller:
             self.missed_ticks,
         )
 
-    def guard(self) -> None:
+    def guard(self, alarmed: bool = False) -> None:
         """Look at the last moments, and rescue whoever cannot wait for the next tick."""
         self.writer.submit()
         now_s, stale_after_s = self._clock(), max(_STALE_TICKS * self.config.guard.interval, 1.0)
-        # On a quiet host this is all, and it costs one small read per instance.
-        glances = {
-            m.key: figures for m in self._ready if (figures := m.glance(now_s, stale_after_s))
-        }
-        if self._guarding and self.allocator.look(glances, Moment(now_s, time.time())):
+        glances = self._lookout.look(self._ready, alarmed, now_s, stale_after_s)
+        if glances and self._guarding and self.allocator.look(glances, Moment(now_s, time.time())):
             self._take_changes()
             if not self.config.dry_run:
                 applier.write(self._ready, self.allocator.targets(), self.writer, rescue=True)

@@ -72,7 +72,7 @@ class Loop:
                 looked_s = now_s
                 if self._blind_since_s is None:  # the guard builds on the last tick
                     with self._bearing_os_errors(requests):
-                        controller.guard()
+                        controller.guard(alarmed=bool(events))
             if now_s >= pinged_s + _PING_S:
                 pinged_s = now_s
                 systemd.notify("WATCHDOG=1")

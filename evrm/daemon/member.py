@@ -40,7 +40,6 @@ class Member:
         self._restarted = False  # since its settings were last read
         self._stranded_ticks = 0
         self._at_rest: Callable[[], bool] | None = None
-        self._rested_s: float | None = None
 
     @property
     def ready(self) -> bool:
@@ -63,6 +62,10 @@ class Member:
         asked_bytes = self.view.owner_limits.reservation_bytes, self.terms.resources[MEMORY].minimum
         unprotected = max(asked_bytes) > self.view.limits.parent_reservation_bytes
         return self.instance.notes + self.terms.notes + (_UNPROTECTED,) * unprotected
+
+    @property
+    def can_rest(self) -> bool:
+        return self._at_rest is not None
 
     @property
     def stranded(self) -> bool:
@@ -89,17 +92,15 @@ class Member:
         stranded = shrunk and unmanageable and self.instance.balloon and not self.on_hold
         self._stranded_ticks = self._stranded_ticks + 1 if stranded else 0
 
-    def glance(self, now_s: float, stale_after_s: float) -> Figures | None:
-        """The figures of the last moments, or None if it has not run since the last glance."""
-        if self._at_rest and self._at_rest():
-            self._rested_s = now_s
-            return None
+    def glance(self, last_look_s: float, now_s: float, stale_after_s: float) -> Figures | None:
+        """The figures since the guard's last look, or None if it has not run."""
         meter, monitor = self.fast_meter, self.backend.monitor
-        if self._rested_s is not None:
-            meter.rested_until(self._rested_s)
+        if self._at_rest:
+            if self._at_rest():
+                return None
+            meter.rested_until(last_look_s)
         meter.update(self._safely(monitor.glance), now_s, stale_after_s)
-        known = meter.figures.usage[CPU] >= 0
-        self._at_rest, self._rested_s = monitor.rest_check(self.instance) if known else None, None
+        self._at_rest = monitor.rest_check(self.instance) if meter.figures.usage[CPU] >= 0 else None
         return meter.figures
 
     def observe(

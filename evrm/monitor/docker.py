@@ -19,7 +19,7 @@ from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.platform.docker.events import REMOVALS, EventStream
 from evrm.platform.docker.stats import StatsStream
-from evrm.platform.netdev import namespace_traffic
+from evrm.platform.netdev import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class _Details:
     pid: int
     cgroup: CgroupPaths | None
     own_network: bool
+    traffic: Traffic
     ports: tuple[Port, ...] | None = None  # finding them takes 5 ms, so it waits until asked
     ports_due_s: float = 0.0
 
@@ -79,8 +80,7 @@ class DockerMonitor(Monitor):
             sample.used = {}
         elif sample and isinstance(reader, CgroupReader):
             with contextlib.suppress(OSError, GoneError):
-                in_bytes, out_bytes = namespace_traffic(instance.details.pid, self._proc)
-                sample.used = {NET_IN: in_bytes, NET_OUT: out_bytes}
+                sample.used = instance.details.traffic.read(sample.cpu_s)
         return sample
 
     def glance(self, instance: Instance) -> Sample | None:
@@ -214,7 +214,7 @@ class DockerMonitor(Monitor):
             else {},
             maximums={CPU: float(self._info["NCPU"])},
             notes=_notes(cgroup),
-            details=_Details(state["Pid"], cgroup, own_network),
+            details=_Details(state["Pid"], cgroup, own_network, Traffic(state["Pid"], self._proc)),
         )
 
     def _refusals(self, attrs: dict[str, Any], cgroup: CgroupPaths | None) -> dict[Resource, str]:

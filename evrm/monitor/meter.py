@@ -59,7 +59,7 @@ class Meter:
 
     def rested_until(self, time_s: float) -> None:
         """Its counters stood still since the last sample, so the next rates begin here."""
-        if last := self.figures.sample:
+        if (last := self.figures.sample) and last.time_s < time_s:
             self.figures = self.figures._replace(sample=replace(last, time_s=time_s))
 
 

@@ -40,6 +40,10 @@ class Rivals:
             groups.append(CpuGroup(list(names), siblings, spare_cores))
         return groups
 
+    def total_cpu_s(self) -> float:
+        """The CPU time of all groups that are in sight, at the cost of one read for each."""
+        return sum(reader.total_cpu_s() for reader in self._readers.values())
+
     def _idle_cores(self) -> dict[int, float]:
         (before_s, before), self._idle = self._idle, (time.monotonic(), host.idle_cpu_s())
         elapsed_s = max(self._idle[0] - before_s, 0.01)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Container
 from pathlib import Path
 
+from evrm.core.contracts import UNKNOWN
 from evrm.core.observation import Sibling
 from evrm.platform.cgroup import CgroupPaths
 from evrm.platform.host import parse_cpu_list
@@ -33,6 +34,11 @@ class Siblings:
             if used_s > _NEGLIGIBLE_CORES * elapsed_s:
                 active.append(Sibling(used_s / elapsed_s, self._weight(name)))
         return active
+
+    def total_cpu_s(self) -> float:
+        """The CPU time of all the children together, managed or not; NaN if it is not known."""
+        cpu_s = self._clock_s(".")
+        return UNKNOWN if cpu_s is None else cpu_s
 
     def cpus(self) -> tuple[int, ...]:
         """The CPUs that they may run on; none if that is not known."""

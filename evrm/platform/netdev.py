@@ -1,6 +1,7 @@
 """Network devices: their byte counters, and which of them belong to an instance."""
 
 import functools
+import math
 import os
 import re
 import socket
@@ -9,8 +10,10 @@ from pathlib import Path
 
 from evrm.core.contracts import Port
 from evrm.core.errors import EngineError, GoneError
+from evrm.core.resources import NET_IN, NET_OUT, Resource
 
 _ENGINE_NAMES = re.compile(r"(eth|net)\d+")  # Docker, Podman and CNI; Multus
+_MOST_SKIPS = 4  # the kernel can forward packets for an instance that does not run
 
 
 def read_devices(path: Path | str) -> Mapping[str, tuple[int, int]]:
@@ -18,16 +21,9 @@ def read_devices(path: Path | str) -> Mapping[str, tuple[int, int]]:
 
     Raises OSError if the file cannot be read. A line that makes no sense is left out.
     """
-    fd = os.open(path, os.O_RDONLY)  # a file object costs as much as the read
-    try:
-        return _parse_devices(b"".join(iter(lambda: os.read(fd, 65536), b"")))
-    finally:
-        os.close(fd)
-
-
-@functools.lru_cache(maxsize=512)  # a quiet instance's text stays the same
-def _parse_devices(text: bytes) -> Mapping[str, tuple[int, int]]:
-    devices, lines = {}, text.split(b"\n")[2:]
+    devices = {}
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
+        lines = file.readall().split(b"\n")[2:]
     # A tenant names its own devices, with nearly any bytes.
     for line in lines:
         label, _, rest = line.rpartition(b":")
@@ -48,6 +44,27 @@ def namespace_traffic(pid: int, proc: Path | str = "/proc") -> tuple[int, int]:
     if len(names) > 1:
         names = _uplink_names(pid, names)
     return sum(devices[name][0] for name in names), sum(devices[name][1] for name in names)
+
+
+class Traffic:
+    """Follows one namespace. Its file costs as much as all of an instance's cgroup files."""
+
+    def __init__(self, pid: int, proc: Path) -> None:
+        self._pid, self._proc = pid, proc
+        self._used: Mapping[Resource, float] = {}
+        self._cpu_s = math.nan
+        self._skips_left = 0
+
+    def read(self, cpu_s: float) -> Mapping[Resource, float]:
+        """`cpu_s` is the instance's. One that is silent and does not run is read seldom."""
+        if self._skips_left and cpu_s == self._cpu_s:
+            self._skips_left -= 1
+            return self._used
+        self._skips_left = 0
+        in_bytes, out_bytes = namespace_traffic(self._pid, self._proc)
+        before, self._used, self._cpu_s = self._used, {NET_IN: in_bytes, NET_OUT: out_bytes}, cpu_s
+        self._skips_left = _MOST_SKIPS * (self._used == before)
+        return self._used
 
 
 @functools.lru_cache(maxsize=8192)

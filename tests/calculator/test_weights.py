@@ -374,6 +374,35 @@ def test_a_burst_after_a_long_rest_is_measured_from_the_last_look(managed):
     assert member.fast_meter.figures.usage[CPU] == pytest.approx(1.5)
 
 
+@pytest.mark.parametrize(
+    ("cores", "quota", "alarmed", "looked"),
+    [
+        (0.01, None, False, False),
+        (0.01, None, True, True),
+        (0.01, "0.01", False, True),
+        (0.1, None, False, True),
+    ],
+)
+def test_the_guard_passes_over_instances_only_while_together_they_hardly_run(
+    managed, cores, quota, alarmed, looked
+):
+    def look(alarmed=False):
+        kernel.advance(0.1)
+        (kernel.folder / "cpu.stat").write_text(f"usage_usec {kernel.cpu_s['a'] * 1e6:.0f}\n")
+        kernel.controller.guard(alarmed)
+
+    kernel, glances = managed({"a": 0}, labels={"a": {"evrm.cpu.max": quota} if quota else {}}), []
+    kernel.folder.mkdir()
+    kernel.run(3)
+    look()
+    kernel.wants["a"], kernel.glance = cores, lambda i: glances.append(1) or kernel.sample(i)
+    look(alarmed)
+    assert bool(glances) == looked
+    for _ in range(5):
+        look()
+    assert glances
+
+
 def test_a_slow_guard_still_has_figures(managed):
     kernel = managed({"a": 0.5}, guard={"interval": "2s"})
     kernel.run(4)

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -6,7 +7,8 @@ from hypothesis import strategies as st
 
 from evrm.core.contracts import Port
 from evrm.core.errors import GoneError
-from evrm.platform.netdev import port_by_name, read_devices
+from evrm.core.resources import NET_IN
+from evrm.platform.netdev import Traffic, port_by_name, read_devices
 from evrm.platform.netlink import host_veths
 
 HEADER = b"Inter-|   Receive  |  Transmit\n face |bytes    packets|bytes    packets\n"
@@ -45,3 +47,17 @@ def test_a_process_on_our_own_network_has_no_ports():
 def test_a_process_that_has_ended_is_gone():
     with pytest.raises(GoneError):
         host_veths(2**22 + 1)  # above the kernel's highest process number
+
+
+def test_traffic_is_read_whenever_it_runs_or_was_talking_and_else_every_fifth_time(monkeypatch):
+    counter = [0]
+    monkeypatch.setattr("evrm.platform.netdev.namespace_traffic", lambda *_: (counter[0], 0))
+    traffic = Traffic(1, Path("/proc"))
+
+    def seen(received, cpu_s):
+        counter[0] = received
+        return traffic.read(cpu_s)[NET_IN]
+
+    assert [seen(received, 0) for received in (1, 2, 3, 3)] == [1, 2, 3, 3]
+    assert [seen(received, 0) for received in range(4, 10)] == [3, 3, 3, 3, 8, 9]
+    assert [seen(9, 0), seen(10, 0.001)] == [9, 10]
