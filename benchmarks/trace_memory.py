@@ -82,8 +82,6 @@ def status_mib(key: str) -> float:
 
 def measure(path: Path) -> tuple[float, float, float, float]:
     """MiB resident before, MiB at the peak, MiB of the result, and seconds."""
-    import evrm_envs.traces.parse  # noqa: F401  (pandas counts in the total, not in the growth)
-
     before_mib, start_s = status_mib("VmRSS"), time.monotonic()
     traces = read_traces(path)
     arrays = [a for t in traces for a in (t.time_s, *t.usage.values(), *t.pressure.values())]

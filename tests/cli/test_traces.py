@@ -1,8 +1,6 @@
 """`evrm traces`, as its user sees it."""
 
 import json
-import subprocess
-import sys
 
 import typer
 from typer.testing import CliRunner
@@ -14,12 +12,6 @@ def run(*arguments):
     app = typer.Typer()
     app.command()(traces)
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def test_pandas_is_not_loaded_until_a_trace_is_read():
-    imports = "import sys, evrm.cli, evrm.daemon.lifecycle, evrm_envs.traces"
-    code = f"{imports}; print('pandas' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_json_is_in_base_units_and_skips_go_to_stderr(tmp_path):

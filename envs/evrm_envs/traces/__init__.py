@@ -10,6 +10,7 @@ from evrm_envs.traces import files
 from evrm_envs.traces.assemble import Piece, assemble
 from evrm_envs.traces.files import MAX_FILE_BYTES, MAX_TOTAL_BYTES, NotATraceError
 from evrm_envs.traces.options import TraceOptions
+from evrm_envs.traces.parse import parse
 from evrm_envs.traces.trace import Trace
 
 __all__ = ["MAX_FILE_BYTES", "MAX_TOTAL_BYTES", "Trace", "TraceOptions", "read_traces"]
@@ -54,9 +55,6 @@ def read_traces(
 
 
 def _read_pieces(path: Path, options: TraceOptions, skipped: list[str]) -> list[Piece]:
-    # The simulator needs `Trace`, and should not load pandas for it.
-    from evrm_envs.traces.parse import parse
-
     in_folder = path.is_dir()
     paths = files.find_files(path) if in_folder else [path]
     # A daemon keeps more than can be read at once, so its files come last and newest first.

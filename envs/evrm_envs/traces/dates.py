@@ -1,89 +1,139 @@
-"""Read dates and clock times with pandas, in fixed formats only."""
+"""Read a column of dates and clock times. Each distinct day is parsed once, in a fixed format."""
 
 import re
-from calendar import month_abbr
-from itertools import product
+import unicodedata
+from array import array
+from calendar import month_abbr, timegm
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
 
 import numpy as np
-import pandas as pd
 
 from evrm_envs.traces.options import DateOrder
-from evrm_envs.traces.table import Chunk, Table
+from evrm_envs.traces.table import UNKNOWN, Chunk, Table
 from evrm_envs.traces.trace import Floats
 
-HOUR = r"^\d{1,5}(?=:\d\d)"
-YEAR_LAST = r"^(\d\d?) (\d\d?) \d{4}"
-_PLAIN_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:[0-5]\d(\.\d+)?(Z|[+-]\d\d:\d\d)?"
-# Each step brings a date nearer to `31 JAN 2025 2:05PMZ`. M= is Go's monotonic clock.
-_RESPELLINGS = {
-    r"^(MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*[.,]? |(?<=\d)(ST|ND|RD|TH)\b| AT\b| M=[+-][\d.]+$": "",
-    r"([+-]\d\d:?\d\d) [A-Z]{3,5}\b|(?:UTC|GMT)(?=[+-])": r"\1",
-    r" ?(?:([AP])\.?(M)\b\.?|(?=[+-]\d+:?\d*$))": r"\1\2",
-    r" ?(UTC|GMT|Z)\b": "Z",
-    r"^([A-Z]+ +\d\d?)( \d+:.*)( \d{4})$": r"\1\3\2",
-    r"^(\d+|[A-Z]{3})[A-Z]*[-/. ]+(\d+|[A-Z]{3})[A-Z]*[-/., ]+(\d+)(?![\d:])[,_T ]*": r"\1 \2 \3 ",
-    r"^((?:\d\d?|[A-Z]+) \w+) (\d\d) ": r"\1 20\2 ",
-    r"^(\d{8})(\d{4,6})$": r"\1T\2",
-}
-_DAYS = {"day-first": "%d %m %Y", "month-first": "%m %d %Y"}
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M%p", " %I:%M:%S%p", " %I:%M:%S.%f%p")
+_DAY_S = 86_400
+# Date libraries refuse 24:00, a leap second or a stopwatch's 25:00, or take GMT+1 as west of it.
+_CLOCK = re.compile(
+    r"(?<![\d+])(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r"(?: ?(?P<half>[ap])\.?m\b\.?)?"
+    r"(?: ?(?P<utc>z|utc|gmt)(?![a-z]))?"
+    r"(?: ?(?P<sign>[+-])(?P<zone_h>[01]?\d):?(?P<zone_min>[0-5]\d)?(?!\d)(?: [a-z]{2,5}\b)?)?"
+    r"(?: m=[+-][\d.]+)?"  # Go prints its monotonic clock too
+)
+_BASIC_ISO = re.compile(r"(\d{8})(?:t|(?=(?:\d\d){2,3}$))([\d.z+-]+)")
+_FILLERS = {"mon", "tue", "wed", "thu", "fri", "sat", "sun", "st", "nd", "rd", "th", "at", "t"}
+_YEAR_LAST = re.compile(r"(\d\d?) (\d\d?) \d{4}")
+_ORDERS = {"day-first": "%d %m %Y", "month-first": "%m %d %Y"}
+_NOT_A_TIME = "is not a time: write seconds, or a date such as 2025-01-31T14:00:00Z"
 
 
-def respelled(text: "pd.Series[str]") -> "pd.Series[str]":
-    if text.str.fullmatch(_PLAIN_ISO).all():  # the usual case, and respelling is slow
-        return text
-    text = text.str.normalize("NFKC").str.upper().str.strip()
-    for pattern, replacement in _RESPELLINGS.items():
-        text = text.str.replace(pattern, replacement, regex=True)
-    return text.str.replace(",", ".").str.strip()
+def read_dates(table: Table, chunks: Iterable[Chunk]) -> Floats:
+    """Unix time for each row, or seconds from the first midnight if no row has a date."""
+    beside = _day_role(table) == "date"
+    days: dict[str, int] = {}  # numbered as they appear
+    day_numbers, seconds, all_zoned = array("i"), array("d"), True
+    for chunk in chunks:
+        cells = chunk.cells["time"]
+        if beside:
+            cells = [" ".join(pair) for pair in zip(chunk.cells["date"], cells, strict=True)]
+        for row, cell in enumerate(cells):
+            try:
+                day, clock_s, zoned = _split_clock(cell)
+            except ValueError:
+                empty = UNKNOWN.fullmatch(cell.strip())
+                problem = "is no time: fill it in, or remove the row" if empty else _NOT_A_TIME
+                raise chunk.error("time", row, problem) from None
+            day_numbers.append(days.setdefault(day, len(days)))
+            seconds.append(clock_s)
+            all_zoned &= zoned
 
-
-def date_text(chunk: Chunk) -> "pd.Series[str]":
-    """The times as written, behind their dates where those have a column of their own."""
-    text = chunk.cells["time"].str.strip()
-    if "date" not in chunk.cells:
-        return text
-    return text.mask(text.str.match(HOUR), chunk.cells["date"] + " " + text)
-
-
-def unix_s(text: "pd.Series[str]", order: DateOrder = "day-first") -> Floats:
-    """Seconds for respelled dates. The first NaN marks the first that is none."""
-    # Left to guess, pandas swaps day and month where that fits, and makes up what is missing.
-    days = (_DAYS[order], "%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d")
-    forms = ["ISO8601", *map("".join, product(days, _CLOCKS, ("", "%z")))]
-    # Even in a fixed format it takes `2025` and `now`.
-    text = text.where(text.str.match(r"\d{8}|\w+[ -]\w+[ -]\d"), "")
-    time_s = np.full(len(text), np.nan)
-    while (left := np.isnan(time_s)).any():
-        first = text.iloc[int(left.argmax())]
-        fits = (f for f in forms if pd.notna(pd.to_datetime(first, format=f, errors="coerce")))
-        if (form := next(fits, None)) is None:
-            break
-        forms.remove(form)
-        times = pd.to_datetime(text[left], format=form, utc=True, errors="coerce")
-        since = times.dt.tz_localize(None).to_numpy() - np.datetime64(0, "s")
-        # A float cannot hold nanoseconds since 1970, so the fraction is added on its own.
-        whole, second = since.astype("m8[s]"), np.timedelta64(1, "s")
-        time_s[left] = whole / second + (since - whole) / second
+    time_s = np.frombuffer(seconds)
+    if set(days) == {""}:
+        table.file.note("times have no date, so a jump of over 12 hours is a change of day")
+        if np.ptp(time_s) <= _DAY_S:  # else a stopwatch, which counts past 24 hours
+            time_s[1:] -= _DAY_S * np.cumsum(np.round(np.diff(time_s) / _DAY_S))
+        return time_s
+    time_s += _midnights_s(table, list(days), day_numbers)[np.frombuffer(day_numbers, np.intc)]
+    if not all_zoned:
+        table.file.note("times without a zone read as UTC")
     return time_s
 
 
-def settle_order(table: Table) -> DateOrder:
+@lru_cache(maxsize=2**14)
+def _split_clock(cell: str) -> tuple[str, float, bool]:
+    """The day, the seconds from its midnight in UTC, and whether a zone was given."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).lower().split())
+    if basic := _BASIC_ISO.fullmatch(text):
+        text = datetime.fromisoformat(f"{basic[1]}T{basic[2].upper()}").isoformat(" ")
+    if not (clock := _CLOCK.search(text)):
+        if not re.search(r"\d", text):
+            raise ValueError(cell)
+        return _plain_day(text), 0.0, False
+    day = _plain_day(f"{text[: clock.start()]} {text[clock.end() :]}")
+    hours, minutes, seconds, half, utc, sign, zone_h, zone_min = clock.groups("")
+    hour, minute, second = int(hours), int(minutes), float(seconds.replace(",", ".") or 0)
+    if (day and hour > 24) or minute > 59 or second >= 61 or (half and hour > 12):
+        raise ValueError(cell)
+    if half:
+        hour = hour % 12 + 12 * (half == "p")
+    zone_s = int(sign + zone_h) * 3600 + int(sign + (zone_min or "0")) * 60 if sign else 0
+    return day, hour * 3600 + minute * 60 + second - zone_s, bool(utc or sign)
+
+
+@lru_cache(maxsize=2**10)
+def _plain_day(text: str) -> str:
+    """`fri, january 31st, 25` as `jan 31 2025`."""
+    text = re.sub(r"^(\d{4})(\d\d|w\d\d)(\d\d?)(?<=\w{8})(?!\d)", r"\1 \2 \3", text)  # 20250131
+    words = [word if word.isdigit() else word[:3] for word in re.findall(r"\d+|[^\W\d_]+", text)]
+    words = [word for word in words if word not in _FILLERS]
+    if len(words) == 3 and len(words[0]) < 4 and len(words[2]) == 2:
+        words[2] = f"20{words[2]}"
+    return " ".join(words)
+
+
+def _midnights_s(table: Table, days: list[str], day_numbers: "array[int]") -> Floats:
+    order = table.options.date_order or _settle_order(table, days, day_numbers)
+    midnights_s = np.array([_midnight_s(day, order) for day in days])
+    if np.isnan(midnights_s).any():
+        number, problem = int(np.isnan(midnights_s).argmax()), _NOT_A_TIME
+        if _YEAR_LAST.fullmatch(days[number]):
+            problem = f"is not a date when read {order}: correct it, or set --date-order"
+        raise table.cell_error(_day_role(table), day_numbers.index(number), problem)
+    return midnights_s
+
+
+def _midnight_s(day: str, order: DateOrder) -> float:
+    # Parsers that guess swap day and month where that fits, and make up what is missing.
+    for form in ("%Y %m %d", _ORDERS[order], "%d %b %Y", "%b %d %Y", "%Y %b %d", "%G w %V %u"):
+        with suppress(ValueError):
+            return timegm(datetime.strptime(day, form).timetuple())
+    return np.nan
+
+
+def _settle_order(table: Table, days: list[str], day_numbers: "array[int]") -> DateOrder:
     """Decide whether 01/02/2025 is in January or February, from the whole column."""
-    doubt = None
-    for chunk in table.chunks():
-        parts = respelled(text := date_text(chunk)).str.extract(YEAR_LAST)
-        first, second = parts.fillna(0).to_numpy(int).T
-        if (telling := np.maximum(first, second) > 12).any():
-            return "day-first" if first[telling][0] > 12 else "month-first"
-        if not doubt and (first != second).any():
-            row = int(np.argmax(first != second))
-            doubt = chunk, row, first[row], second[row], text.iloc[row]
-    if doubt:
-        chunk, row, a, b, date = doubt
-        if not re.search(r"\d\. ?\d\d?\.", date):
+    matches = enumerate(map(_YEAR_LAST.fullmatch, days))
+    pairs = [(number, int(match[1]), int(match[2])) for number, match in matches if match]
+    for _, a, b in pairs:
+        if max(a, b) > 12:
+            return "day-first" if a > 12 else "month-first"
+    for number, a, b in pairs:
+        if a != b:
+            role, row = _day_role(table), day_numbers.index(number)
+            if "." in _CLOCK.sub("", table.cell(role, row)[1].lower()):
+                table.file.note("dates with points read as day.month.year")
+                break
             advice = "say which with --date-order day-first or --date-order month-first"
             problem = f"could be {a} {month_abbr[b]} or {b} {month_abbr[a]}: {advice}"
-            raise chunk.error("time", row, problem)
-        table.file.note("dates with points read as day.month.year")
+            raise table.cell_error(role, row, problem)
     return "day-first"
+
+
+def _day_role(table: Table) -> str:
+    """The column that holds the day: `date`, if `time` beside it has only the clock."""
+    beside = "date" in table.roles and re.match(r"\s*\d\d?:", next(table.column("time")))
+    return "date" if beside else "time"

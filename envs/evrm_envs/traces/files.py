@@ -6,11 +6,11 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from evrm.core.errors import EvrmError
-from evrm.core.text import decode
+from evrm.core.text import encoding_of
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TOTAL_BYTES = 2 * 2**30
@@ -123,8 +123,13 @@ class TextFile:
         if data[257:263] in (b"ustar\0", b"ustar "):
             raise NotATraceError(f"{path} is a tar archive: unpack it and give the folder.")
         # The bytes are kept, since one wide character doubles the size of the text.
-        self.path, self._data, self._encoding = path, data, decode(data).encoding
+        self.path, self._data, self._encoding = path, data, encoding_of(data)
         self.head = list(islice(self.lines(), HEADER_SEARCH_LINES + 1))
+        line_ends, block = 0, ""
+        for block in self._blocks():
+            line_ends += block.count("\n")
+        # The last line's number if it has no line end, and so may have been cut short.
+        self.open_line = None if block.endswith("\n") else line_ends + 1
         self.notes: dict[str, None] = {}
         if not self._encoding.startswith("utf"):
             self.note("not UTF-8, so read as Windows-1252; save as UTF-8 if names look wrong")
@@ -137,6 +142,10 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """From the top, with LF line ends."""
-        for line in io.TextIOWrapper(io.BytesIO(self._data), self._encoding, errors="replace"):
+        return chain.from_iterable(map(io.StringIO, self._blocks()))
+
+    def _blocks(self) -> Iterator[str]:
+        stream = io.TextIOWrapper(io.BytesIO(self._data), self._encoding, errors="replace")
+        while block := stream.read(2**16) + stream.readline():
             # NULs pad fixed-width exports, and files that a power cut left half written.
-            yield line.replace("\0", "").replace("\ufeff", "")
+            yield block.replace("\0", "").replace("\ufeff", "")

@@ -152,10 +152,10 @@ NEZHA = Format("nezha", _nezha_role, _convert_nezha, dated=True)
 
 def _halves(chunk: Chunk, role: str) -> Iterator[Floats]:
     """Both sides of cells such as `880MB / 469MB`."""
-    cells = chunk.cells[role]
-    parts = cells.mask(cells.str.strip().str.fullmatch(UNKNOWN), "").str.partition("/")
+    pairs = [("" if UNKNOWN.fullmatch(c.strip()) else c).partition("/") for c in chunk.cells[role]]
     for side in (0, 2):
-        yield read_numbers(replace(chunk, cells=parts[side].to_frame(role)), role, BYTES)
+        half = replace(chunk, cells={role: [pair[side] for pair in pairs]})
+        yield read_numbers(half, role, BYTES)
 
 
 def _convert_docker(chunk: Chunk) -> Series:

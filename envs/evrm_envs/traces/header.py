@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from evrm_envs.traces.files import HEADER_SEARCH_LINES, NotATraceError, TextFile
-from evrm_envs.traces.formats import RECORDING, Format
+from evrm_envs.traces.formats import Format
 from evrm_envs.traces.options import TraceOptions
 from evrm_envs.traces.table import Table, quoted
 
@@ -28,7 +28,7 @@ def find_table(
                 timeless or f"{file.path} line {line}: the header {quoted(', '.join(titles))}"
             )
             continue
-        table = Table(file, options, titles, roles, separator, line, may_be_torn=form is RECORDING)
+        table = Table(file, options, titles, roles, separator, line, form.name)
         for position, role in enumerate(roles):
             if role and roles.index(role) < position:
                 both = f"{quoted(table.title(role))} and {quoted(titles[position])}"

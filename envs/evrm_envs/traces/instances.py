@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +16,14 @@ def number_instances(
     chunk: Chunk, role: str, seen: dict[tuple[str, str], int]
 ) -> NDArray[np.int32]:
     """The number of each row's instance. New ones are added to `seen`, by name and backend."""
-    cells = chunk.cells[role].tolist()
+    cells = chunk.cells[role]
     pairs = list(zip(cells, chunk.cells.get("backend", [""] * len(cells)), strict=True))
     numbers = dict.fromkeys(pairs, 0)
     for cell, backend in numbers:
-        name = _clean(cell, recorded=chunk.table.may_be_torn)
+        name = _clean(cell, recorded=chunk.table.format == "recording")
         if not name:
             raise chunk.error(role, cells.index(cell), "is no name: name the instance in each row")
-        numbers[cell, backend] = seen.setdefault((name, key_of(backend)), len(seen))
+        numbers[cell, backend] = seen.setdefault((name, backend and key_of(backend)), len(seen))
     return np.array([numbers[pair] for pair in pairs], np.int32)
 
 
@@ -36,6 +37,7 @@ def lookalikes(names: set[str]) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=2**14)
 def _clean(cell: str, *, recorded: bool) -> str:
     if recorded and re.match(r"'+[=+\-@\t\r]", cell):
         cell = cell[1:]  # the recorder's guard against spreadsheet formulas

@@ -1,27 +1,34 @@
 """Read a column of numbers, whatever its decimal mark, digit groups and units."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
 
 import numpy as np
-import pandas as pd
 
-from evrm_envs.traces.table import NAME_ROLES, NO_SEPARATOR, UNKNOWN, Chunk, Table
+from evrm_envs.traces.table import NAME_ROLES, UNKNOWN, Chunk, Table
 from evrm_envs.traces.trace import Floats
 from evrm_envs.traces.units import Units, advice_on, unit_size
 
 # Far above any real reading, yet sums and squares of it stay finite.
 _LARGEST = 1e20
+_ENOUGH_PROOF = 1000
+_SAMPLE_ROWS = 200
 _SURE_POINT = re.compile(r"\.(?!\d{3}\s*$)|(?<!\d)0\.|\d{4}\.", re.M)
-_MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal mark and the group mark
-# pandas' `thousands` drops a group mark wherever it stands, and would read 0,5 as 5.
-_NUMBER = (
-    r"^(?P<number>[+-]?(?=[{mark}]?\d)(?:"
-    r"[1-9]\d{{0,2}}(?P<gap>[{group}'\u2019 ])(?:\d{{2,3}}(?P=gap))*\d{{3}}(?:[{mark}]\d+)?"
-    r"|\d*(?:[{mark}]\d+|\.)?(?:e[+-]?\d+)?"
-    r")) ?(?P<unit>[a-z%/]*)$"
+_CELL = re.compile(r"([+-]?[.,]?\d(?:[\d.,' ]*\d)?\.?)(e[+-]?\d+)? ?([a-z%/]*)", re.I)
+_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+# Groups must be whole: a reader that drops group marks wherever they stand takes 0,5 for 5.
+_SHAPE = (
+    r"(?!.*[' ]\d+[{1}]\d+$)"  # the comma in 1 234,500 is decimal
+    r"[+-]?(?:\d*|[1-9]\d{{0,2}}(?:[{1}' ]\d{{2,3}})*[{1}' ]\d{{3}})(?:[{0}]\d*)?"
 )
+_SPELLINGS = {
+    name: (mark, re.compile(_SHAPE.format(mark, group)), str.maketrans(mark, ".", f"{group}' "))
+    for name, mark, group in (("point", ".", ","), ("comma", ",", "."))
+}
 
 
 def read_numbers(chunk: Chunk, role: str, units: Units, scale: float = 1.0) -> Floats:
@@ -34,69 +41,80 @@ def read_numbers(chunk: Chunk, role: str, units: Units, scale: float = 1.0) -> F
     return values
 
 
+@lru_cache(maxsize=2**14)
+def readings(cell: str) -> tuple[dict[str, float], str]:
+    """The cell's value with each decimal mark that fits it (none, one or both), and its unit."""
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-").replace("\u2019", "'")
+    if len(text) >= 400 or not (match := _CELL.fullmatch(text)):
+        return {}, ""
+    digits, exponent, unit = match.groups("")
+    sure = exponent and _EITHER_WAY.fullmatch(digits)  # nobody groups digits before an exponent
+    return {
+        name: float(digits.translate(plain) + exponent)
+        for name, (mark, shape, plain) in _SPELLINGS.items()
+        if (sure[1] == mark if sure else shape.fullmatch(digits))
+    }, unit
+
+
 def _read(chunk: Chunk, role: str, units: Units, scale: float) -> Floats:
     cells, decimal = chunk.cells[role], chunk.table.options.decimal
-    text = "\n".join(cells.tolist())
+    text = "\n".join(cells)
     # The fast way, for bare numbers whose points are surely decimal.
     if decimal != "comma" and "_" not in text and ("." not in text or _SURE_POINT.search(text)):
         with suppress(ValueError):
-            return cells.mask(cells == "").to_numpy(np.float64) * scale
+            return np.array([cell or "nan" for cell in cells], np.float64) * scale
 
-    found = _readings(cells)
-    values = found[decimal] if decimal else found["point"].fillna(found["comma"])
-    problem = f"is not a number{f' with --decimal {decimal}' if decimal else ''}"
-    advice = "correct it, or empty the cell if it is unknown"
-    chunk.refuse(role, values.isna() & ~found["unknown"], f"{problem}: {advice}")
-    sizes = {unit: unit_size(unit, units) if unit else scale for unit in found["unit"].unique()}
-    size = found["unit"].map(sizes).astype(np.float64)
-    chunk.refuse(role, size.isna(), f"has a unit that does not fit the column: {advice_on(units)}")
-    twofold = (found["point"] - found["comma"]).abs() > 0
-    if not decimal and twofold.any():
-        values = values.mask(twofold, found[_settle_mark(chunk, role, int(twofold.argmax()))])
-    return (values * size).to_numpy(np.float64, copy=True)
-
-
-def _readings(cells: Iterable[str]) -> pd.DataFrame:
-    """Each cell's `unit`, and its value with a decimal `point` and `comma`, or NaN for a misfit."""
-    codes, distinct = pd.factorize(pd.Series(cells, dtype=object))
-    text = pd.Series(distinct, dtype=object).str.normalize("NFKC").str.strip()
-    found = pd.DataFrame({"unit": "", "unknown": text.str.fullmatch(UNKNOWN)})
-    for name, (mark, group) in _MARKS.items():
-        parts = text.str.extract(_NUMBER.format(mark=mark, group=group), re.I)
-        plain = str.maketrans(mark, ".", f"{group}'\u2019 ")
-        found[name] = parts["number"].fillna("nan").str.translate(plain).astype(np.float64)
-        found["unit"] = parts["unit"].fillna(found["unit"])
-    return found.take(codes).reset_index(drop=True)
+    values = dict.fromkeys(cells, np.nan)
+    for cell in values:
+        found, unit = readings(cell)
+        size = unit_size(unit, units) if unit else scale
+        if not found:
+            if UNKNOWN.fullmatch(cell.strip()):
+                continue
+            problem = "is not a number: correct it, or empty the cell if it is unknown"
+        elif size is None:
+            problem = f"has a unit that does not fit the column: {advice_on(units)}"
+        elif decimal and decimal not in found:
+            problem = f"does not fit --decimal {decimal}: correct it, or drop the option"
+        else:
+            mark = decimal or next(iter(found))
+            if not decimal and len(set(found.values())) > 1:
+                mark = _settle_mark(chunk, role, cell)
+            values[cell] = found[mark] * size
+            continue
+        raise chunk.error(role, cells.index(cell), problem)
+    return np.array([values[cell] for cell in cells])
 
 
-def _settle_mark(chunk: Chunk, role: str, row: int) -> str:
+def _settle_mark(chunk: Chunk, role: str, cell: str) -> str:
     """Decide whether 1,234 is about one or about a thousand, from the numbers around it."""
-    table, cells = chunk.table, chunk.cells[role]
+    table = chunk.table
     if role not in table.decimal_marks:
         table.decimal_marks[role] = _marks_in_use(table, role)
     if len(marks := table.decimal_marks[role]) == 1:
         return min(marks)
-    if not marks and table.separator in (",", NO_SEPARATOR) and "," not in "".join(cells):
+    if not marks and table.separator == "," and "," not in cell:
         table.file.note(f"the point in {table.title(role)} read as a decimal mark (--decimal)")
         return "point"
-    digits = re.sub(r"[^\d.]", "", cells.iloc[row].replace(",", "."))
+    low, high = sorted(readings(cell)[0].values(), key=abs)
     advice = "name the decimal mark with --decimal point or --decimal comma"
-    raise chunk.error(role, row, f"could be {digits} or {digits.replace('.', '')}: {advice}")
+    problem = f"could be {low:.3f} or {high:.0f}: {advice}"
+    raise chunk.error(role, chunk.cells[role].index(cell), problem)
 
 
 def _marks_in_use(table: Table, role: str) -> set[str]:
     """The decimal marks that the column proves, or else the rest of the file."""
-    elsewhere: set[str] = set()
-    for chunk in table.chunks():
-        if marks := _marks_proven(chunk.cells[role]):
-            return marks
-        others = chunk.cells.drop(columns=[role, *NAME_ROLES], errors="ignore")
-        elsewhere = elsewhere or _marks_proven(others.to_numpy().ravel())
-    return elsewhere
+    own = (half for cell in table.column(role) for half in cell.split("/"))  # 1.5GB / 4GB
+    others = (
+        cell
+        for number, (_, row) in enumerate(table.rows())
+        for cell, other in zip(row, table.roles, strict=False)
+        # In an ignored column, three points are more likely an IP address than a number.
+        if (other not in NAME_ROLES if other else number < _SAMPLE_ROWS and cell.count(".") != 3)
+    )
+    return _marks_proven(own) or _marks_proven(others)
 
 
 def _marks_proven(cells: Iterable[str]) -> set[str]:
-    # Three points are more likely an IP address than a number.
-    marked = [c for c in set(cells) if "," in c or ("." in c and c.count(".") != 3)]
-    fits = _readings([half for cell in marked for half in cell.split(" / ")])[list(_MARKS)].notna()
-    return {name for name in _MARKS if (fits[name] & ~fits.all(axis=1)).any()}
+    fits = (readings(cell)[0] for cell in cells if "." in cell or "," in cell)
+    return set(islice((min(marks) for marks in fits if len(marks) == 1), _ENOUGH_PROOF))

@@ -1,5 +1,6 @@
 """One instance's use of resources over time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -72,6 +73,14 @@ class Trace:
             usage={key: regrid(v, peak=key == "memory") for key, v in self.usage.items()},
             pressure={key: regrid(v) for key, v in self.pressure.items()},
         )
+
+
+def joined(parts: Iterable[Floats]) -> Floats:
+    """A bytearray grows in place, where `np.concatenate` would hold the values twice."""
+    values = bytearray()
+    for part in parts:
+        values += part.tobytes()
+    return np.frombuffer(values)
 
 
 def means_by_slot(slot: NDArray[np.intp], values: Floats, size: int) -> Floats:

@@ -1,6 +1,7 @@
 """The units that a title or a cell may name, with their sizes in base units."""
 
 import re
+from functools import lru_cache
 
 Units = dict[str, float]
 
@@ -31,10 +32,16 @@ _ADVICE = {
 
 
 def unit_size(unit: str, units: Units) -> float | None:
-    """How many base units `unit` is. Letter case counts only in Mb/s against MB/s."""
+    """How many base units `unit` is."""
+    return units.get(_plain(unit))
+
+
+@lru_cache(maxsize=256)
+def _plain(unit: str) -> str:
+    """Letter case counts only in Mb/s against MB/s."""
     unit = re.sub(r"(?i)(/sec(ond)?|[ _]per[ _]s(ec(ond)?)?)$", "/s", unit.strip())
     unit = re.sub(r"^([KMGT]i?)b/s$", r"\1bit/s", unit)
-    return units.get(re.sub(r"Bps$", "B/s", unit).lower())
+    return re.sub(r"Bps$", "B/s", unit).lower()
 
 
 def advice_on(units: Units) -> str:

@@ -217,7 +217,7 @@ def test_a_recording_may_be_pruned_while_it_is_read(write, tmp_path, monkeypatch
 
 
 def test_reading_takes_at_most_four_times_the_size_of_the_file(write, monkeypatch):
-    monkeypatch.setattr(table, "CHUNK_CHARS", 2**15)  # scaled down with the file
+    monkeypatch.setattr(table, "CHUNK_CELLS", 2**10)  # scaled down with the file
     rows = (f"{1738332300 + i // 5},web-{i % 5},0.{i % 97},{i}\n" for i in range(60_000))
     path = write("a.csv", "time,instance,cpu,memory\n" + "".join(rows))
     read_traces(write("warm-up.csv", "time,cpu\n0,1\n"))

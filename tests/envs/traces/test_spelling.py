@@ -47,6 +47,11 @@ SAVED = {
     "aligned with spaces": CLEAN.replace(",", "   "),
     "bars": CLEAN.replace(",", " | "),
     "two-line cell": 'note,time,instance,cpu,memory\n"a\nb",0,wéb,0.5,2048\n5",10,wéb,1.25,4096',
+    "open quote at the end": CLEAN.replace(",4096\n", ',"4096'),
+    "many trailing separators": CLEAN.replace("4096", "4096" + "," * 20),
+    "cut inside a character": (CLEAN + "# é").encode()[:-1],
+    "utf-16 cut inside a character": (CLEAN + "# é").encode("utf-16")[:-1],
+    "padded at the start": "\0" * 4096 + CLEAN,
     "fence": f"```csv\n{CLEAN}```",
     "total": CLEAN + "Total,,1.75,6144\n",
     "header twice": CLEAN.replace("10,", "time,instance,cpu,memory\n10,"),
@@ -82,6 +87,15 @@ def test_same_result(read, way):
         "January 31st, 2025 at 2:05 p.m.",
         "Fri, 31 Jan 2025 14:05:00 GMT",
         "Fri Jan 31 14:05:00 UTC 2025",
+        "2025-W05-5T14:05:00Z",
+        "2025W055 14:05",
+        "2025-01-30T24:00-14:05",
+        "2025-01-31T14:04:60Z",
+        "2025-01-31_14:05",
+        "31. Januar 2025, 14:05",
+        "14:05 31.01.2025",
+        "20250131 14:05",
+        "202501311405",
         "20250131T140500Z",
         "20250131140500",
         "1738332300",
@@ -102,7 +116,17 @@ def test_number_spellings(read, cell):
     assert read(f"time;memory\n0;{cell}\n")[0].usage["memory"][0] == 1234.5
 
 
-@pytest.mark.parametrize("time", ["31 Jan 14:05:00", "Jan 2025", "2025-13-01 2:05 PM", "now"])
+@pytest.mark.parametrize(
+    "time",
+    [
+        "31 Jan 14:05:00",
+        "Jan 2025",
+        "2025-13-01 2:05 PM",
+        "now",
+        "2025013114:05:07",
+        "2025. 1. 31. 오후 2:05",
+    ],
+)
 def test_no_part_of_a_date_is_made_up_or_swapped(read, time):
     with pytest.raises(EvrmError, match=r"line 2: .* not a time"):
         read(f"time,cpu\n{time},1\n")
@@ -113,7 +137,7 @@ def test_a_two_digit_year_is_in_this_century(read):
 
 
 def test_a_later_chunk_settles_an_earlier_one(read, monkeypatch):
-    monkeypatch.setattr(table, "CHUNK_CHARS", 0)  # a row at a time
+    monkeypatch.setattr(table, "CHUNK_CELLS", 0)  # a row at a time
     web, db = read("time;vm;cpu\n01/02/1970;web;1,250\n01/02/1970;db;2\n01/13/1970;web;0,5\n")
     assert_array_equal([web.time_s, web.usage["cpu"]], [[86_400, 12 * 86_400], [1.25, 0.5]])
     assert (db.name, db.usage["cpu"][0]) == ("db", 2)
@@ -125,6 +149,37 @@ def test_a_later_chunk_settles_an_earlier_one(read, monkeypatch):
 def test_date_and_clock_in_two_columns_and_a_clock_past_midnight(read):
     assert read("Date,Time,cpu\n2025-01-31,14:05,1\n")[0].time_s[0] == 1738332300
     assert_array_equal(read("time,cpu\n23:59:59,1\n00:00:01,1\n")[0].time_s, [86_399, 86_401])
+
+
+def test_a_clock_column_may_stand_before_its_date(read):
+    (trace,) = read("Time,Date,cpu\n23:59,01/02/1970,1\n00:01,01/13/1970,2\n")
+    assert_array_equal(trace.time_s, [86_400 + 86_340, 12 * 86_400 + 60])
+
+
+def test_a_stopwatch_counts_past_a_day(read):
+    assert_array_equal(read("time,cpu\n0:00,1\n13:00,1\n26:00,1\n")[0].time_s, [0, 46_800, 93_600])
+
+
+def test_a_space_can_close_an_empty_last_cell(read):
+    (trace,) = read("time cpu memory\n0 1 2\n1 3 \n")
+    assert_array_equal(list(trace.usage.values()), [[1, 3], [2, np.nan]])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "cp1251"])
+def test_names_beyond_latin_need_unicode_but_no_mark(read, encoding):
+    (trace,) = read("time,vm,cpu\n0,веб,1\n".encode(encoding))
+    if encoding == "cp1251":
+        assert "Windows-1252" in trace.notes[0]
+    else:
+        assert (trace.name, trace.notes) == ("веб", ())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_encoding_is_judged_by_all_of_a_large_file(read, encoding):
+    head = "time,vm,cpu\n" + f"#{'x' * 1022}\n" * 1023
+    for shift in range(3):  # the é ends the first MiB, straddles its end, and follows it
+        text = head.ljust(2**20 - 5 + shift, "#") + "\n0,é,1\n1,né,1\n"
+        assert [trace.name for trace in read(text.encode(encoding))] == ["é", "né"]
 
 
 @pytest.mark.parametrize(
