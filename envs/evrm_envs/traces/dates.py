@@ -25,7 +25,7 @@ _CLOCK = re.compile(
     r"(?: m=[+-][\d.]+)?"  # Go prints its monotonic clock too
 )
 _BASIC_ISO = re.compile(r"(\d{8})(?:t|(?=(?:\d\d){2,3}$))([\d.z+-]+)")
-_FILLERS = {"mon", "tue", "wed", "thu", "fri", "sat", "sun", "st", "nd", "rd", "th", "at", "t"}
+_FILLERS = {"mon", "tue", "wed", "thu", "fri", "sat", "sun", "at"}
 _YEAR_LAST = re.compile(r"(\d\d?) (\d\d?) \d{4}")
 _ORDERS = {"day-first": "%d %m %Y", "month-first": "%m %d %Y"}
 _NOT_A_TIME = "is not a time: write seconds, or a date such as 2025-01-31T14:00:00Z"
@@ -88,7 +88,8 @@ def _split_clock(cell: str) -> tuple[str, float, bool]:
 def _plain_day(text: str) -> str:
     """`fri, january 31st, 25` as `jan 31 2025`."""
     text = re.sub(r"^(\d{4})(\d\d|w\d\d)(\d\d?)(?<=\w{8})(?!\d)", r"\1 \2 \3", text)  # 20250131
-    words = [word if word.isdigit() else word[:3] for word in re.findall(r"\d+|[^\W\d_]+", text)]
+    text = re.sub(r"(?<=\d)(t\b|st|nd|rd|th)", "", text).strip(" ,_")
+    words = [word[:3] if word.isalpha() else word for word in re.split(r"[-/., ]+", text)]
     words = [word for word in words if word not in _FILLERS]
     if len(words) == 3 and len(words[0]) < 4 and len(words[2]) == 2:
         words[2] = f"20{words[2]}"
@@ -108,7 +109,7 @@ def _midnights_s(table: Table, days: list[str], day_numbers: "array[int]") -> Fl
 
 def _midnight_s(day: str, order: DateOrder) -> float:
     # Parsers that guess swap day and month where that fits, and make up what is missing.
-    for form in ("%Y %m %d", _ORDERS[order], "%d %b %Y", "%b %d %Y", "%Y %b %d", "%G w %V %u"):
+    for form in ("%Y %m %d", _ORDERS[order], "%d %b %Y", "%b %d %Y", "%Y %b %d", "%G w%V %u"):
         with suppress(ValueError):
             return timegm(datetime.strptime(day, form).timetuple())
     return np.nan

@@ -64,26 +64,25 @@ def _read(chunk: Chunk, role: str, units: Units, scale: float) -> Floats:
         with suppress(ValueError):
             return np.array([cell or "nan" for cell in cells], np.float64) * scale
 
-    values = dict.fromkeys(cells, np.nan)
-    for cell in values:
-        found, unit = readings(cell)
-        size = unit_size(unit, units) if unit else scale
-        if not found:
-            if UNKNOWN.fullmatch(cell.strip()):
-                continue
-            problem = "is not a number: correct it, or empty the cell if it is unknown"
-        elif size is None:
-            problem = f"has a unit that does not fit the column: {advice_on(units)}"
-        elif decimal and decimal not in found:
-            problem = f"does not fit --decimal {decimal}: correct it, or drop the option"
-        else:
-            mark = decimal or next(iter(found))
-            if not decimal and len(set(found.values())) > 1:
-                mark = _settle_mark(chunk, role, cell)
-            values[cell] = found[mark] * size
-            continue
-        raise chunk.error(role, cells.index(cell), problem)
+    values = {cell: _read_cell(chunk, role, cell, units, scale) for cell in dict.fromkeys(cells)}
     return np.array([values[cell] for cell in cells])
+
+
+def _read_cell(chunk: Chunk, role: str, cell: str, units: Units, scale: float) -> float:
+    (found, unit), decimal = readings(cell), chunk.table.options.decimal
+    if not found and UNKNOWN.fullmatch(cell.strip()):
+        return np.nan
+    if not found:
+        problem = "is not a number: correct it, or empty the cell if it is unknown"
+    elif (size := unit_size(unit, units) if unit else scale) is None:
+        problem = f"has a unit that does not fit the column: {advice_on(units)}"
+    elif decimal and decimal not in found:
+        problem = f"does not fit --decimal {decimal}: correct it, or drop the option"
+    elif len(values := set(found.values())) == 1:
+        return values.pop() * size
+    else:
+        return found[decimal or _settle_mark(chunk, role, cell)] * size
+    raise chunk.error(role, chunk.cells[role].index(cell), problem)
 
 
 def _settle_mark(chunk: Chunk, role: str, cell: str) -> str:

@@ -19,7 +19,7 @@ NAME_ROLES = ("instance", "name", "pod", "vm", "container")
 UNKNOWN = re.compile(r"|nan|n/?a|n\.a\.|null|none|[-\u2013\u2014]+|\?|#[a-z/0]+[!?]?", re.I)
 DECORATION = re.compile(r"\s*(#|```|~~~|\x1a)|[\s|:+=-]*$")
 # A cell takes some 60 bytes as a string, so only this many are held at once.
-CHUNK_CELLS = 2**13
+CHUNK_CELLS = 2**16
 
 _SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt|average|mean|max|min)\W*$", re.I)
 
@@ -88,15 +88,16 @@ class Table:
         return (row[position] for _, row in self.rows())
 
     def chunks(self) -> Iterator[Chunk]:
-        rows, size, first_row = self.rows(), 1 + CHUNK_CELLS // len(self.titles), 0
-        wanted = {role: position for position, role in enumerate(self.roles) if role}
-        while batch := [row for _, row in islice(rows, size)]:
-            cells = {role: [row[at] for row in batch] for role, at in wanted.items()}
-            yield Chunk(self, first_row, cells)
+        roles = [role for role in self.roles if role]
+        wanted = [self.roles.index(role) for role in roles]
+        rows, size, first_row = self.rows(), 1 + CHUNK_CELLS // len(roles), 0
+        while cells := [row[at] for _, row in islice(rows, size) for at in wanted]:
+            yield Chunk(self, first_row, {r: cells[i :: len(roles)] for i, r in enumerate(roles)})
             first_row += size
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The line number and cells of each sample, from the top."""
+        # Not pandas, whose reader hides line numbers and pads short rows.
         body = islice(self.file.lines(), self.header_line, None)
         reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True)
         width, time_at, open_line = len(self.titles), self.roles.index("time"), self.file.open_line
