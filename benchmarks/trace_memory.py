@@ -43,6 +43,7 @@ SHAPES: dict[str, tuple[str, Callable[[int], str]]] = {
         "\ufefftime;cpu;memory\r\n",
         lambda i: f"{date(i, '%d.%m.%Y %H:%M:%S')};0,{i % 97};{1 + i % 900}\u202f048\r\n",
     ),
+    "clock": ("time,cpu\n", lambda i: f"{date(i, '%H:%M:%S')},{i % 9}\n"),
     "emoji": ("time,instance,cpu\n", lambda i: f"{START_S + i},web-\N{ROCKET},0.{i % 97}\n"),
     "recording.gz": (
         "# evrm-recording 1\ntime,instance,backend,cpu,memory,net_in,net_out,cpu_pressure\n",

@@ -54,6 +54,7 @@ def read_dates(table: Table, chunks: Iterable[Chunk]) -> Floats:
     time_s = np.frombuffer(seconds)
     if set(days) == {""}:
         table.file.note("times have no date, so a jump of over 12 hours is a change of day")
+        table.file.close()  # no cell is left to quote, and the next step needs the memory
         if np.ptp(time_s) <= _DAY_S:  # else a stopwatch, which counts past 24 hours
             time_s[1:] -= _DAY_S * np.cumsum(np.round(np.diff(time_s) / _DAY_S))
         return time_s
