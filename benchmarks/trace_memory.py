@@ -43,6 +43,7 @@ SHAPES: dict[str, tuple[str, Callable[[int], str]]] = {
         "\ufefftime;cpu;memory\r\n",
         lambda i: f"{date(i, '%d.%m.%Y %H:%M:%S')};0,{i % 97};{1 + i % 900}\u202f048\r\n",
     ),
+    "clock": ("time,cpu\n", lambda i: f"{date(i, '%H:%M:%S')},{i % 9}\n"),
     "emoji": ("time,instance,cpu\n", lambda i: f"{START_S + i},web-\N{ROCKET},0.{i % 97}\n"),
     "recording.gz": (
         "# evrm-recording 1\ntime,instance,backend,cpu,memory,net_in,net_out,cpu_pressure\n",
@@ -82,8 +83,6 @@ def status_mib(key: str) -> float:
 
 def measure(path: Path) -> tuple[float, float, float, float]:
     """MiB resident before, MiB at the peak, MiB of the result, and seconds."""
-    import evrm_envs.traces.parse  # noqa: F401  (pandas counts in the total, not in the growth)
-
     before_mib, start_s = status_mib("VmRSS"), time.monotonic()
     traces = read_traces(path)
     arrays = [a for t in traces for a in (t.time_s, *t.usage.values(), *t.pressure.values())]
