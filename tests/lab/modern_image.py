@@ -1,4 +1,4 @@
-"""The disk of the modern host: Debian 13 with systemd, Docker, Podman and EVRM's dependencies.
+"""The disk of the modern host: Debian 13 with systemd, Docker, Podman and the daemon's libraries.
 
 It is built once into .lab/, in two stages, and each again only when what goes into it changes.
 """
@@ -6,6 +6,7 @@ It is built once into .lab/, in two stages, and each again only when what goes i
 import fcntl
 import hashlib
 import platform
+import re
 import shutil
 import sys
 import tomllib
@@ -25,6 +26,11 @@ PACKAGES = [
     *("busybox-static", "iperf3", "iproute2", "iptables", "nftables", "openssl"),
     # Runs on this machine. Under QEMU 7.2, Linux can crash when it patches its own code.
     "qemu-system-x86",
+]
+# Those of the project's dependencies that the tests inside import. Others do not affect the image.
+LIBRARIES = [
+    *("docker", "gymnasium", "jeepney", "kubernetes", "numpy", "prometheus-client"),
+    *("pydantic", "pyroute2", "rich", "safetensors", "typer"),
 ]
 RUNC = "runc=1.4"
 INIT = "mkdir /new; mount -o nobarrier /dev/vda /new; exec switch_root /new /sbin/init"
@@ -92,7 +98,8 @@ def _bootstrap(root):
 def _requirements():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *project["optional-dependencies"]["k8s"]]
-    return sorted({*wanted, "pytest", "pytest-timeout", "hypothesis"})
+    needed = [line for line in wanted if re.split(r"[^\w-]", line)[0] in LIBRARIES]
+    return sorted({*needed, "pytest", "pytest-timeout", "hypothesis"})
 
 
 def _disk(root, folder):
