@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from evrm.backends import docker, kubernetes, libvirt, sim
+from evrm.backends import cgroup, docker, kubernetes, libvirt, sim, systemd
 from evrm.backends.spec import Spec
 from evrm.core.contracts import Backend, Executor
 from evrm.core.errors import EvrmError
@@ -10,7 +10,8 @@ from evrm.core.errors import EvrmError
 if TYPE_CHECKING:
     from evrm.config.schema import Config
 
-SPECS = {spec.name: spec for spec in (docker.SPEC, libvirt.SPEC, kubernetes.SPEC, sim.SPEC)}
+_ALL = (docker.SPEC, libvirt.SPEC, kubernetes.SPEC, systemd.SPEC, cgroup.SPEC, sim.SPEC)
+SPECS = {spec.name: spec for spec in _ALL}
 
 
 def detect(config: "Config") -> list[Spec]:
@@ -23,7 +24,8 @@ def detect(config: "Config") -> list[Spec]:
     raise EvrmError(
         cure
         or "found no Docker, Podman, libvirt or Kubernetes on this host; start one, set"
-        " DOCKER_HOST or LIBVIRT_DEFAULT_URI, or try `evrm demo`"
+        " DOCKER_HOST or LIBVIRT_DEFAULT_URI, pass --backend systemd for services or"
+        " --backend cgroup for plain cgroups, or try `evrm demo`"
     )
 
 

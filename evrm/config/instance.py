@@ -22,8 +22,9 @@ def terms_for(
 ) -> Terms | None:
     """None unless the instance is opted in. Raises EvrmError for a label that cannot be read."""
     rules = [rule for rule in config.instances if _matches(instance, [rule.match])]
-    by_config = _last(rule.enable for rule in rules)
-    named = by_config or _matches(instance, config.manage)
+    # A glob that cannot opt it in can still opt it out, or give it terms.
+    by_config = _last(r.enable for r in rules if not r.enable or _opts_in(instance, [r.match]))
+    named = by_config or _opts_in(instance, config.manage)
     if by_config is False or not (named or _PREFIX + "enable" in instance.labels):
         return None
     labels = _parse_labels(instance.labels)
@@ -52,6 +53,18 @@ def terms_for(
         asked_s = config.labels.longest_startup
     startup_s = _last([asked_s, *(rule.startup for rule in rules)])
     return Terms(rank, startup_s, resources, tuple(notes))
+
+
+def passed_over(instance: Instance, config: Config) -> bool:
+    """Whether it is out only for want of its exact name. With no globs, `*` is assumed."""
+    globs = [*config.manage, *(rule.match for rule in config.instances if rule.enable)] or ["*"]
+    return _matches(instance, globs) and not _opts_in(instance, globs)
+
+
+def _opts_in(instance: Instance, globs: Sequence[str]) -> bool:
+    if instance.exact_only:
+        return instance.name in globs or instance.group in globs
+    return _matches(instance, globs)
 
 
 def _matches(instance: Instance, globs: Sequence[str]) -> bool:

@@ -14,10 +14,12 @@ from pydantic import (
 )
 
 from evrm.config.base import BackendSection, ByResource, Bytes, Cores, Rate, Seconds, Section
+from evrm.config.cgroup import CgroupConfig
 from evrm.config.docker import DockerConfig
 from evrm.config.kubernetes import KubernetesConfig
 from evrm.config.libvirt import LibvirtConfig
 from evrm.config.problems import describe
+from evrm.config.systemd import SystemdConfig
 from evrm.core.resources import GIB, MIB, Objective, Resource, ServiceClass
 
 VERSION = 1
@@ -172,6 +174,8 @@ class Config(Section):
     docker: DockerConfig = DockerConfig()
     libvirt: LibvirtConfig = LibvirtConfig()
     kubernetes: KubernetesConfig = KubernetesConfig()
+    systemd: SystemdConfig = SystemdConfig()
+    cgroup: CgroupConfig = CgroupConfig()
     instances: tuple[InstanceRule, ...] = ()
 
     @classmethod

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 QUOTA, WEIGHT, BURST = "file:quota", "file:weight", "file:burst"
 RESERVATION, CPUSET = "file:reservation", "file:cpuset"
-LIMIT, SWAP = "file:limit", "file:swap"  # only read: they are the engine's to write
+LIMIT, SWAP = "file:limit", "file:swap"  # where there is an engine, they are its to write
 SOFT_KNOBS = frozenset((WEIGHT, BURST, RESERVATION, CPUSET))
 _FILES = {  # v1, v2; in the order of writing
     QUOTA: ("cpu.cfs_quota_us", "cpu.max"),
@@ -154,6 +154,8 @@ def write_knob(cgroup: CgroupPaths, knob: str, value: Any) -> None:
         text = ",".join(map(str, value or every_cpu()))
     elif knob == RESERVATION:
         text = str(value).replace("-1", "max") if cgroup.v2 else str(value or -1)
+    elif knob == LIMIT:
+        text = str(value or ("max" if cgroup.v2 else -1))
     else:
         text = str(value)
     name, levels = _FILES[knob][cgroup.v2], _levels(cgroup, knob)

@@ -1,10 +1,11 @@
 """The limits that the kernel enforces on a cgroup, whatever an engine reports."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from evrm.core.contracts import Settings
+from evrm.core.contracts import Limits, Settings
+from evrm.core.resources import CPU, MEMORY, Resource, show
 from evrm.executor import scheduler
 from evrm.executor.cgroup_files import LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
 from evrm.platform.cgroup import CgroupPaths
@@ -45,6 +46,21 @@ def read_enforced(cgroup: CgroupPaths) -> Enforced:
         _least_bytes(above_memory),
         min(lows, default=math.inf) if cgroup.v2 else math.inf,
     )
+
+
+def capped_by_parents(
+    ceiling: Mapping[Resource, float], owners: Limits, kernel: Enforced
+) -> dict[Resource, str]:
+    """The ceilings of ours that a cgroup further up keeps out of reach."""
+    found = {}
+    for resource, name, theirs, parents in (
+        (CPU, "cpu", owners.cpu_cores, kernel.parent_cpu_cores),
+        (MEMORY, "memory", owners.memory_bytes, kernel.parent_memory_bytes),
+    ):
+        ours = ceiling.get(resource, theirs)
+        if ours != theirs and parents * 1.001 < ours < math.inf:
+            found[resource] = f"a parent cgroup limits it to {show(name, parents)}; set pool.{name}"
+    return found
 
 
 def _ancestors(cgroup: CgroupPaths, controller: str, knobs: tuple[str, ...]) -> Iterator[Settings]:

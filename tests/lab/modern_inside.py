@@ -38,6 +38,8 @@ def systemctl(*arguments, **options):
 class Engine(Containers):
     """One of ENGINES, started, with the systemd driver and the busybox image."""
 
+    backend = "docker"
+
     def __init__(self, name):
         unit, socket, runtime = ENGINES[name]
         self.name, self.url = name, f"unix://{socket}"
@@ -86,7 +88,7 @@ class Service:
         self.unit, self.state_dir = f"{name}.service", Path("/var/lib", name)
         self.config_path = Path(f"/etc/evrm/{name}.toml")
         self.config_path.parent.mkdir(exist_ok=True)
-        self.config_path.write_text(f'backends = ["docker"]\nlog.format = "json"\n{config}')
+        self.config_path.write_text(f'backends = "{engine.backend}"\nlog.format = "json"\n{config}')
         shutil.rmtree(self.state_dir, ignore_errors=True)
         (UNITS / self.unit).write_text(
             f"{SHIPPED_UNIT.read_text()}\n[Service]\nStateDirectory={name}\n"

@@ -3,6 +3,8 @@
 These readers share no code with EVRM's, so that they can check it.
 """
 
+from pathlib import Path
+
 from tests.lab.docker import CGROUPS
 from tests.lab.modern_inside import systemctl
 
@@ -27,6 +29,23 @@ def settings(engine, containers):
         for level, folder in zip(("scope", "inner"), engine.cgroups(container), strict=False):
             tables[f"{container.name} {level}"] = _files(folder)
     return {f"{where} {key}": table[key] for where, table in tables.items() for key in table}
+
+
+def folder_settings(folders):
+    """The same for plain cgroups."""
+    return {f"{f.name} file {key}": value for f in folders for key, value in _files(f).items()}
+
+
+def unit_settings(units):
+    """Each unit's properties as systemd spells them, and the text of its drop-ins."""
+    asked = f"--property={','.join(PROPERTIES)},CPUQuotaPeriodUSec"
+    table = {}
+    for unit, shown in zip(units, systemctl("show", asked, *units).split("\n\n"), strict=True):
+        table |= dict(f"{unit} systemd {line}".split("=", 1) for line in shown.splitlines())
+        for top in (Path("/etc/systemd"), Path("/run/systemd")):
+            for folder in top.glob(f"*/{unit}.d"):
+                table[f"{unit} {folder}"] = {f.name: f.read_text() for f in folder.iterdir()}
+    return table
 
 
 def differences(before, after):

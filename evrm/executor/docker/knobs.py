@@ -15,11 +15,12 @@ from evrm.core.resources import CPU, LATENCY, MEMORY, MIB, Resource, show
 from evrm.executor import scheduler
 from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.docker import shares
-from evrm.executor.enforced import Enforced
+from evrm.executor.enforced import Enforced, capped_by_parents
+from evrm.executor.file_knobs import LEAST_MEMORY_BYTES, plan_reservation
+from evrm.executor.file_knobs import plan_cpuset as plan_cpuset
 from evrm.executor.scheduler import DEFAULT_PERIOD_US
 
 _MOST_BURST_US = 50_000
-_LEAST_MEMORY_BYTES = 6 * MIB
 _NANO_CPUS_PER_QUOTA_US = 10**9 // DEFAULT_PERIOD_US
 
 
@@ -96,27 +97,16 @@ def plan_weight(
     return {"weight": next(known, None) or shares.for_weight(weight, convert)}
 
 
-def plan_cpuset(target: Target, original: Settings, now: Settings) -> Settings:
-    if CPUSET not in now:
-        return {}
-    owners = original[CPUSET]  # the owner's own pinning is only ever narrowed
-    return {CPUSET: [cpu for cpu in target.cpus or () if cpu in owners or not owners] or owners}
-
-
 def plan_memory(target: Target, original: Settings, now: Settings) -> Settings:
     planned: Settings = {}
     owner_bytes, owner_swap_bytes = original["memory"]
     if owner_bytes and math.isfinite(target.ceiling[MEMORY]):
-        limit_bytes = max(int(target.ceiling[MEMORY]), _LEAST_MEMORY_BYTES)
+        limit_bytes = max(int(target.ceiling[MEMORY]), LEAST_MEMORY_BYTES)
         # MemorySwap is memory plus swap: keep the owner's allowance, the difference.
         allowance_bytes = owner_swap_bytes - owner_bytes
         swap_bytes = limit_bytes + allowance_bytes if owner_swap_bytes > 0 else owner_swap_bytes
         planned["memory"] = [limit_bytes, swap_bytes]
-    if RESERVATION in now and original[RESERVATION] >= 0:
-        wanted_bytes = max(math.ceil(target.share[MEMORY] / MIB) * MIB, original[RESERVATION])
-        if not now[RESERVATION] / scheduler.COARSE < wanted_bytes < now[RESERVATION] * 1.1:
-            planned[RESERVATION] = wanted_bytes
-    return planned
+    return planned | plan_reservation(target, original, now)
 
 
 def drift(now: Settings) -> dict[str, str]:
@@ -141,14 +131,7 @@ def not_in_force(
     kernel: Enforced | None = now.get(KERNEL)
     if not kernel:
         return {}
-    found = {}
-    for resource, name, theirs, parents in (
-        (CPU, "cpu", owners.cpu_cores, kernel.parent_cpu_cores),
-        (MEMORY, "memory", owners.memory_bytes, kernel.parent_memory_bytes),
-    ):
-        ours = ceiling.get(resource, theirs)
-        if ours != theirs and parents * 1.001 < ours < math.inf:
-            found[resource] = f"a parent cgroup limits it to {show(name, parents)}; set pool.{name}"
+    found = capped_by_parents(ceiling, owners, kernel)
     if DRIFT in now:
         for knob, text in drift(now).items():
             if knob in now[DRIFT]:

@@ -1,0 +1,116 @@
+"""Changing an instance that is a cgroup v2 folder: what units and a root's children share."""
+
+import contextlib
+import math
+import threading
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from evrm.core.contracts import DRIFT, KERNEL, Executor, Limits, Settings
+from evrm.core.errors import DeferredError, EngineError
+from evrm.core.resources import MEMORY, Resource, show
+from evrm.executor import file_knobs
+from evrm.executor.cgroup_files import LIMIT, write_file
+from evrm.executor.enforced import Enforced, capped_by_parents, read_enforced
+from evrm.platform.cgroup import CgroupPaths, CgroupReader
+from evrm.platform.groups import paths_of
+
+
+@dataclass(frozen=True)
+class Kernel:
+    cgroup: CgroupPaths
+    enforced: Enforced
+    high_bytes: float  # the owner's memory.high, which is never changed
+
+
+def read_kernel(folder: Path) -> Kernel:
+    cgroup = paths_of(folder)
+    high = cgroup.read("memory.high") or "max"
+    return Kernel(cgroup, read_enforced(cgroup), math.inf if high == "max" else int(high))
+
+
+class GroupExecutor(Executor):
+    """Its settings have a `Kernel` under KERNEL, except for a unit that has stopped."""
+
+    _memory_knobs: tuple[str, ...]  # those that make up the memory limit
+
+    def __init__(self) -> None:
+        self._thread = threading.local()  # a write follows its read on the same thread
+
+    @abstractmethod
+    def _read(self, id: str, expected: Settings) -> Settings: ...
+
+    @abstractmethod
+    def _still_has(self, id: str, values: Settings) -> bool: ...
+
+    @abstractmethod
+    def _write(self, id: str, changes: Settings, now: Settings) -> None: ...
+
+    def _as_files(self, settings: Settings) -> Settings:
+        """The settings as the knobs of cgroup_files.py."""
+        return settings
+
+    def read(self, id: str, expected: Settings) -> Settings:
+        settings = self._read(id, expected)
+        self._thread.seen = {id: settings}
+        return settings
+
+    def limits(self, settings: Settings) -> Limits:
+        kernel: Kernel | None = settings.get(KERNEL)
+        return file_knobs.limits(self._as_files(settings), kernel.enforced if kernel else None)
+
+    def write(self, id: str, changes: Settings) -> None:
+        now = getattr(self._thread, "seen", {}).get(id) or self._read(id, {})
+        # There is no compare-and-set, and the journal has been synced since the plan's read.
+        if not self._still_has(id, {knob: now[knob] for knob in changes}):
+            raise DeferredError("its owner has just changed it")
+        if why := self._would_kill(changes, now):
+            raise DeferredError(why)
+        self._write(id, changes, now)
+
+    def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
+        changes = differing(original, now)
+        if why := self._would_kill(changes, now):
+            return {k: value for k, value in changes.items() if k not in self._memory_knobs}, [why]
+        return changes, []
+
+    def _would_kill(self, changes: Settings, now: Settings) -> str | None:
+        """cgroup v2 accepts a limit under what is in use, and kills to meet it."""
+        kernel: Kernel | None = now.get(KERNEL)
+        if not kernel or changes.keys().isdisjoint(self._memory_knobs):
+            return None
+        limit_bytes = self._as_files(now | changes)[LIMIT]
+        in_force_bytes = kernel.enforced.memory_bytes or 0
+        if not 0 < limit_bytes < in_force_bytes:
+            return None
+        with contextlib.closing(CgroupReader(kernel.cgroup)) as reader:
+            used_bytes = reader.sample().memory_bytes
+        if used_bytes < limit_bytes:
+            return None
+        stays, wanted = show(MEMORY, in_force_bytes), show(MEMORY, limit_bytes)
+        used = "an unknown amount" if math.isnan(used_bytes) else show(MEMORY, used_bytes)
+        return f"memory limit stays at {stays}, not {wanted}: {used} is in use"
+
+    def not_in_force(
+        self, ceiling: Mapping[Resource, float], original: Settings, now: Settings
+    ) -> Mapping[Resource, str]:
+        if not (kernel := now.get(KERNEL)):
+            return {}
+        owners = self.limits(original)
+        found = capped_by_parents(ceiling, owners, kernel.enforced)
+        if max(owners.memory_bytes, kernel.high_bytes) < ceiling.get(MEMORY, 0) < math.inf:
+            high = show(MEMORY, kernel.high_bytes)
+            found[MEMORY] = f"its owner's memory.high slows it from {high} on; raise that too"
+        return found
+
+    def reclaim(self, id: str, amount_bytes: int) -> None:
+        if kernel := self._read(id, {}).get(KERNEL):
+            with contextlib.suppress(EngineError):  # it fails when there is less to take
+                write_file(kernel.cgroup, "memory.reclaim", str(amount_bytes))
+
+
+def differing(wanted: Settings, now: Settings) -> Settings:
+    drifted = now.get(DRIFT, ())
+    return {knob: v for knob, v in wanted.items() if v != now.get(knob, v) or knob in drifted}

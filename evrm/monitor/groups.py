@@ -1,0 +1,123 @@
+"""Following and reading instances that are cgroup v2 folders: units, or a root's children."""
+
+import logging
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from evrm.core.contracts import Instance, Monitor, Sample
+from evrm.core.errors import EvrmError, GoneError
+from evrm.core.resources import CPU, MEMORY
+from evrm.platform.cgroup import CgroupReader, read_text
+from evrm.platform.groups import engine_of, holds_us, paths_of
+
+log = logging.getLogger(__name__)
+
+_SCAN_S = 1.0
+# Nobody announces a change to these, so they are compared at each scan.
+_SETTINGS = ("cpu.max", "cpu.weight", "cpuset.cpus", "memory.low", "memory.max")
+
+
+@dataclass(frozen=True)
+class Group:
+    folder: Path
+    inode: int  # tells it from an earlier folder of that name
+
+
+class GroupMonitor(Monitor):
+    """A thread scans the folders; figures come straight from the kernel."""
+
+    def __init__(self) -> None:
+        self._instances: dict[Group, Instance] = {}
+        self._settings: dict[Group, list[str | None]] = {}
+        self._readers: dict[str, tuple[Group, CgroupReader]] = {}
+        self._closed = threading.Event()
+        self._scan()
+        threading.Thread(target=self._follow, name="groups", daemon=True).start()
+
+    @abstractmethod
+    def _groups(self) -> Iterable[Group]: ...
+
+    @abstractmethod
+    def _describe(self, group: Group) -> Instance:
+        """Asked once for each group, and not on the loop."""
+
+    def instances(self) -> Sequence[Instance]:
+        return list(self._instances.values())
+
+    def sample(self, instance: Instance) -> Sample | None:
+        return self._reader(instance).sample()
+
+    def glance(self, instance: Instance) -> Sample | None:
+        return self._reader(instance).glance()
+
+    def cgroup_folders(self, instance: Instance) -> Mapping[str, Path]:
+        return self._reader(instance).paths.folders
+
+    def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
+        return self._reader(instance).alarm_fds(limit_bytes)
+
+    def release(self, instance: Instance) -> None:
+        if opened := self._readers.pop(instance.id, None):
+            opened[1].close()
+
+    def close(self) -> None:
+        self._closed.set()
+        while self._readers:
+            self._readers.popitem()[1][1].close()
+
+    def _reader(self, instance: Instance) -> CgroupReader:
+        group: Group = instance.details
+        opened = self._readers.get(instance.id)
+        if opened is None or opened[0] != group:
+            self.release(instance)
+            opened = self._readers[instance.id] = (group, CgroupReader(paths_of(group.folder)))
+        return opened[1]
+
+    def _follow(self) -> None:
+        while not self._closed.wait(_SCAN_S):
+            try:
+                self._scan()
+                self.fault = None
+            except EvrmError as error:
+                self.fault = str(error)
+            except Exception as error:  # or the thread would end, and nobody would know
+                if not self.fault:
+                    log.exception("unexpected failure")
+                self.fault = f"unexpected failure: {error!r}"
+
+    def _scan(self) -> None:
+        instances, settings = {}, {}
+        for group in self._groups():
+            try:
+                instance = self._instances.get(group) or _guarded(self._describe(group))
+            except GoneError:
+                continue
+            if instance.id in self._readers:  # it is managed
+                settings[group] = [read_text(group.folder / name) for name in _SETTINGS]
+                if settings[group] != self._settings.get(group):
+                    instance = replace(instance, revision=instance.revision + 1)
+            instances[group] = instance
+        self._instances, self._settings = instances, settings
+
+
+def children(folder: Path) -> list[Group]:
+    try:
+        with os.scandir(folder) as entries:
+            return [Group(Path(each.path), each.inode()) for each in entries if each.is_dir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise EvrmError(f"cannot list {folder}: {error.strerror}; run as root") from None
+
+
+def _guarded(instance: Instance) -> Instance:
+    folder: Path = instance.details.folder
+    if engine := engine_of(folder):
+        # Not even by its exact name: the engine would undo our changes, or our other backend.
+        refusals = dict.fromkeys((CPU, MEMORY), f"it belongs to {engine}; manage it through that")
+        return replace(instance, exact_only=f"it belongs to {engine}", refusals=refusals)
+    return replace(instance, exact_only="EVRM runs in it") if holds_us(folder) else instance
