@@ -20,12 +20,12 @@ _SERVERS = (
 )
 # The system's wherever their files are. Installers, snaps and NixOS put theirs in /etc.
 _SYSTEM = (
-    *("systemd-*", "dbus*", "udev", "polkit", "getty", "*-getty", "display-manager", "snap*"),
+    *("systemd-*", "dbus*", "udev", "polkit", "getty", "*-getty", "display-manager"),
     *("ssh", "sshd", "sshd-*", "dropbear", "cron", "crond", "cronie", "anacron", "atd"),
     *("rsyslog", "syslog*", "auditd", "chrony*", "ntp*", "nscd", "sssd*", "irqbalance"),
     *("NetworkManager*", "networking", "dhclient", "dhcpcd", "wpa_supplicant", "tailscaled"),
     *("docker", "containerd", "podman", "crio", "kubelet", "k3s*", "rke2-*", "libvirtd", "virt*d"),
-    *("cloud-init*", "qemu-guest-agent", "nvidia-*", "nix-daemon"),
+    *("cloud-init*", "qemu-guest-agent", "nvidia-*", "nix-daemon", "snapd", "snap.*"),
 )
 
 

@@ -181,6 +181,17 @@ def test_our_drop_in_goes_when_the_owner_sets_the_limit(systemd, journal):
     assert list(systemd.drop_ins()) == ["50-MemoryMax.conf"]
 
 
+def test_our_drop_in_is_never_taken_for_the_owners_limit(systemd, journal):
+    systemd.add(WEB, "MemoryMax=64M", MemoryMax=64 * MIB)
+    ledger, instance = manage(systemd, journal)
+    apply(ledger, instance, memory_bytes=128 * MIB)
+    systemd.set(WEB, {"MemoryMax": 256 * MIB})
+    ledger.refresh()
+    systemd.units[WEB]["MemoryMax"] = 128 * MIB  # a reload, before the next write
+    assert ledger.restore() == []
+    assert systemd.get(WEB, "MemoryMax") == 256 * MIB
+
+
 def test_a_transient_unit_that_is_made_again_sheds_the_old_ones_limit(systemd, journal):
     systemd.add(WEB, "MemoryMax=64M", folder="transient", MemoryMax=64 * MIB)
     ledger, instance = manage(systemd, journal)

@@ -51,7 +51,8 @@ def test_a_glob_serves_plain_services_alone_and_a_stop_restores_them(lab):
         promises.lifts_and_favours(throttled, light)
         promises.raises_memory(grower)
         assert managed(service) == {load.name for load in loads}
-        assert f"{service.unit} (EVRM runs in it)" in service.log
+        (passed_over,) = service.alarms()
+        assert f"{service.unit} (EVRM runs in it)" in passed_over
 
         # A reload must not kill, and an edit that our raise hides is still the owner's word.
         override(grower.name, "MemoryMax=66M")
@@ -63,18 +64,21 @@ def test_a_glob_serves_plain_services_alone_and_a_stop_restores_them(lab):
         grower.rest()
         until(lambda: grower.number("memory.stat", "shmem") == 0, "its memory to be freed")
         systemctl("restart", grower.name, throttled.name)
-        until(lambda: service.instance(throttled.name)["cpu"]["usage"] is not None, "its figures")
         until(lambda: throttled.cores > 1, "the restarted one to be served")
+        throttled.go()
+        until(lambda: (service.instance(throttled.name)["cpu"]["usage"] or 0) > 0.1, "its figures")
+        throttled.rest()
         promises.takes_the_owners_change(lab, service, light, 0.7)
 
         # Something must refer to a stopped unit, or systemd forgets its properties by itself.
-        lab.run("wanting", HOG, "[Unit]", f"After={throttled.name}", f"OnFailure={throttled.name}")
+        lab.run("wanting", HOG, "[Unit]", f"OnFailure={throttled.name}")
         until(lambda: "wanting.service" in managed(service), "the newcomer")
         systemctl("stop", throttled.name)
         shown = ("show", "--value", "--property=CPUQuotaPerSecUSec", throttled.name)
         until(lambda: systemctl(*shown) == "200ms", "the stopped one to be restored")
         assert differences(untouched, lab.settings(system)) == {}
-        assert (service.faults(), service.alarms()) == ([], [])
+        # An emulated reload can outlast a call's time-out, which is a fault for a while.
+        until(lambda: not service.faults(), service.faults)
         service.stop()
     systemctl("start", throttled.name)
     after = lab.settings(loads)

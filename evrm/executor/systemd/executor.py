@@ -48,6 +48,11 @@ class SystemdExecutor(GroupExecutor):
         self._changing = threading.RLock()  # a unit shares its drop-ins with one it has replaced
 
     def _read(self, id: str, expected: Settings) -> Settings:
+        settings = self._read_once(id)
+        # A reload between the properties and the files looks like drift, once.
+        return self._read_once(id) if DRIFT in settings else settings
+
+    def _read_once(self, id: str) -> Settings:
         unit, drop_ins = name_in(id), DropIns(self._run, id)
         settings = {name: self._get(unit, name) for name in _PROPERTIES.values()}
         settings[_HELD] = drop_ins.held_bytes()
@@ -88,7 +93,9 @@ class SystemdExecutor(GroupExecutor):
         return {knob: _as_file(knob, settings[name]) for knob, name in _PROPERTIES.items()}
 
     def implied(self, knob: str, owners: Any, now: Settings) -> Settings:
-        return {"MemoryMax": owners} if knob == _DECLARED and now[_HELD] else {}
+        # A "change by hand" to our drop-in's value is a reload that has applied it.
+        hidden = knob == _DECLARED or (knob == "MemoryMax" and now[knob] == now[_HELD])
+        return {"MemoryMax": now[_DECLARED]} if hidden and now[_HELD] else {}
 
     def plan(
         self, instance: Instance, target: Target, original: Settings, now: Settings
