@@ -79,8 +79,9 @@ class GroupExecutor(Executor):
     def _would_kill(self, changes: Settings, now: Settings) -> str | None:
         """cgroup v2 accepts a limit under what is in use, and kills to meet it."""
         kernel: Kernel | None = now.get(KERNEL)
-        if not kernel or changes.keys().isdisjoint(self._memory_knobs):
+        if not (kernel and changes):
             return None
+        # Whatever is changed, systemd also writes a limit that it has not yet given the kernel.
         limit_bytes = self._as_files(now | changes)[LIMIT]
         in_force_bytes = kernel.enforced.memory_bytes or 0
         if not 0 < limit_bytes < in_force_bytes:

@@ -32,7 +32,7 @@ class GroupMonitor(Monitor):
 
     def __init__(self) -> None:
         self._instances: dict[Group, Instance] = {}
-        self._settings: dict[Group, list[str | None]] = {}
+        self._settings: dict[Group, list[object]] = {}
         self._readers: dict[str, tuple[Group, CgroupReader]] = {}
         self._closed = threading.Event()
         self._scan()
@@ -44,6 +44,10 @@ class GroupMonitor(Monitor):
     @abstractmethod
     def _describe(self, group: Group) -> Instance:
         """Asked once for each group, and not on the loop."""
+
+    def _generation(self) -> int:
+        """A new value means that any settings may have changed, though their files have not."""
+        return 0
 
     def instances(self) -> Sequence[Instance]:
         return list(self._instances.values())
@@ -90,14 +94,15 @@ class GroupMonitor(Monitor):
                 self.fault = f"unexpected failure: {error!r}"
 
     def _scan(self) -> None:
-        instances, settings = {}, {}
+        instances, generation = {}, self._generation()
+        settings: dict[Group, list[object]] = {}
         for group in self._groups():
             try:
                 instance = self._instances.get(group) or _guarded(self._describe(group))
             except GoneError:
                 continue
             if instance.id in self._readers:  # it is managed
-                settings[group] = [read_text(group.folder / name) for name in _SETTINGS]
+                settings[group] = [generation, *(read_text(group.folder / n) for n in _SETTINGS)]
                 if settings[group] != self._settings.get(group):
                     instance = replace(instance, revision=instance.revision + 1)
             instances[group] = instance

@@ -10,14 +10,11 @@ from evrm.core.resources import CPU, MEMORY
 from evrm.monitor.groups import Group, GroupMonitor, children
 from evrm.monitor.system_units import why_exact_only
 from evrm.platform.groups import MOUNT, is_populated
-from evrm.platform.systemd import INFINITY, RUN, Bus, unit_id
-
-# systemd ignores the old setting once it is given a new one, which would lose the owner's.
-_OLD_SETTINGS = {CPU: ("CPUShares", "CPUWeight"), MEMORY: ("MemoryLimit", "MemoryMax")}
+from evrm.platform.systemd import OUTDATED, RUN, Bus, unit_id
 
 
 class SystemdMonitor(GroupMonitor):
-    """Units are found in the cgroup tree, so the bus is asked only about a new one."""
+    """Units are found in the cgroup tree, so the bus is asked only about new ones and reloads."""
 
     def __init__(self, bus: Bus, mount: Path = MOUNT, run: Path = RUN) -> None:
         if not (run / "system").is_dir():
@@ -40,6 +37,10 @@ class SystemdMonitor(GroupMonitor):
                 elif group.folder.suffix in (".service", ".scope") and is_populated(group.folder):
                     yield group
 
+    def _generation(self) -> int:
+        # systemd 257 resets the properties at a reload, but may leave the files until later.
+        return self._bus.loaded_at_us()
+
     def _describe(self, group: Group) -> Instance:
         # systemd writes _cpu.service for a name that could be a kernel file's.
         unit = group.folder.name.removeprefix("_")
@@ -47,9 +48,9 @@ class SystemdMonitor(GroupMonitor):
         if not _is_unit_name(unit) or self._mount / get("ControlGroup")[1:] != group.folder:
             raise GoneError("it has ended, or the folder is not systemd's")
         refusals = {
-            resource: f"it has the outdated {old}=; use {new}= and restart it"
-            for resource, (old, new) in _OLD_SETTINGS.items()
-            if get(old) not in (None, INFINITY)
+            resource: f"it has the outdated {OUTDATED[name]}=; use {name}= and restart it"
+            for resource, name in ((CPU, "CPUWeight"), (MEMORY, "MemoryMax"))
+            if self._bus.has_outdated(unit, name)
         }
         if not (group.folder / "memory.current").exists():
             refusals[MEMORY] = "its memory is not counted; set MemoryAccounting=yes and restart it"

@@ -16,6 +16,8 @@ from evrm.platform.groups import make_id
 
 INFINITY = 2**64 - 1
 RUN = Path("/run/systemd")
+# Settings from cgroup v1, by their successors. systemd ignores one once it is given a new one.
+OUTDATED = {"CPUWeight": "CPUShares", "MemoryMax": "MemoryLimit"}
 _TIMEOUT_S = 5
 _NAME, _PATH = "org.freedesktop.systemd1", "/org/freedesktop/systemd1"
 _MANAGER = DBusAddress(_PATH, _NAME, f"{_NAME}.Manager")
@@ -39,6 +41,15 @@ class Bus:
         address = DBusAddress(f"{_PATH}/unit/{path}", _NAME, f"{_NAME}.{interface}")
         reply = self._call(Properties(address).get(name), f"to show {name}")
         return reply and reply[0][1]
+
+    def loaded_at_us(self) -> int:
+        """When systemd last read its units' files; 0 if it is too old to say."""
+        reply = self._call(Properties(_MANAGER).get("UnitsLoadTimestamp"), "to show its reload")
+        return int(reply[0][1]) if reply else 0
+
+    def has_outdated(self, unit: str, name: str) -> bool:
+        """Whether an outdated setting stands in for the property `name`."""
+        return name in OUTDATED and self.get(unit, OUTDATED[name]) not in (None, INFINITY)
 
     def set(self, unit: str, properties: Mapping[str, int | bytes]) -> None:
         """As `systemctl set-property --runtime`. systemd then rewrites the unit's cgroup files."""

@@ -10,8 +10,8 @@ from evrm.backends import exact
 from evrm.backends.spec import Size
 from evrm.config.instance import terms_for
 from evrm.config.schema import Config
-from evrm.core.contracts import Instance
-from evrm.core.errors import EngineError, EvrmError
+from evrm.core.contracts import Instance, Target
+from evrm.core.errors import DeferredError, EngineError, EvrmError
 from evrm.core.resources import CPU, MEMORY, MIB
 from evrm.daemon.ledger import Ledger
 from evrm.executor.systemd.dropins import DropIns
@@ -111,9 +111,11 @@ def test_a_cgroup_without_processes_is_no_instance(systemd):
     assert instances(systemd) == []
 
 
-def test_a_limit_in_the_outdated_spelling_is_left_alone(systemd):
+def test_a_limit_in_the_outdated_spelling_is_left_alone(systemd, journal):
     systemd.add(WEB, MemoryLimit=64 * MIB, CPUShares=INFINITY)
     assert instances(systemd)[0].refusals.keys() == {MEMORY}
+    ledger, instance = manage(systemd, journal)
+    assert (apply(ledger, instance, 0.5).not_in_force, ledger.restore()) == ({}, [])
 
 
 def test_a_host_without_v2_or_systemd_or_a_bus_gets_one_line(systemd, tmp_path, monkeypatch):
@@ -209,6 +211,26 @@ def test_a_property_that_does_not_reach_the_kernel_is_said(systemd, journal):
     with pytest.raises(EngineError, match="without effect"):
         apply(ledger, instance, 0.9)
     assert ledger.view.not_in_force[CPU].startswith("the kernel's CPU limit is 0.2")
+
+
+def test_no_change_sets_off_a_lower_limit_that_would_kill(systemd, journal):
+    folder = systemd.add(WEB, MemoryMax=1024 * MIB)
+    (folder / "memory.current").write_text(str(500 * MIB))
+    systemd.units[WEB]["MemoryMax"] = 200 * MIB  # reloaded, and not yet in the kernel
+    ledger, instance = manage(systemd, journal)
+    with pytest.raises(DeferredError):
+        ledger.apply(instance, Target({CPU: 1}, {CPU: 1}), ledger.refresh())
+    assert (folder / "memory.max").read_text() == f"{1024 * MIB}\n"
+    assert MEMORY in ledger.view.not_in_force
+
+
+def test_a_reload_has_the_managed_units_read_again(systemd):
+    systemd.add(WEB)
+    with contextlib.closing(monitor(systemd)) as opened:
+        opened.sample(*opened.instances())
+        first = wait_for(lambda: opened.instances()[0].revision, 20, "the first comparison")
+        systemd.reloads += 1
+        wait_for(lambda: opened.instances()[0].revision > first, 20, "a new revision")
 
 
 def test_nothing_is_set_where_its_drop_in_could_not_be_cleared_away(systemd, journal):

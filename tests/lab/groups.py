@@ -4,7 +4,7 @@ import math
 
 from evrm.core.contracts import Target
 from evrm.core.resources import CPU, MEMORY
-from evrm.platform.systemd import INFINITY, cpus_in
+from evrm.platform.systemd import INFINITY, Bus, cpus_in
 
 FILES = {
     "cgroup.controllers": "cpuset cpu memory",
@@ -46,14 +46,15 @@ def apply(ledger, instance, cores=math.inf, memory_bytes=math.inf, **more):
     return ledger.view
 
 
-class FakeSystemd:
+class FakeSystemd(Bus):
     """Stands in for a `Bus`. `after_set` runs once a change has landed, to cause a fault there."""
 
     def __init__(self, folder):
+        super().__init__()
         self.mount, self.run = cgroup(folder / "cgroup"), folder / "run"
         for name in ("system", "transient"):
             (self.run / name).mkdir(parents=True)
-        self.units, self.after_set, self.kernel_obeys = {}, None, True
+        self.units, self.after_set, self.kernel_obeys, self.reloads = {}, None, True, 0
 
     def add(self, unit, text="", parent="system.slice", folder="system", **properties):
         file = self.run / folder / unit
@@ -66,6 +67,9 @@ class FakeSystemd:
 
     def get(self, unit, name, interface=""):
         return self.units[unit].get(name)
+
+    def loaded_at_us(self):
+        return self.reloads
 
     def set(self, unit, properties):
         self.units[unit] |= properties
@@ -92,9 +96,6 @@ class FakeSystemd:
             "cpu.weight": has.get("CPUWeight", 100),
             "cpuset.cpus": ",".join(map(str, cpus_in(has["AllowedCPUs"]))),
             "memory.low": has["MemoryLow"],
-            "memory.max": has.get("MemoryMax", "max"),
+            "memory.max": has.get("MemoryMax", has.get("MemoryLimit", "max")),
         }
         return cgroup(self.mount / has["ControlGroup"][1:], files)
-
-    def close(self):
-        pass

@@ -1,10 +1,12 @@
 """The systemd backend, under the shipped unit."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
 from evrm.core.resources import MIB
+from evrm.platform.systemd import Bus
 from tests.engines.harness import NO_STARTUP, until
 from tests.lab import modern_promises as promises
 from tests.lab.base import run
@@ -33,6 +35,10 @@ def override(unit, setting):
     (folder / "override.conf").write_text(f"[Service]\n{setting}\n")
 
 
+def quota(load):
+    return systemctl("show", "--value", "--property=CPUQuotaPerSecUSec", load.name)
+
+
 def managed(service):
     return {instance["name"] for instance in service.status()["instances"]}
 
@@ -56,10 +62,14 @@ def test_a_glob_serves_plain_services_alone_and_a_stop_restores_them(lab):
 
         # A reload must not kill, and an edit that our raise hides is still the owner's word.
         override(grower.name, "MemoryMax=66M")
-        systemctl("daemon-reload")
+        with contextlib.closing(Bus()) as bus:
+            loaded_at_us = bus.loaded_at_us()
+            systemctl("daemon-reload")
+            assert bus.loaded_at_us() > loaded_at_us
+        assert int(systemctl("show", "--value", "--property=MemoryMax", grower.name)) > 72 * MIB
         until(lambda: service.instance(grower.name)["memory"]["owner_limit"] == 66 * MIB, "66 MiB")
         assert grower.number("memory.events", "oom_kill") == 0
-        until(lambda: throttled.cores > 1, "the quota to be lifted again")
+        until(lambda: quota(throttled) != "200ms" and throttled.cores > 1, "another lift")
 
         grower.rest()
         until(lambda: grower.number("memory.stat", "shmem") == 0, "its memory to be freed")
@@ -74,8 +84,7 @@ def test_a_glob_serves_plain_services_alone_and_a_stop_restores_them(lab):
         lab.run("wanting", HOG, "[Unit]", f"OnFailure={throttled.name}")
         until(lambda: "wanting.service" in managed(service), "the newcomer")
         systemctl("stop", throttled.name)
-        shown = ("show", "--value", "--property=CPUQuotaPerSecUSec", throttled.name)
-        until(lambda: systemctl(*shown) == "200ms", "the stopped one to be restored")
+        until(lambda: quota(throttled) == "200ms", "the stopped one to be restored")
         assert differences(untouched, lab.settings(system)) == {}
         # An emulated reload can outlast a call's time-out, which is a fault for a while.
         until(lambda: not service.faults(), service.faults)
@@ -93,6 +102,7 @@ def test_a_glob_serves_plain_services_alone_and_a_stop_restores_them(lab):
     file = UNITS / throttled.name
     file.write_text(file.read_text().replace("20%", "40%"))
     systemctl("daemon-reload")
+    systemctl("restart", throttled.name)  # a reload alone may not reach the kernel
     assert differences(after, lab.settings(loads)) == {
         "throttled.service file cpu.max": ("10000 50000", "20000 50000"),
         "throttled.service systemd CPUQuotaPerSecUSec": ("200ms", "400ms"),

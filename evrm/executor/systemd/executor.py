@@ -70,7 +70,8 @@ class SystemdExecutor(GroupExecutor):
             found = _read_files(kernel.cgroup)
             if not settings["MemoryLow"]:  # it may have its slice's DefaultMemoryLow
                 settings["MemoryLow"] = _as_property(RESERVATION, found[RESERVATION])
-            if drift := _drift(self._as_files(settings), found):
+            drift = _drift(self._as_files(settings), found)
+            if drift := {k: v for k, v in drift.items() if not self._bus.has_outdated(unit, k)}:
                 settings[DRIFT] = drift
         return settings
 
