@@ -48,11 +48,11 @@ def doctor(
             instance["class"] = instance.pop("service_class")
         print_json({"ok": not failed, "checks": list(map(asdict, checks)), "instances": instances})
     else:
-        _print(checks, verdicts, failed)
+        _print(checks, verdicts, failed, "".join(f" --backend {name}" for name in backend or ()))
     raise typer.Exit(failed)
 
 
-def _print(checks: "list[Check]", verdicts: "list[Verdict]", failed: bool) -> None:
+def _print(checks: "list[Check]", verdicts: "list[Verdict]", failed: bool, flags: str) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -83,10 +83,11 @@ def _print(checks: "list[Check]", verdicts: "list[Verdict]", failed: bool) -> No
     if failed:
         print("Mend what failed, then run `evrm doctor` again.")
     elif any(verdict.opted_in and verdict.manageable for verdict in verdicts):
-        print("Ready. `evrm run --dry-run` advises, and `evrm run` manages those marked 'in'.")
+        run = f"evrm run{flags}"
+        print(f"Ready. `{run} --dry-run` advises, and `{run}` manages those marked 'in'.")
     elif candidates := [verdict for verdict in verdicts if verdict.manageable]:
         print(f"Nothing is opted in. To opt one in, {how_to_opt_in(candidates[0])}.")
-        print("To see advice for all of them: evrm run --dry-run --manage '*'")
+        print(f"To see advice for all of them: evrm run{flags} --dry-run --manage '*'")
     else:
         print("No instance can be managed yet. Start one, or try `evrm demo`.")
 

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 EVERYTHING = ""  # in `paused`: all instances
 _STALE_TICKS = 3.5
-_NOTHING = "nothing is opted in; label an instance evrm.enable=true, or pass --manage GLOB"
+_NOTHING = "nothing is opted in; pass --manage GLOB, or see `evrm doctor` for other ways"
 
 
 class Controller:

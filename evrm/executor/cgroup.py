@@ -14,6 +14,7 @@ from evrm.platform.groups import make_id, name_in, paths_of
 
 class CgroupExecutor(GroupExecutor):
     soft_knobs = files.SOFT_KNOBS
+    stateless_plan = True
     _memory_knobs = (LIMIT,)
 
     def __init__(self, root: Path) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -57,6 +57,9 @@ class GroupMonitor(Monitor):
 
     def glance(self, instance: Instance) -> Sample | None:
         return self._reader(instance).glance()
+
+    def rest_check(self, instance: Instance) -> Callable[[], bool]:
+        return self._reader(instance).at_rest
 
     def cgroup_folders(self, instance: Instance) -> Mapping[str, Path]:
         return self._reader(instance).paths.folders

@@ -200,7 +200,7 @@ def _verdict(backend: str, instance: Instance, controller: Controller, config: C
         verdict.refused = str(error)
         return verdict
     if (member := controller.roster.members.get(f"{backend}/{instance.id}")) is None:
-        verdict.notes.append("opted out by its label or by the config")
+        verdict.notes.append(instance.exact_only or "opted out by its label or by the config")
         return verdict
     if (seat := controller.allocator.seats.get(member.key)) is None:
         verdict.notes.append(member.fault or "no figures yet; run `evrm doctor` again")

@@ -40,7 +40,7 @@ def preview(config: Config, backends: Sequence[Backend]) -> Iterator[Controller]
         # Faults are in the snapshots; log lines would only run across the screen.
         logging.getLogger().handlers = [logging.NullHandler()]
         descriptors.raise_limit()
-        config = config.model_copy(update={"dry_run": True, "manage": ("*",)})
+        config = config.model_copy(update={"dry_run": True, "manage": ("*", *config.manage)})
         (policy, policy_fault), writer = load_policy(config), Writer()
         stack.callback(writer.close, 1)
         controller = Controller(config, policy, backends, _NoJournal(), writer)

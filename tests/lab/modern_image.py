@@ -29,6 +29,7 @@ PACKAGES = [
 ]
 # Those of the project's dependencies that the tests inside import. Others do not affect the image.
 LIBRARIES = [
+    "beautifulsoup4",
     *("docker", "gymnasium", "jeepney", "kubernetes", "numpy", "prometheus-client"),
     *("pydantic", "pyroute2", "rich", "safetensors", "typer"),
 ]

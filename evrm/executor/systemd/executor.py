@@ -39,6 +39,7 @@ _SECOND_US, _PERCENT_US = 1_000_000, 10_000
 
 class SystemdExecutor(GroupExecutor):
     soft_knobs = frozenset(("CPUWeight", "AllowedCPUs", "MemoryLow"))
+    stateless_plan = True
     _memory_knobs = ("MemoryMax", _HELD)
 
     def __init__(self, bus: Bus, mount: Path = MOUNT, run: Path = RUN) -> None:
