@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from evrm.calculator.policy.actions import to_share
-from evrm.calculator.policy.features import observe
+from evrm.calculator.policy.features import FEATURE_SETS
 from evrm.calculator.policy.model import load_model
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
@@ -29,7 +29,7 @@ def simulator():
         for _ in range(6):
             began_s = time.process_time()
             for _ in range(64):
-                _, reference = observe(hosts.state, hosts.history, 0.05)
+                _, reference = FEATURE_SETS["history"].observe(hosts.state, hosts.history, 0.05)
                 hosts.step(to_share(np.array(0.4), reference))
             rates.append(64 * count * instances / (time.process_time() - began_s))
         print(f"{count} hosts of {instances}: {np.median(rates[1:]):,.0f} instance-steps a second")

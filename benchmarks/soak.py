@@ -18,8 +18,8 @@ from evrm.core.resources import MIB
 from evrm.core.units import parse_seconds
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import Journal
+from evrm.daemon.lifecycle import open_observers
 from evrm.daemon.writer import Writer
-from evrm.telemetry import open_observers
 from evrm_envs.backend import sim_backend
 from tests.engines.harness import start, traffic_control
 from tests.lab.base import Namespace

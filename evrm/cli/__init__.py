@@ -77,7 +77,7 @@ def _about(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Re-divide a host's CPU, memory and bandwidth among containers, guests and pods.
+    """Re-divide a host's CPU, memory and bandwidth among containers, guests, pods and units.
 
     \b
     evrm demo              see it work on a simulated host

@@ -73,7 +73,7 @@ class Daemon:
             controller = Controller(config, policy, backends, self._journal, Writer(), claims)
             self._controller, controller.policy_fault = controller, policy_fault
             self._admit()
-            relays = [Relay(observer) for observer in _open_observers(config, self._state_dir)]
+            relays = [Relay(observer) for observer in open_observers(config, self._state_dir)]
             for relay in relays:
                 stack.callback(relay.close)
             loop = Loop(controller, relays)
@@ -156,7 +156,7 @@ class Daemon:
         return Ending.LEFT_DIFFERENT if unfinished else Ending.RESTORED
 
 
-def _open_observers(config: Config, state_dir: Path) -> list[Observer]:
+def open_observers(config: Config, state_dir: Path) -> list[Observer]:
     recorder = Recorder(state_dir / FOLDER, config.recording.max_size)
     observers: list[Observer] = [recorder] if config.recording.enable else []
     if config.listen:

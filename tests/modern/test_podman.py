@@ -64,6 +64,6 @@ def test_a_container_that_is_alone_in_its_service_is_told_that_weights_do_nothin
         run([*service, "--property=KillMode=mixed", *command, "--init", IMAGE, "sleep", "3600"])
         stack.callback(systemctl, "stop", "split")
         (found,) = wait_for(monitor.instances, 90, "the start", 0.2)
-        assert monitor.cgroup(found).folder("cpu").parent.name == "split.service"
+        assert monitor.cgroup_folders(found)[""].parent.name == "split.service"
         assert monitor.sample(found).cpu_s > 0
         assert "its CPU weight has no effect" in found.notes[0]
