@@ -257,8 +257,11 @@ class Executor(ABC):
         """The knobs that safely restore the owner's settings, and what is left different."""
         return {knob: value for knob, value in original.items() if now.get(knob) != value}, []
 
-    def owners_value(self, knob: str, original: Any, ours: Any, now: Any) -> Any:
-        """The new original after a change by hand, which may have touched only part of a knob."""
+    def owners_value(self, knob: str, original: Any, ours: Sequence[Any], now: Any) -> Any:
+        """The new original after a change by hand, which may have touched only part of a knob.
+
+        Any of `ours` may have been in force, since a crash can come before the last is written.
+        """
         return now
 
     def implied(self, knob: str, owners: Any, now: Settings) -> Settings:

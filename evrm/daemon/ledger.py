@@ -94,7 +94,7 @@ class Ledger:
             return False
         before = entry.original.setdefault(knob, value)
         if value != before:
-            owners = self._executor.owners_value(knob, before, ours[-1], value) if ours else value
+            owners = self._executor.owners_value(knob, before, ours, value)
             entry.original[knob] = owners
             log.info(
                 "changed by its owner", extra={"instance": entry.name, "knob": knob, "new": owners}

@@ -1,14 +1,17 @@
 """What the Docker backend does with engines and containers that the lab cannot provide."""
 
+import contextlib
 import math
 from unittest import mock
 
 import pytest
 
 from evrm.config.docker import DockerConfig
-from evrm.core.contracts import Instance, Target
+from evrm.core.contracts import Entry, Instance, Target
 from evrm.core.errors import EngineError
 from evrm.core.resources import CPU, MEMORY, MIB
+from evrm.daemon.journal import Journal
+from evrm.daemon.ledger import Ledger
 from evrm.executor.docker import shares
 from evrm.executor.docker.executor import DockerExecutor
 from evrm.monitor.docker import DockerMonitor
@@ -50,6 +53,17 @@ def test_amounts_are_clamped_to_what_docker_takes(engine):
 @pytest.mark.parametrize(("swap", "after"), [(96 * MIB, 132 * MIB), (-1, -1)])
 def test_the_owners_swap_allowance_is_kept(engine, swap, after):
     assert plan(MEMORY, 100 * MIB, memory=[64 * MIB, swap]) == {"memory": [100 * MIB, after]}
+
+
+def test_a_change_of_swap_alone_is_told_from_any_raise_that_may_have_landed(engine, tmp_path):
+    """The daemon died after it had journalled a second raise, and before it wrote that."""
+    executor = DockerExecutor(DockerConfig())
+    ours = {"memory": [[104 * MIB, 168 * MIB], [128 * MIB, 192 * MIB]]}
+    engine.inspect_container.return_value["HostConfig"] |= {"Memory": 104 * MIB, "MemorySwap": -1}
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        journal.put(Entry("docker", "", "c", "c", {"memory": [64 * MIB, 128 * MIB]}, ours))
+        view = Ledger("docker", executor, journal, "c", "c").refresh()
+    assert view.original["memory"] == [64 * MIB, -1]
 
 
 def test_a_container_without_a_memory_limit_is_not_given_one(engine):

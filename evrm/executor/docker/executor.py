@@ -8,7 +8,7 @@ or cannot unset again.
 import contextlib
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -199,9 +199,9 @@ class DockerExecutor(Executor):
             )
         return changes, left
 
-    def owners_value(self, knob: str, original: Any, ours: Any, now: Any) -> Any:
+    def owners_value(self, knob: str, original: Any, ours: Sequence[Any], now: Any) -> Any:
         # A change of the swap allowance or the period alone leaves our limit beside it.
-        if knob in ("cpu", "memory") and now[:-1] == ours[:-1]:
+        if knob in ("cpu", "memory") and any(now[:-1] == value[:-1] for value in ours):
             return [*original[:-1], now[-1]]
         return now
 
