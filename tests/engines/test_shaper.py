@@ -300,8 +300,8 @@ def test_a_crash_after_any_write_drops_no_traffic_and_can_be_cleared(docker_lab,
 def test_a_live_shaper_is_protected_and_a_killed_one_is_succeeded(docker_lab):
     first, second = docker_lab.run("first"), docker_lab.run("second")
     program = f"""
-from evrm.executor.tc import Shaper
-from evrm.monitor.netdev import host_veths
+from evrm.executor.tc.shaper import Shaper
+from evrm.platform.netlink import host_veths
 shaper = Shaper()
 shaper.set_pool({POOL})
 for pid in {docker_lab.pid(first)}, {docker_lab.pid(second)}:
