@@ -18,7 +18,7 @@ def podman(*arguments):
 
 def test_podman_is_found_and_followed(monkeypatch, tmp_path):
     lab = engine("podman")
-    monkeypatch.setattr(backends, "_DOCKER_SOCKET", tmp_path / "absent")
+    monkeypatch.setattr(backends.docker, "_DOCKER_SOCKET", tmp_path / "absent")
     with contextlib.ExitStack() as stack:
         monitor = stack.enter_context(
             contextlib.closing(backends.docker.SPEC.open(Config()))
