@@ -11,11 +11,10 @@ from evrm.backends import exact
 from evrm.backends.spec import Size, Spec
 from evrm.core.contracts import Capabilities, Executor, Monitor
 from evrm.core.errors import EvrmError
+from evrm.executor.scheduler import DEFAULT_PERIOD_US, quota_us
 
 if TYPE_CHECKING:
     from evrm.config.schema import Config
-
-_PERIOD_US = 100_000
 
 
 def _root(config: "Config") -> Path:
@@ -43,7 +42,7 @@ def _echoes(sizes: Sequence[Size]) -> str:
     for size in sizes:
         folder, short = shlex.quote(size.name), "  # was short" * size.was_short
         if size.cores:
-            quota = f"{round(size.cores * _PERIOD_US)} {_PERIOD_US}"
+            quota = f"{quota_us(size.cores, DEFAULT_PERIOD_US)} {DEFAULT_PERIOD_US}"
             lines.append(f"echo {quota} > {folder}/cpu.max{short}")
         if size.memory_mib:
             lines.append(f"echo {size.memory_mib}M > {folder}/memory.max{short}")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from evrm.backends.spec import Size, Spec, require
 from evrm.core.contracts import Capabilities, Executor, Monitor
+from evrm.executor.scheduler import DEFAULT_PERIOD_US, quota_us
 
 if TYPE_CHECKING:
     from evrm.config.schema import Config
 
 _SOCKETS = (Path("/run/libvirt/libvirt-sock"), Path("/run/libvirt/virtqemud-sock"))
-_PERIOD_US = 100_000
 
 
 def _open_executor(config: "Config") -> Executor:
@@ -33,7 +33,8 @@ def _virsh(sizes: Sequence[Size]) -> str:
     for size in sizes:
         guest = f"--live --config {shlex.quote(f'--domain={size.name}')}"
         if size.cores:
-            quota = f"global_period={_PERIOD_US} global_quota={round(size.cores * _PERIOD_US)}"
+            amount_us = quota_us(size.cores, DEFAULT_PERIOD_US)
+            quota = f"global_period={DEFAULT_PERIOD_US} global_quota={amount_us}"
             lines.append(f"virsh schedinfo {guest} {quota}")
         if size.memory_mib:
             lines.append(f"virsh setmem {guest} --size {size.memory_mib}MiB")

@@ -57,7 +57,8 @@ class Devices:
         figures = member.meter.figures
         for spec, (_, device) in self._open.items():
             if sample := device.samples.get(member.key):
-                meter = self._meters.setdefault((spec, member.key), Meter(layout))
+                key = spec, member.key
+                meter = self._meters[key] = self._meters.get(key) or Meter(layout)
                 meter.update(sample, now_s, _STALE_S)
                 usage, pressure, its = list(figures.usage), list(figures.pressure), meter.figures
                 for row in map(layout.index, self._specs[spec]):

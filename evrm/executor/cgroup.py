@@ -7,8 +7,8 @@ from evrm.core.errors import EngineError, GoneError
 from evrm.executor import cgroup_files as files
 from evrm.executor import file_knobs
 from evrm.executor.cgroup_files import BURST, CPUSET, LIMIT
-from evrm.executor.file_knobs import UNSET
-from evrm.executor.groups import GroupExecutor, differing, read_kernel
+from evrm.executor.file_knobs import UNSET, differing
+from evrm.executor.groups import GroupExecutor, read_kernel
 from evrm.platform.groups import make_id, name_in, paths_of
 
 

@@ -3,7 +3,7 @@
 import math
 import mmap
 
-from evrm.core.contracts import Limits, Settings, Target
+from evrm.core.contracts import DRIFT, Limits, Settings, Target
 from evrm.core.resources import CPU, MEMORY, MIB
 from evrm.executor import scheduler
 from evrm.executor.cgroup_files import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
@@ -72,3 +72,8 @@ def plan_reservation(target: Target, original: Settings, now: Settings) -> Setti
     wanted_bytes = max(math.ceil(target.share[MEMORY] / MIB) * MIB, original[RESERVATION])
     close = now[RESERVATION] / scheduler.COARSE < wanted_bytes < now[RESERVATION] * 1.1
     return {} if close else {RESERVATION: wanted_bytes}
+
+
+def differing(wanted: Settings, now: Settings) -> Settings:
+    drifted = now.get(DRIFT, ())
+    return {knob: v for knob, v in wanted.items() if v != now.get(knob, v) or knob in drifted}

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.core.contracts import DRIFT, KERNEL, Executor, Limits, Settings
+from evrm.core.contracts import KERNEL, Executor, Limits, Settings
 from evrm.core.errors import DeferredError, EngineError
 from evrm.core.resources import MEMORY, Resource, show
 from evrm.executor import file_knobs
 from evrm.executor.cgroup_files import LIMIT, write_file
 from evrm.executor.enforced import Enforced, capped_by_parents, read_enforced
-from evrm.platform.cgroup import CgroupPaths, CgroupReader
+from evrm.executor.file_knobs import differing
+from evrm.platform.cgroup import CgroupPaths, sample_once
 from evrm.platform.groups import paths_of
 
 
@@ -86,8 +87,7 @@ class GroupExecutor(Executor):
         in_force_bytes = kernel.enforced.memory_bytes or 0
         if not 0 < limit_bytes < in_force_bytes:
             return None
-        with contextlib.closing(CgroupReader(kernel.cgroup)) as reader:
-            used_bytes = reader.sample().memory_bytes
+        used_bytes = sample_once(kernel.cgroup).memory_bytes
         if used_bytes < limit_bytes:
             return None
         stays, wanted = show(MEMORY, in_force_bytes), show(MEMORY, limit_bytes)
@@ -110,8 +110,3 @@ class GroupExecutor(Executor):
         if kernel := self._read(id, {}).get(KERNEL):
             with contextlib.suppress(EngineError):  # it fails when there is less to take
                 write_file(kernel.cgroup, "memory.reclaim", str(amount_bytes))
-
-
-def differing(wanted: Settings, now: Settings) -> Settings:
-    drifted = now.get(DRIFT, ())
-    return {knob: v for knob, v in wanted.items() if v != now.get(knob, v) or knob in drifted}

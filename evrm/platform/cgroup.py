@@ -1,5 +1,6 @@
 """A process's cgroup, on v1 or v2: where it is, and its figures."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -295,3 +296,9 @@ class CgroupReader:
         for fd in self._fds.values():
             _FILES.close(fd)
         self._fds, self._glanced_clock = {}, None
+
+
+def sample_once(paths: CgroupPaths) -> Sample:
+    """The figures now, with no file left open."""
+    with contextlib.closing(CgroupReader(paths)) as reader:
+        return reader.sample()

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evrm.executor.docker.watch import Reading
+from evrm.executor.scheduler import DEFAULT_PERIOD_US
 
 HostConfig = Mapping[str, Any]  # the body of an update has the same keys
 
 CPU_FIELDS, MEMORY_FIELDS = ("NanoCpus", "CpuQuota", "CpuPeriod"), ("Memory", "MemorySwap")
 _NUMBERS = (*CPU_FIELDS, *MEMORY_FIELDS, "CpuShares", "MemoryReservation", "BlkioWeight")
-_DEFAULT_PERIOD_US = 100_000
 _ROUNDING_CORES = 0.01  # systemd takes a quota in whole percent
 
 
@@ -94,7 +94,7 @@ def _last_other(seen: Sequence[float], known: Sequence[float]) -> int | None:
 
 def _cores(config: HostConfig) -> float:
     if config["CpuQuota"] > 0:
-        return float(config["CpuQuota"] / (config["CpuPeriod"] or _DEFAULT_PERIOD_US))
+        return float(config["CpuQuota"] / (config["CpuPeriod"] or DEFAULT_PERIOD_US))
     return config["NanoCpus"] / 1e9 or math.inf
 
 

@@ -23,8 +23,9 @@ from evrm.executor.docker import knobs, shares
 from evrm.executor.docker.crossing import updatable
 from evrm.executor.docker.update import Updates
 from evrm.executor.enforced import read_enforced
+from evrm.executor.file_knobs import differing
 from evrm.executor.scheduler import DEFAULT_PERIOD_US
-from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
+from evrm.platform.cgroup import CgroupPaths, find_cgroup, sample_once
 from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.platform.docker.stats import sample_from_stats
 from evrm.platform.host import parse_cpu_list
@@ -135,7 +136,7 @@ class DockerExecutor(Executor):
             wanted |= knobs.plan_cpuset(target, original, now)
         if MEMORY in target.share:
             wanted |= knobs.plan_memory(target, original, now)
-        return _differing(wanted, now)
+        return differing(wanted, now)
 
     def write(self, id: str, changes: Settings) -> None:
         seen = self._seen(id)
@@ -145,7 +146,7 @@ class DockerExecutor(Executor):
                 self._update(seen, changes)
             return
         # Use may have grown since the decision, and on cgroup v2 a limit under it kills.
-        if "memory" in changes and _working_set_bytes(cgroup) > changes["memory"][0] > 0:
+        if "memory" in changes and sample_once(cgroup).memory_bytes > changes["memory"][0] > 0:
             raise DeferredError("its memory use has passed the new limit")
         wanted = changes
         if changes.get(BURST, math.inf) < seen.settings.get(BURST, 0):
@@ -186,7 +187,7 @@ class DockerExecutor(Executor):
         self._updates.post(seen.id, body, seen.host_config, seen.cgroup)
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
-        changes, left = _differing({k: v for k, v in original.items() if k in now}, now), []
+        changes, left = differing({k: v for k, v in original.items() if k in now}, now), []
         if KERNEL in now and WEIGHT in original and WEIGHT not in now:
             left.append("its cgroup is out of reach; run `evrm restore` as root on its host")
         limit_bytes, kernel = changes.get("memory", [0])[0], now.get(KERNEL)
@@ -227,7 +228,7 @@ class DockerExecutor(Executor):
     def _used_bytes(self, id: str) -> float:
         """The working set now; 0 for a container that is not running."""
         if cgroup := self._seen(id).cgroup:
-            used_bytes = _working_set_bytes(cgroup)
+            used_bytes = sample_once(cgroup).memory_bytes
         else:
             with engine_errors(self.endpoint):
                 sample = sample_from_stats(self._client.stats(id, stream=False), 0)
@@ -240,12 +241,3 @@ class DockerExecutor(Executor):
 def _has_quota(stored: Settings) -> bool:
     nano_cpus, quota_us, _ = stored["cpu"]
     return bool(nano_cpus or quota_us > 0)
-
-
-def _differing(wanted: Settings, now: Settings) -> Settings:
-    return {k: value for k, value in wanted.items() if value != now[k] or k in now.get(DRIFT, ())}
-
-
-def _working_set_bytes(cgroup: CgroupPaths) -> float:
-    with contextlib.closing(CgroupReader(cgroup)) as reader:
-        return reader.sample().memory_bytes

@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from contextlib import closing
 
 from evrm.config.kubernetes import KubernetesConfig
 from evrm.core.contracts import UNKNOWN, Executor, Instance, Limits, Sample, Settings, Target, View
@@ -16,7 +15,7 @@ from evrm.executor.kubernetes.resize import Resizer
 from evrm.executor.kubernetes.restore import nearest_to_owners
 from evrm.executor.kubernetes.rollout import other_agent, successor_expected
 from evrm.executor.kubernetes.values import shown, title
-from evrm.platform.cgroup import CgroupReader
+from evrm.platform.cgroup import sample_once
 from evrm.platform.kube.cgroups import CgroupFinder
 from evrm.platform.kube.knobs import LIMIT, REQUEST, RESOURCE_OF, Values
 from evrm.platform.kube.node import Node
@@ -167,5 +166,4 @@ def _resident_bytes(runtime_id: str) -> float:
         return 0
     if (paths := CgroupFinder().find(runtime_id)) is None:
         return UNKNOWN
-    with closing(CgroupReader(paths)) as reader:
-        return reader.sample().resident_bytes
+    return sample_once(paths).resident_bytes

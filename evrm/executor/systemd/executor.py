@@ -17,8 +17,8 @@ from evrm.core.resources import CPU, MEMORY, MIB, Resource, show
 from evrm.executor import cgroup_files as files
 from evrm.executor import file_knobs, scheduler
 from evrm.executor.cgroup_files import CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
-from evrm.executor.file_knobs import UNSET
-from evrm.executor.groups import GroupExecutor, differing, read_kernel
+from evrm.executor.file_knobs import UNSET, differing
+from evrm.executor.groups import GroupExecutor, read_kernel
 from evrm.executor.systemd.dropins import DropIns
 from evrm.platform import host
 from evrm.platform.cgroup import CgroupPaths
