@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from evrm.config.problems import describe
-from evrm.config.schema import Bounds, Config, InstanceKeys, LabelsConfig
+from evrm.config.schema import Config, InstanceKeys, LabelsConfig, MemoryBounds
 from evrm.core.contracts import Instance, ResourceTerms, Terms
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CLASSES, COMMON, Resource
@@ -97,15 +97,20 @@ def _parse_labels(labels: Mapping[str, str]) -> InstanceKeys:
         raise EvrmError(f"label {_PREFIX}{describe(error, InstanceKeys)}") from None
 
 
-def _bounds(resource: Resource, tables: Sequence[InstanceKeys]) -> Bounds:
+def _bounds(resource: Resource, tables: Sequence[InstanceKeys]) -> MemoryBounds:
     """Later tables beat earlier ones, and `net_in` beats `net`."""
     given = [bounds for table in tables for bounds in table.given(resource)]
-    merged = {name: _last(getattr(b, name) for b in given) for name in Bounds.model_fields}
-    return Bounds.model_construct(**merged)
+    keys = MemoryBounds.model_fields  # those of any resource are among them
+    merged = {key: _last(getattr(bounds, key, None) for bounds in given) for key in keys}
+    return MemoryBounds.model_construct(**merged)
 
 
 def _resource_terms(
-    resource: Resource, rule: Bounds, label: Bounds, caps: LabelsConfig, notes: list[str]
+    resource: Resource,
+    rule: MemoryBounds,
+    label: MemoryBounds,
+    caps: LabelsConfig,
+    notes: list[str],
 ) -> ResourceTerms:
     def within(key: str, *allowed: float | None) -> float | None:
         asked: float | None = getattr(label, key)
@@ -132,4 +137,5 @@ def _resource_terms(
         minimum=minimum,
         maximum=maximum,
         grow_only=_last([False, grow_only, rule.grow_only]),
+        offload=_last([False, label.offload, rule.offload]),
     )

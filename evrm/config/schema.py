@@ -65,6 +65,7 @@ class CpuBounds(Bounds):
 class MemoryBounds(Bounds):
     min: Bytes | None = None
     max: SomeBytes | None = None
+    offload: bool | None = None
 
 
 class NetBounds(Bounds):

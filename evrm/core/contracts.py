@@ -65,6 +65,7 @@ class ResourceTerms:
     minimum: float = 0.0
     maximum: float | None = None  # None for the default
     grow_only: bool = False
+    offload: bool = False  # of memory alone
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,13 @@ class Sample:
     cpu_stall_s: float = UNKNOWN
     memory_bytes: float = UNKNOWN  # the working set
     resident_bytes: float = UNKNOWN  # what it occupies on the host; a guest's balloon size
+    # Three parts add up to the resident amount: the need, the cache, and the rest, which is cold.
+    need_bytes: float = UNKNOWN  # what cannot be dropped; if unknown, the whole working set
+    cache_bytes: float = UNKNOWN  # file cache that may be in use
+    offloaded_bytes: float = UNKNOWN  # in swap, zram or zswap
+    backed_bytes: float = UNKNOWN  # how much of a guest's size the host has had to provide
+    refault_bytes: float = UNKNOWN  # a running total of cache that was dropped and read again
+    swap_in_bytes: float = UNKNOWN  # a running total of what came back from being offloaded
     memory_stall_s: float = UNKNOWN
     oom_kills: float = UNKNOWN
     growth_bytes_s: float = UNKNOWN  # only where memory figures come in steps, as a guest's do
