@@ -44,8 +44,18 @@ groups:
           summary: "{{ $labels.name }} is short of {{ $labels.resource }}"
           description: evrm explain shows which bound holds it back.
 
+      - alert: EvrmOomKill
+        # The second term is for an instance that was killed before its first scrape.
+        expr: >-
+          increase(evrm_instance_oom_kills_total[10m]) > 0
+          or (evrm_instance_oom_kills_total > 0 unless evrm_instance_oom_kills_total offset 10m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} had an OOM kill"
+          description: evrm explain says why it was not prevented, and which setting would have.
+
       - alert: EvrmMemoryNearCeiling
-        expr: evrm_instance_memory_usage_bytes / evrm_instance_memory_ceiling_bytes > 0.95
+        expr: evrm_instance_memory_need_bytes / evrm_instance_memory_ceiling_bytes > 0.95
         for: 5m
         labels: {severity: warning}
         annotations:

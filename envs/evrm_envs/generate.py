@@ -1,6 +1,7 @@
 """Generated one-second workloads. Each kind draws load and memory shapes, [ticks, instances]."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from evrm.core.resources import COMMON, CPU, GIB, MEMORY, NET_IN, NET_OUT
-from evrm.core.state import COMMON_LAYOUT, Array, Ints, Mask
+from evrm.core.state import COMMON_LAYOUT, MEMORY_ROW, Array, Ints, Mask
+from evrm_envs.pages import draw_reuse
 from evrm_envs.workload import Workload
 
 Shapes = tuple[Array, Array]
@@ -176,11 +178,13 @@ def generate(
     guests: Array | float = 0.3,
     churn: float = 0.2,
     sleepy: float = 0.0,
+    reuse: bool = False,
 ) -> Workload:
     """Hosts of containers and guests, with `kinds` dealt to the slots in turn.
 
     `guests`, `churn` and `sleepy` are each slot's chance of being a guest, of changing its
-    instance, and of having long spells with next to no use.
+    instance, and of having long spells with next to no use. With `reuse`, instances also have
+    files and cold memory.
     """
     rng = np.random.default_rng(seed)
     count, each = hosts * instances, (hosts, 1, instances)
@@ -196,7 +200,7 @@ def generate(
     steps = COMMON_LAYOUT.step
     if sleepy:
         demand *= by_host(_spells(rng, ticks, count, sleepy), hosts)
-    return Workload(
+    workload = Workload(
         demand=demand * alive,
         alive=alive,
         present=np.ones(owner_limit.shape, bool),
@@ -206,3 +210,6 @@ def generate(
         roughness=log_uniform(rng, 0.03, 0.6, each),
         coupling=rng.random(each),
     )
+    if reuse:
+        return replace(workload, reuse=draw_reuse(rng, workload.mean[MEMORY_ROW]))
+    return workload

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evrm.calculator.guard import alarms
+from evrm.calculator.policy.offload import Pace
 from evrm.calculator.refine.decision import Refinement
 from evrm.calculator.refine.fitting import fit
 from evrm.calculator.step import Step, first_shares, inferred_pressure
 from evrm.core.resources import MIB, NET_IN
 from evrm.core.state import COMMON_LAYOUT, CPU_ROW, MEMORY_ROW, Array, HostState, Ints, Mask, total
+from evrm_envs.pages import Pages
 from evrm_envs.workload import Workload
 
 _NET_ROWS = np.s_[:, NET_IN:]
@@ -29,6 +31,7 @@ class Control:
     lend_spare: bool = False
     guard: bool = False  # ignored on coarse traces, where nothing acts between the steps
     clip_only: bool = False  # instead of refinement, clip proposals and scale them into the pool
+    offload: Pace | None = None  # for all containers, into a store with room; needs `reuse`
 
     def refinement(self, step_s: float) -> Refinement:
         """The daemon's defaults, with their rates a second compounded over a step."""
@@ -36,6 +39,7 @@ class Control:
         return replace(
             default,
             lend_spare=self.lend_spare,
+            tick_s=step_s,
             shrink_step=1 - (1 - default.shrink_step) ** step_s,
             memory_shrink_step=1 - (1 - default.memory_shrink_step) ** step_s,
         )
@@ -89,6 +93,7 @@ class Hosts:
         self.alive = np.zeros_like(self.state.starting)
         self._over_limit = np.zeros_like(self.alive)
         self._room = np.ones_like(self.state.pool)
+        self.pages = Pages(workload.reuse.of(source)) if workload.reuse else None
         self.restart(np.arange(len(source)), source, room)
         self._observe()
 
@@ -102,13 +107,21 @@ class Hosts:
         self._coupling = workload.coupling[self.source]
         state.pool = workload.pool(self._room, self.source)
         state.owner_limit = workload.owner_limit[self.source]
-        state.hard_memory = workload.guest[self.source]
+        state.hard_memory = state.balloon = workload.guest[self.source]
         state.maximum[MEMORY_ROW] = state.owner_limit[MEMORY_ROW] * (2 - state.hard_memory)
         self._swap_bytes = np.where(state.hard_memory, state.owner_limit[MEMORY_ROW] * SWAP_PART, 0)
+        if self.pages and workload.reuse:
+            self.pages.use(workload.reuse.of(self.source))
+            state.can_borrow = ~state.balloon
+            state.offload = ~state.balloon & bool(self.control.offload)
+            state.store_room_bytes[...] = np.inf
         self._admit(restarted=hosts)
 
-    def step(self, proposed: Array) -> Outcome:
+    def step(self, proposed: Array, policy: object = None) -> Outcome:
+        """`policy` is asked for the pace of offload, if it has one of its own."""
         state = self.state
+        if self.pages and self.control.offload:
+            self.pages.offload(self._step.offload(policy, self.control.offload, state))
         share, ceiling = state.share, state.ceiling
         if self.control.clip_only:
             self._clip(proposed)
@@ -122,7 +135,7 @@ class Hosts:
     def _observe(self) -> None:
         # Without lending only ceilings hold anybody back, and their throttling is counted exactly.
         counted = not self.control.lend_spare
-        self.state.pressure = self._step.observe(self.state, never_waited=counted).pressure
+        vars(self.state).update(vars(self._step.observe(self.state, never_waited=counted)))
 
     def step_unlimited(self) -> Outcome:
         """A tick with no manager and no CPU or bandwidth limits: the kernel divides the pool."""
@@ -138,7 +151,10 @@ class Hosts:
         """Play one tick, leave its readings in `state`, and let instances come and go."""
         state, step_s = self.state, self.workload.step_s
         wanted = self.workload.demand[self.source, self.tick]
-        demand, last_bytes = wanted.astype(float), state.usage[MEMORY_ROW]
+        demand, last_bytes = wanted.astype(float), state.need + state.offloaded_bytes
+        if self.pages:  # the time that it waits for pages is time in which it does no work
+            cores = np.maximum(demand[CPU_ROW], 1e-9)
+            demand[CPU_ROW] *= cores / (cores + state.memory_stall)
         decided, share, ceiling = state.share, state.share, state.ceiling
         changes = (share != last_share) * 1.0
         if not self.workload.coarse:
@@ -158,6 +174,8 @@ class Hosts:
                 changes += rescued.share != state.share
                 state.share, state.ceiling = rescued.share, rescued.ceiling
         offered, served, state.held_bytes = self._serve(demand, share, ceiling, last_bytes)
+        if self.pages:
+            self.pages.play(state, step_s)
         over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
         killed, self._over_limit = over_limit & ~self._over_limit, over_limit
         self.waiting = np.minimum((offered - served) * self.patience, _QUEUE_S * self.mean)
@@ -242,6 +260,8 @@ class Hosts:
         state.share = np.where(turned, first_share, state.share) * state.managed
         state.held_bytes = np.where(turned, limit[MEMORY_ROW], state.held_bytes)
         state.held_bytes[state.held_bytes == np.inf] = 0
+        if self.pages:
+            self.pages.start(turned, state)
         for values in (state.pressure, state.growth_bytes_s, self.waiting):
             values *= ~turned
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from evrm.core.state import COMMON_LAYOUT, Array, Ints, Mask, total
+from evrm_envs.pages import Reuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,7 @@ class Workload:
     coupling: Array  # how far traffic falls with the work that CPU throttling holds up
     step_s: float = 1.0
     left_out: tuple[int, ...] = (0, 0, 0, 0)  # per resource, instances with next to no demand
+    reuse: Reuse | None = None  # without it, instances have no cache and nothing that is cold
 
     @property
     def hosts(self) -> int:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from evrm.calculator import guard, shortage
-from evrm.calculator.assemble import add_memory, assemble
+from evrm.calculator import guard, kills, shortage
+from evrm.calculator.assemble import add_memory, add_parts, assemble
 from evrm.calculator.cpu.placement import confine, pin
 from evrm.calculator.cpu.weighing import Weighing
+from evrm.calculator.policy.offload import Pace
 from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.calculator.policy.rules import Threshold
 from evrm.calculator.policy.takeover import CAUSES
-from evrm.calculator.reclaim import reclaims
+from evrm.calculator.reclaim import cache_to_drop
 from evrm.calculator.refine.decision import Decision, Refinement
 from evrm.calculator.seat import Seat
 from evrm.calculator.step import Step
@@ -35,6 +36,7 @@ class Settings:
     hard_shrink: bool = False
     # What the operator lets instances use together. Weights divide only a whole host.
     allowed_cores: float = math.inf
+    pace: Pace = field(default_factory=Pace)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Plan:
     decided: HostState  # after any rescue too
     deciders: Sequence[str]
     takeovers: Sequence[str | None]  # why the rule decides in place of the agent
-    reclaims: Mapping[str, int]  # bytes of cache to take, by key
+    drops: Mapping[str, int]  # bytes of cache to take, by key
+    offloads: Mapping[str, int]  # bytes of any kind to move out
     short: Mapping[str, str]  # advice, by resource that stays short
 
 
@@ -79,6 +82,7 @@ class Allocator:
         pool: list[float],
         groups: Sequence[CpuGroup] = (),
         now: Moment = _NO_TIME,
+        store_room_bytes: float = 0.0,
     ) -> Plan:
         """An instance that is not in `observations` has gone."""
         settings, step = self.settings, self.step
@@ -93,6 +97,7 @@ class Allocator:
             )
         seen = assemble(seats, self.layout, pool, share, ceiling)
         add_memory(seen, seats, settings.hard_shrink, settings.dry_run)
+        seen.store_room_bytes[...] = store_room_bytes
         if self._weighing:
             seen.open_cores = np.array([[list(map(self._weighing.open_cores, seats))]], float)
         never_waited = np.array([o.figures.cpu_stall < _NO_STALL for o in observations], bool)
@@ -107,23 +112,26 @@ class Allocator:
         self._adopt(state, decision, deciders)
         for seat in seats:
             seat.beyond_help = not seat.needs_quota
+            seat.note_need(seat.seen.figures, step.settings.horizon_s)
         if settings.guard:  # bandwidth is read only once a tick, so its rescue comes here
             self._rescue(self.layout.kernel_lends & (state.pressure > 0), self._state)
         short = shortage.advice(
             decision, state, step.history, [o.instance.name for o in observations]
         )
-        to_reclaim = reclaims(seats, self._state)
-        return Plan(seen, decision, self._state, deciders, takeovers, to_reclaim, short)
+        drops = self._by_key(cache_to_drop(self._state))
+        offloads = self._by_key(step.offload(policy, settings.pace, self._state))
+        return Plan(seen, decision, self._state, deciders, takeovers, drops, offloads, short)
 
     def look(self, glances: Mapping[str, Figures], now: Moment) -> bool:
         """The guard's turn, with the figures of those that have run. True if a target moved."""
         state, self._now = self._state, now
-        urgent = outgrown = favour_lost = False
+        urgent = outgrown = favour_lost = marked = False
         used_cores = 0.0
         for key, figures in glances.items():
             seat, sample, cores = self.seats[key], figures.sample, figures.usage[CPU]
             at = 0, CPU.row, seat.slot
             favour_lost |= bool(sample and seat.standing.observe(sample.time_s, sample.cpu_s))
+            marked |= seat.note_need(figures, self.step.settings.horizon_s)
             used_cores += cores if cores > 0 else 0
             urgent = urgent or guard.may_be_short(figures, state, seat.slot, self.step.settings)
             if not seat.beyond_help:
@@ -134,8 +142,12 @@ class Allocator:
         full = used_cores >= guard.NEARLY * state.pool[0, CPU, 0]
         if urgent or (outgrown and full):
             rescued = self._look_closely(glances)
-            return rescued or favour_lost
-        return favour_lost
+            return rescued or favour_lost or marked
+        return favour_lost or marked
+
+    def explain_kill(self, key: str, circumstances: kills.Circumstances) -> kills.Verdict:
+        """Ask before the kill has been decided on: it raises the limit where that can be done."""
+        return kills.explain(self.seats[key], self._state, self.step.settings, circumstances)
 
     def targets(self) -> list[Target]:
         """What each instance should have now, in the order of the seats."""
@@ -157,6 +169,10 @@ class Allocator:
             )
             for key, seat in self.seats.items()
         }
+
+    def _by_key(self, amounts: Array) -> dict[str, int]:
+        keys = list(self.seats)
+        return {keys[slot]: int(amounts[0, 0, slot]) for slot in np.flatnonzero(amounts)}
 
     def _seat(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
         """Give each observation a slot. Returns their last shares and ceilings; NaN if none."""
@@ -188,6 +204,7 @@ class Allocator:
             growth_bytes_s=np.fmax([[[f.growth_bytes_s for f in glances]]], last.growth_bytes_s),
             held_bytes=np.fmax([[[seat.raises.unseen_bytes for seat in seats]]], last.held_bytes),
         )
+        add_parts(state, [_newer(f, s.seen.figures) for f, s in zip(glances, seats, strict=True)])
         state = self._as_if_applied(state)
         alarm = guard.alarms(state, self.step.settings) & fresh
         if self._rescue(alarm, state):
@@ -224,3 +241,7 @@ class Allocator:
         if not self.settings.dry_run:
             return state
         return replace(state, pressure=state.pressure * ~(state.share > 1.5 * state.usage))
+
+
+def _newer(glance: Figures, at_tick: Figures) -> Figures:
+    return at_tick if math.isnan(glance.usage[MEMORY]) else glance

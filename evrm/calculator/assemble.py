@@ -7,7 +7,7 @@ import numpy as np
 
 from evrm.calculator.seat import Seat
 from evrm.calculator.step import first_shares
-from evrm.core.observation import Observation
+from evrm.core.observation import Figures, Observation
 from evrm.core.resources import CPU, EXCLUSIVE, MEMORY, Resource
 from evrm.core.state import MEMORY_ROW, Array, HostState, Layout
 
@@ -31,6 +31,7 @@ def assemble(
     state.rank[0, 0] = [seat.rank for seat in seats]
     state.starting[0, 0] = [each.starting for each in seen]
     state.growth_bytes_s[0, 0] = [each.figures.growth_bytes_s for each in seen]
+    add_parts(state, [each.figures for each in seen])
 
     reset = np.isnan(ceiling) | np.array([each.restarted or each.owner_changed for each in seen])
     state.ceiling = np.where(reset | left_alone, in_force, ceiling)
@@ -43,6 +44,14 @@ def assemble(
         if each.instance.balloon:
             _start_at_size(state, slot, each, reset[0, MEMORY, slot])
     return state
+
+
+def add_parts(state: HostState, figures: Sequence[Figures]) -> None:
+    need, *others = np.array([each.parts for each in figures], float).T[:, None, None]
+    state.need_bytes = np.where(np.isnan(need), np.inf, need)
+    cache, cold, state.offloaded_bytes, *rates = (np.fmax(values, 0) for values in others)
+    state.cache_bytes, state.cold_bytes = cache, cold
+    state.refault_bytes_s, state.swap_in_bytes_s = rates
 
 
 def _columns(seat: Seat, layout: Layout) -> Array:
@@ -89,10 +98,13 @@ def _start_at_size(state: HostState, slot: int, seen: Observation, reset: bool) 
 
 
 def add_memory(state: HostState, seats: Sequence[Seat], hard_shrink: bool, dry_run: bool) -> None:
-    """Say whose memory ceiling follows the share, and how much each may still hold."""
-    ceiling = state.ceiling[MEMORY_ROW]
-    balloon = np.array([seat.seen.instance.balloon for seat in seats], bool)
-    state.hard_memory = (balloon | hard_shrink) & (ceiling < np.inf)
+    """Say by what means each one's memory is managed, and how much it may still hold."""
+    ceiling, seen = state.ceiling[MEMORY_ROW], [seat.seen for seat in seats]
+    state.balloon[0, 0] = [each.instance.balloon for each in seen]
+    state.can_borrow[0, 0] = [each.limits.first_victim is not None for each in seen]
+    state.offload[0, 0] = [each.offload for each in seen]
+    state.swap_limit_bytes[0, 0] = [each.limits.swap_bytes for each in seen]
+    state.hard_memory = (state.balloon | hard_shrink) & (ceiling < np.inf)
     held = np.array([_held_bytes(seat) for seat in seats], float)
     held = np.where(dry_run | ~np.isfinite(held), ceiling, held)
     state.held_bytes = np.where(np.isfinite(held), held, 0)

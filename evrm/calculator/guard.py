@@ -28,7 +28,7 @@ def may_be_short(figures: Figures, state: HostState, slot: int, settings: Refine
         return True
     if figures.growth_bytes_s:
         growth_bytes_s = max(figures.growth_bytes_s, state.growth_bytes_s[0, 0, slot])
-        need_bytes = figures.usage[MEMORY] / NEAR_LIMIT + growth_bytes_s * settings.horizon_s
+        need_bytes = figures.parts.need_bytes / NEAR_LIMIT + growth_bytes_s * settings.horizon_s
         if state.hard_memory[0, 0, slot] or need_bytes > state.ceiling[0, MEMORY, slot]:
             return True
     others = enumerate(figures.usage[NET_IN:], NET_IN.row)
@@ -50,7 +50,7 @@ def alarms(state: HostState, settings: Refinement) -> Mask:
     alarm = layout.rate & (nearing | outgrown)
     for space in spaces_of(state, settings):
         # A guest sits right at its floor when the pool is tight, so half the reserve may go first.
-        need = np.where(space.hard, space.firm_floor, limit_needed(space, space.usage))
+        need = np.where(space.hard, space.firm_floor, limit_needed(space, space.need))
         alarm[space.row] = need > space.ceiling
     raised: Mask = (alarm | (state.pressure > _THROTTLED)) & state.managed & ~np.isnan(usage)
     return raised
@@ -78,5 +78,5 @@ def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
     grown = np.where(state.layout.rate, grown, state.share * (1 + state.pressure / 4))
     # A pool without an alarm is left exactly as it is.
     in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
-    # With the ceiling as the peak, no raised limit is taken back.
-    return refine(np.where(alarm | waking, grown, state.share), in_trouble, state.ceiling, settings)
+    held = np.full_like(state.share, np.inf)
+    return refine(np.where(alarm | waking, grown, state.share), in_trouble, held, settings)

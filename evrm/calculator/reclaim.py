@@ -1,26 +1,24 @@
 """Whose cache to take when the pool's memory is nearly all occupied."""
 
-from collections.abc import Sequence
+import numpy as np
 
-from evrm.calculator.seat import Seat
-from evrm.core.resources import MEMORY, MIB
-from evrm.core.state import HostState
+from evrm.calculator.refine.fitting import fit
+from evrm.core.resources import MIB
+from evrm.core.state import MEMORY_ROW, Array, HostState
 
 _FULL = 0.95  # of the pool
 _STEP_BYTES = 64 * MIB
 
 
-def reclaims(seats: Sequence[Seat], state: HostState) -> dict[str, int]:
-    """Bytes by instance: what lies beyond its share, lowest class first."""
-    samples = {slot: seat.seen.figures.sample for slot, seat in enumerate(seats)}
-    sizes = {slot: s.resident_bytes for slot, s in samples.items() if s and s.resident_bytes > 0}
-    excess_bytes = sum(sizes.values()) - _FULL * state.pool[0, MEMORY, 0]
-    amounts = {}
-    for slot in sorted(sizes, key=lambda slot: -seats[slot].rank) if excess_bytes > 0 else ():
-        seen = seats[slot].seen
-        amount = min(sizes[slot] - state.share[0, MEMORY, slot], _STEP_BYTES, excess_bytes)
-        calm = seen.figures.usage[MEMORY] >= 0 and not seen.figures.pressure[MEMORY]
-        if amount >= MIB and calm and state.managed[0, MEMORY, slot] and not seen.busy:
-            excess_bytes -= amount
-            amounts[seen.key] = int(amount)
-    return amounts
+def cache_to_drop(state: HostState) -> Array:
+    """Bytes beyond each share: cold ones first, then cache by its reuse, lowest class first."""
+    need = np.where(np.isnan(state.need), state.share[MEMORY_ROW], state.need)
+    # A guest gives up its memory through its balloon, which takes the cold part first.
+    occupied = need + state.cache_bytes + state.cold_bytes * ~state.balloon
+    calm = (state.usage[MEMORY_ROW] >= 0) & (state.pressure[MEMORY_ROW] == 0)
+    asked = calm & state.managed[MEMORY_ROW] & ~state.balloon
+    kept = np.where(asked, np.clip(state.share[MEMORY_ROW], need, occupied), occupied)
+    caches = np.minimum(state.reused_bytes, state.cache_bytes), state.cache_bytes
+    tiers = [kept, *(np.maximum(kept, need + cache) for cache in caches), occupied]
+    amounts = occupied - fit(tiers, _FULL * state.pool[MEMORY_ROW], state.rank)
+    return np.where(amounts >= MIB, np.minimum(amounts, _STEP_BYTES), 0)

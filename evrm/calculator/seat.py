@@ -7,9 +7,11 @@ from itertools import compress
 from evrm.calculator.raises import Raises
 from evrm.calculator.standing import Standing
 from evrm.core.contracts import Target
-from evrm.core.observation import Observation
-from evrm.core.resources import CLASSES, CPU, STANDARD, Resource
+from evrm.core.observation import Figures, Observation
+from evrm.core.resources import CLASSES, CPU, MEMORY, STANDARD, Resource
 from evrm.core.state import Array, Layout
+
+_REPAID = 0.97  # of its owner's limit
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +27,7 @@ class Seat:
     pin_refusal: str | None = None
     weight: float = 1.0  # CPU weight as a multiple of its owner's
     needs_quota: bool = True  # False where weights alone divide the CPUs
+    borrows: bool = False  # it needs more memory than its owner's limit, or is about to
     beyond_help: bool = False  # no CPU that the guard could give before the next tick would help
     # Most instances stay as they are, so these are kept with all that they were made from.
     columns: tuple[object, Array] | None = None  # its part of the arrays that no figure changes
@@ -38,11 +41,20 @@ class Seat:
             rows = zip(layout, fresh, self.targeted, strict=True)
             self.targeted = [now or (was and r not in self.seen.left_alone) for r, now, was in rows]
 
+    def note_need(self, figures: Figures, horizon_s: float) -> bool:
+        """Whether it has begun or ceased to borrow. An unknown need changes nothing."""
+        limit_bytes = self.seen.owner.memory_bytes * (_REPAID if self.borrows else 1)
+        coming_bytes = figures.parts.need_bytes + figures.growth_bytes_s * horizon_s
+        before = self.borrows
+        self.borrows = before if math.isnan(coming_bytes) else coming_bytes > limit_bytes
+        return self.borrows != before
+
     def target(
         self, layout: Layout, share: list[float], ceiling: list[float], cpus: tuple[int, ...] | None
     ) -> Target:
         """The same object for as long as nothing in it changes."""
-        rest = self.rank, self.weight, cpus, self.needs_quota
+        first_victim = self.borrows and ceiling[MEMORY] > self.seen.owner.memory_bytes
+        rest = self.rank, self.weight, cpus, self.needs_quota, first_victim
         sources = share, ceiling, self.targeted, rest
         if not self._target or self._target[0] != sources:
             shares, ceilings = (

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from evrm.calculator import guard
+from evrm.calculator import guard, trends
 from evrm.calculator.history import History
 from evrm.calculator.policy.actor import Agent
+from evrm.calculator.policy.offload import Offloader, Pace
 from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.calculator.policy.rules import Threshold
 from evrm.calculator.policy.takeover import takeovers
 from evrm.calculator.refine.chain import refine
 from evrm.calculator.refine.decision import Decision, Refinement
+from evrm.calculator.refine.offload import refine_offload
 from evrm.core.errors import EvrmError
 from evrm.core.state import COMMON_LAYOUT, Array, HostState, Ints, Layout, Mask, total
 
@@ -20,7 +22,7 @@ _SQUEEZED = 0.5  # the pressure of an instance that uses all that it can get
 
 
 class Step:
-    """Each tick is `observe`, `propose` and `decide`. Between ticks, the guard may `rescue`."""
+    """A tick is `observe`, `propose`, `decide`, `offload`. Between ticks comes `rescue`."""
 
     def __init__(
         self, hosts: int, instances: int, settings: Refinement, layout: Layout = COMMON_LAYOUT
@@ -29,10 +31,10 @@ class Step:
         self.history = History(hosts, instances, layout)
 
     def observe(self, state: HostState, never_waited: Mask | bool = False) -> HostState:
-        """Add the pressure that no counter shows, and remember the state."""
+        """Add the pressure that no counter shows, remember the state, and add what its past says."""
         state = replace(state, pressure=inferred_pressure(state, never_waited))
         self.history.push(state)
-        return state
+        return trends.with_trends(state, self.history, self.settings)
 
     def propose(self, policy: Policy, state: HostState) -> tuple[Array, Ints]:
         """The proposal, and for each instance why the rule decides for it instead (or 0)."""
@@ -52,7 +54,17 @@ class Step:
         rescued = self._just_rescued
         held = replace(state, pressure=np.maximum(state.pressure, rescued))
         rescued[...] = 0
-        return refine(proposed, held, self.history.peak, self.settings)
+        peak = trends.lasting_peak(state, self.history, self.settings)
+        return refine(proposed, held, peak, self.settings)
+
+    def offload(self, policy: object, pace: Pace, state: HostState) -> Array:
+        """Bytes to move out of each instance, at `pace` unless the policy has its own."""
+        if not state.offload.any():
+            return np.zeros_like(state.cache_bytes)
+        decider = policy if isinstance(policy, Offloader) else pace
+        with np.errstate(all="ignore"):
+            proposed = decider.offload(state, self.history, self.settings.tick_s)
+        return refine_offload(proposed, state, self.settings)
 
     def rescue(self, alarm: Mask, state: HostState) -> Decision | None:
         """Grow the alarmed. None if nobody could be grown; a host where nobody could is left."""

@@ -57,6 +57,7 @@ def report(
     """
     from evrm.telemetry.recording import Recording
     from evrm.telemetry.store import FOLDER
+    from evrm.views.memory import show_kills
     from evrm.views.report import figures_of, to_json
     from evrm.views.report_page import to_html
     from evrm.views.summary import summarise
@@ -94,6 +95,8 @@ def report(
             rows.append(["" if at else instance.name, resource, *amounts])
     print_table(("instance", "resource", *_COLUMNS), rows)
     print()
+    for kills in summary.kills:
+        print(printable(f"warning: {kills['instance']} had {show_kills(kills)}"))
     for name in summary.damaged:
         print(f"note: damaged lines in {name} are left out")
     print(printable(f"wrote {output}, from {show_span(summary.span_s)} of records"))

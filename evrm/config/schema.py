@@ -121,6 +121,7 @@ class RefinementConfig(Section):
     hard_shrink: bool = False
     reserve: SomeBytes = 192 * MIB
     startup: Seconds = 5.0
+    hold: Seconds = 600.0
     dead_band: Part = 0.05
     shrink_step: Part = 0.3
     memory_shrink_step: Part = 0.1

@@ -98,11 +98,17 @@ class Sample:
     swap_in_bytes: float = UNKNOWN  # a running total of what came back from being offloaded
     memory_stall_s: float = UNKNOWN
     oom_kills: float = UNKNOWN
+    limit_ooms: float = UNKNOWN  # how often it ran out of memory under its own limit
     growth_bytes_s: float = UNKNOWN  # only where memory figures come in steps, as a guest's do
     stolen_s: float = UNKNOWN  # how long a guest has waited for a host CPU
     # The other resources. Use is a running total for a rate, and a level for a space.
     used: Mapping[Resource, float] = field(default_factory=dict)
     stall_s: Mapping[Resource, float] = field(default_factory=dict)  # time spent waiting for it
+
+    @property
+    def least_bytes(self) -> float:
+        """Its need, or its working set where the parts are not known."""
+        return self.memory_bytes if math.isnan(self.need_bytes) else self.need_bytes
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,8 @@ class Limits:
     parent_cpu_cores: float = math.inf  # the least quota among the cgroups above it
     parent_reservation_bytes: float = math.inf  # the most of a reservation that they let count
     others: Mapping[Resource, float] = field(default_factory=dict)  # the other ceilings
+    swap_bytes: float = math.inf
+    first_victim: bool | None = None  # of a host that runs out of memory; None if it cannot be
 
     def ceiling(self, resource: Resource) -> float:
         if resource == CPU:
@@ -134,6 +142,7 @@ class Target:
     weight: float = 1.0  # CPU weight as a multiple of its owner's; 1 is exactly the owner's
     cpus: tuple[int, ...] | None = None  # pin to these; None for the owner's setting
     needs_quota: bool = True  # False where weights alone divide the CPUs, and shares do not
+    first_victim: bool = False  # it needs more memory than its owner's limit
 
 
 @dataclass(frozen=True)
@@ -181,6 +190,10 @@ class Monitor(ABC):
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         """File descriptors, with their poll masks, that wake the guard for this instance."""
         return {}
+
+    def oom_ended(self) -> Sequence[Instance]:
+        """Those that an OOM kill has ended since the last call: their counters went with them."""
+        return ()
 
     def release(self, instance: Instance) -> None:  # noqa: B027
         """The loop will not sample this instance again: close what was kept open for it."""
@@ -285,9 +298,6 @@ class Executor(ABC):
     def warning(self, id: str) -> str | None:
         """What the operator must know about this instance, while it lasts."""
         return None
-
-    def reclaim(self, id: str, amount_bytes: int) -> None:  # noqa: B027
-        """Ask the kernel to take back idle memory, where it can do so without any risk."""
 
     def restarting(self) -> bool:
         """Asked on SIGTERM: whether a successor is on its way, so that nothing is restored."""

@@ -13,6 +13,17 @@ class Moment(NamedTuple):
     unix_s: float
 
 
+class Parts(NamedTuple):
+    """An instance's memory. The first three add up to what it occupies."""
+
+    need_bytes: float = UNKNOWN  # what it cannot do without
+    cache_bytes: float = UNKNOWN  # files that may be in use
+    cold_bytes: float = UNKNOWN  # files that are not, and what a guest has free
+    offloaded_bytes: float = UNKNOWN
+    refault_bytes_s: float = UNKNOWN
+    swap_in_bytes_s: float = UNKNOWN
+
+
 class Figures(NamedTuple):
     """An instance's rates between two samples. Lists follow the layout."""
 
@@ -21,6 +32,7 @@ class Figures(NamedTuple):
     growth_bytes_s: float = 0.0
     cpu_stall: float = UNKNOWN  # the part of the time spent waiting for a CPU
     sample: Sample | None = None  # the later of the two
+    parts: Parts = Parts()
 
 
 class Observation(NamedTuple):
@@ -40,7 +52,7 @@ class Observation(NamedTuple):
     # After either of these, the limits in force are no longer the ones that we set.
     restarted: bool = False
     owner_changed: bool = False
-    busy: bool = False  # an engine call for it is under way
+    offload: bool = False  # it has opted in, and nothing stands in the way
 
 
 class Sibling(NamedTuple):

@@ -21,6 +21,8 @@ class Reason(StrEnum):
     RESPONSIVE = "kept responsive"
     BY_WEIGHT = "weights divide the CPUs, so no quota has to"
     NEAR_LIMIT = "use is nearing the limit"
+    CACHE_REUSED = "it keeps reading back cache that its limit made it drop"
+    SPARE_KEPT = "spare memory stays while nobody needs it"
     RAISE_RETURNED = "returning to the owner's limit"
     CLAIMED = "the pool's memory is claimed"
     NOT_FREE = "waiting for memory to be seen free"

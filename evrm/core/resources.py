@@ -65,6 +65,7 @@ class Resource(str):
 # Every host has these.
 COMMON = tuple(map(Resource, ("cpu", "memory", "net_in", "net_out")))
 CPU, MEMORY, NET_IN, NET_OUT = COMMON
+PARTS = ("need", "cache", "cold", "offloaded")  # of an instance's memory
 
 ServiceClass = Literal["exclusive", "reserved", "latency", "standard", "best-effort"]
 # The order of service. An instance's rank is its class's index.

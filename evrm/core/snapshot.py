@@ -7,8 +7,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from evrm.core.contracts import Limits
+from evrm.core.observation import Parts
 from evrm.core.reasons import Reason
-from evrm.core.resources import CLASSES, CPU, MEMORY, Resource, show
+from evrm.core.resources import CLASSES, CPU, MEMORY, PARTS, Resource, show
 from evrm.core.state import Array, HostState
 
 
@@ -36,6 +37,22 @@ class Change:
         steps = [step for step, _ in (*self.share_steps, *self.ceiling_steps)]
         proposal = f"{self.by} proposed {show(self.resource, self.proposed)} at {seen}"
         return "; ".join([proposal, *(step for step in steps if step is not Reason.ROUNDED)])
+
+
+@dataclass(frozen=True)
+class Kill:
+    """Processes of a managed instance that the kernel killed for lack of memory."""
+
+    time_unix_s: float
+    instance: str
+    backend: str
+    count: int
+    why: str  # it was not prevented
+    cure: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.instance} had an OOM kill: {self.why}; {self.cure}"
 
 
 @dataclass(frozen=True)
@@ -68,6 +85,7 @@ class Row(NamedTuple):
     owner: Limits
     not_in_force: Mapping[Resource, str] = MappingProxyType({})  # what holds instead
     weight: Weight | None = None  # None where EVRM sets no CPU weight
+    parts: Parts = Parts()  # of its memory
 
 
 @dataclass(frozen=True)
@@ -89,6 +107,7 @@ class Snapshot:
     duration_s: float
     ticks: int
     missed_ticks: int
+    kills: Sequence[Kill] = ()  # since the last tick
 
     def to_json(self) -> dict[str, Any]:
         """Unknown figures, and ceilings that do not exist, are null."""
@@ -123,6 +142,8 @@ class Snapshot:
                 for resource in {CPU, MEMORY, *limits.others}.intersection(state.layout):
                     described[resource][key] = finite(limits.ceiling(resource))
             described[CPU]["weight"] = row.weight and row.weight.to_json()
+            described[MEMORY] |= parts_to_json(row.parts)
+            described[MEMORY]["first_victim"] = row.confirmed.first_victim is True
             instances.append(described)
         return {
             "time": self.time_unix_s,
@@ -139,6 +160,10 @@ class Snapshot:
             "missed_ticks": self.missed_ticks,
             "tick_seconds": self.duration_s,
         }
+
+
+def parts_to_json(parts: Parts) -> dict[str, float | None]:
+    return {key: finite(value) for key, value in zip(PARTS, parts, strict=False)}
 
 
 def finite(value: float) -> float | None:

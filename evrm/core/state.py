@@ -20,6 +20,7 @@ Ints = NDArray[np.integer[Any]]
 CPU_ROW = np.s_[:, CPU.row : CPU.row + 1]
 MEMORY_ROW = np.s_[:, MEMORY.row : MEMORY.row + 1]
 COMMON_ROWS = np.s_[..., : len(COMMON), :]
+FULL_STALL = 0.2  # stalls for this part of the time count as full pressure
 
 
 class Layout(tuple[Resource, ...]):
@@ -73,7 +74,25 @@ class HostState:
     starting: Mask
     hard_memory: Mask  # the memory ceiling follows the share: a balloon, or hard shrinking
     held_bytes: Array  # the memory ceiling as last seen in force, such as a balloon's real size
-    growth_bytes_s: Array  # how fast memory use is rising
+    growth_bytes_s: Array  # how fast its need for memory is rising
+    balloon: Mask  # a guest, which keeps memory beyond its share while nobody needs that
+    can_borrow: Mask  # it can be made the first victim of a host that runs out of memory
+    # The parts of its memory, and what it has had to get back. They are 0 where unknown.
+    need_bytes: Array  # inf where all of its use is taken for need; see `need`
+    cache_bytes: Array
+    cold_bytes: Array
+    offloaded_bytes: Array
+    refault_bytes_s: Array
+    swap_in_bytes_s: Array
+    # Offload.
+    offload: Mask  # it has opted in, and nothing stands in the way
+    swap_limit_bytes: Array  # its owner's
+    store_room_bytes: Array  # [hosts, 1, 1]: what the host's swap may still take
+    # From its past; the step fills these in.
+    reused_bytes: Array  # cache that it has lately had to read back
+    fastest_bytes_s: Array  # its fastest growth so far
+    growing: Mask
+    useful_limit_bytes: Array  # the memory limit that its cache has earned, or 0
     open_cores: Array | None = None  # its CPU ceiling if weights alone divide the CPUs, else NaN
     layout: Layout = COMMON_LAYOUT
 
@@ -96,8 +115,37 @@ class HostState:
             hard_memory=np.zeros(each, bool),
             held_bytes=np.zeros(each),
             growth_bytes_s=np.zeros(each),
+            balloon=np.zeros(each, bool),
+            can_borrow=np.zeros(each, bool),
+            need_bytes=np.full(each, np.inf),
+            cache_bytes=np.zeros(each),
+            cold_bytes=np.zeros(each),
+            offloaded_bytes=np.zeros(each),
+            refault_bytes_s=np.zeros(each),
+            swap_in_bytes_s=np.zeros(each),
+            offload=np.zeros(each, bool),
+            swap_limit_bytes=np.full(each, np.inf),
+            store_room_bytes=np.zeros((hosts, 1, 1)),
+            reused_bytes=np.zeros(each),
+            fastest_bytes_s=np.zeros(each),
+            growing=np.zeros(each, bool),
+            useful_limit_bytes=np.zeros(each),
             layout=layout,
         )
+
+    @property
+    def need(self) -> Array:
+        """The memory that each cannot do without; NaN where its use is unknown."""
+        return np.minimum(self.need_bytes, self.usage[MEMORY_ROW])
+
+    @property
+    def resident_bytes(self) -> Array:
+        return np.fmax(self.need, 0) + self.cache_bytes + self.cold_bytes
+
+    @property
+    def memory_stall(self) -> Array:
+        """The part of the time spent waiting for memory, up to `FULL_STALL`."""
+        return self.pressure[MEMORY_ROW] * FULL_STALL
 
     @property
     def headcount(self) -> Array:

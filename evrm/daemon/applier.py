@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -81,7 +81,8 @@ def _differs(member: Member, target: Target, view: View) -> bool:
 
 def _kind(target: Target, view: View, rescue: bool) -> Kind:
     rises = {r: ceiling - view.limits.ceiling(r) for r, ceiling in target.ceiling.items()}
-    if any(rise > 0 for resource, rise in rises.items() if resource.kind.space):
+    marks = target.first_victim and view.limits.first_victim is False
+    if marks or any(rise > 0 for resource, rise in rises.items() if resource.kind.space):
         return Kind.MEMORY_GROWTH
     lighter = target.weight * view.owner_limits.weight * COARSE < view.limits.weight
     # A limit that the engine does not hold, such as tc's, shows as none there.
@@ -98,7 +99,9 @@ def audit(members: Sequence[Member], writer: Writer, config: Config) -> None:
     """
     jobs, now_s = [], time.monotonic()
     for member in members:
-        due = now_s >= member.audit_due_s or member.ledger.view is None
+        # A borrower may have new processes, which must be made first victims too.
+        borrows = member.target is not None and member.target.first_victim
+        due = now_s >= member.audit_due_s or member.ledger.view is None or borrows
         if (
             (due or member.read_backoff.fault)
             and member.read_backoff.ready(now_s)
@@ -108,14 +111,4 @@ def audit(members: Sequence[Member], writer: Writer, config: Config) -> None:
             member.audit_due_s = now_s + config.audit_interval * spread
             read = member.ledger.refresh if config.dry_run else member.ledger.audit
             jobs.append(Job(member.key, Kind.READ, partial(member.attempt, read, reading=True)))
-    writer.submit(jobs)
-
-
-def reclaim(members: Sequence[Member], amounts_bytes: Mapping[str, int], writer: Writer) -> None:
-    jobs = []
-    for member in members:
-        if member.key in amounts_bytes and not writer.busy(member.key):
-            take = member.backend.executor.reclaim
-            call = partial(take, member.instance.id, amounts_bytes[member.key])
-            jobs.append(Job(member.key, Kind.READ, partial(member.attempt, call, reading=True)))
     writer.submit(jobs)

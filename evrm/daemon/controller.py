@@ -8,6 +8,7 @@ from functools import partial
 
 from evrm.calculator import shortage
 from evrm.calculator.allocator import Allocator, Plan, Settings
+from evrm.calculator.policy.offload import TOLERANCES, Pace
 from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.refine.decision import LEAST_CORES, Refinement
 from evrm.config.schema import Config, PoolConfig
@@ -19,10 +20,12 @@ from evrm.core.snapshot import Change, Row, Snapshot, Weight
 from evrm.core.state import Layout
 from evrm.daemon import applier
 from evrm.daemon.devices import Devices
+from evrm.daemon.kills import Kills
 from evrm.daemon.locks import Claims
 from evrm.daemon.lookout import Lookout
 from evrm.daemon.member import Member
 from evrm.daemon.pool import Pool
+from evrm.daemon.reclaimer import Reclaimer
 from evrm.daemon.roster import Roster
 from evrm.daemon.writer import Job, Kind, Writer
 from evrm.monitor.rivals import Rivals
@@ -58,6 +61,7 @@ class Controller:
         self._pool, self._rivals, self._faults = Pool(backends, self.layout), Rivals(), Faults()
         self._ready: list[Member] = []  # in the order of the allocator's seats
         self._lookout = Lookout(self._rivals.total_cpu_s)
+        self.reclaimer, self._kills = Reclaimer(writer), Kills(self.allocator, self._is_paused)
         self._guarding = False
         self._changes: list[Change] = []
         self._short: frozenset[str] = frozenset()
@@ -78,12 +82,18 @@ class Controller:
 
     def read(self) -> tuple[list[Member], list[CpuGroup]]:
         """Follow the roster, and take the figures of everybody and of their rivals."""
+        for backend in self.backends:  # while the roster still has them
+            for ended in backend.monitor.oom_ended():
+                member = self.roster.members.get(f"{backend.name}/{ended.id}")
+                if member or self.roster.would_manage(ended, self.config):
+                    self._kills.ended(ended, backend.name, member, self.config)
         self.roster.update(self.config)
         members, now_s = list(self.roster.members.values()), self._clock()
         applier.audit(members, self.writer, self.config)
         stale_after_s = _STALE_TICKS * max(self.config.interval, 1.0)
         for member in members:
             member.read(self._is_paused(member), now_s, stale_after_s)
+            self._kills.count(member, member.meter.figures.sample, self.config)
         weighed = {m.key: (m.backend, m.instance) for m in members if m.backend.can.weights}
         return members, self._rivals.read(weighed)
 
@@ -92,16 +102,18 @@ class Controller:
         members, groups = self.read()
         pool, now = self._pool.sizes(config.pool, members), Moment(self._clock(), now_unix_s)
         ready = self._ready = [member for member in members if member.ready]
+        self.reclaimer.read(ready)
         observations = [
             member.observe(
                 self.devices.figures(member, self.layout, now.monotonic_s),
                 self._left_alone(member, pool),
-                self.writer.busy(member.key),
+                self.reclaimer.may_offload(member),
                 now_unix_s,
             )
             for member in ready
         ]
-        plan = self.allocator.tick(self.policy, observations, pool, groups, now)
+        room_bytes = self.reclaimer.room_bytes
+        plan = self.allocator.tick(self.policy, observations, pool, groups, now, room_bytes)
         self._guarding = True
         counted = sum(len(group.keys) for group in groups if group.siblings is not None)
         least_cores = plan.decided.ceiling[0, CPU].min(initial=math.inf)
@@ -126,11 +138,12 @@ class Controller:
             plan.decided.ceiling,
             changes,
             list(self.roster.refused.values()),
-            self._faults.current,
+            {**self._faults.current, **self._kills.warnings()},
             plan.short,
             time.perf_counter() - started_s,
             self._ticks,
             self.missed_ticks,
+            self._kills.take(),
         )
 
     def guard(self, alarmed: bool = False) -> None:
@@ -138,6 +151,9 @@ class Controller:
         self.writer.submit()
         now_s, stale_after_s = self._clock(), max(_STALE_TICKS * self.config.guard.interval, 1.0)
         glances = self._lookout.look(self._ready, alarmed, now_s, stale_after_s)
+        for member in self._ready if glances else ():
+            if member.key in glances:
+                self._kills.count(member, glances[member.key].sample, self.config)
         if glances and self._guarding and self.allocator.look(glances, Moment(now_s, time.time())):
             self._take_changes()
             if not self.config.dry_run:
@@ -194,7 +210,7 @@ class Controller:
 
     def _apply(self, plan: Plan) -> None:
         applier.write(self._ready, self.allocator.targets(), self.writer)
-        applier.reclaim(self._ready, plan.reclaims, self.writer)
+        self.reclaimer.submit(self._ready, plan.drops, plan.offloads)
         self.devices.submit(self._ready, plan.decided)
         if plan.short.keys() != self._short:
             self._short, text = frozenset(plan.short), "; ".join(plan.short.values()) or None
@@ -207,6 +223,7 @@ class Controller:
         view, seat = member.view, self.allocator.seats[member.key]
         left_alone = seat.seen.left_alone
         weighed = member.backend.can.weights and CPU not in left_alone
+        others = seat.pin_refusal, takeover, self.reclaimer.note(member)
         return Row(
             member.instance.id,
             member.instance.name,
@@ -218,13 +235,14 @@ class Controller:
                 or seat.reasons.get(resource, "unchanged")
                 for resource in self.layout
             ),
-            tuple(filter(None, (*member.notes, seat.pin_refusal, takeover))),
+            tuple(filter(None, (*member.notes, *others))),
             member.on_hold,
             member.fault,
             view.limits,
             view.owner_limits,
             {**view.not_in_force, **self.devices.not_in_force(member)},
             Weight(seat.weight, seat.weight_reason) if weighed else None,
+            seat.seen.figures.parts,
         )
 
     def _current_faults(self, plan: Plan, rows: Sequence[Row]) -> dict[str, str]:
@@ -265,10 +283,13 @@ def _settings(config: Config) -> Settings:
         reserve_bytes=rules.reserve,
         horizon_s=max(2 * config.interval, 2.0),
         least_cores=LEAST_CORES,
+        hold_s=rules.hold,
+        tick_s=config.interval,
     )
     # The default reserve only sizes shares: the host's own work wins its CPU by weight.
     by_default = pool.cpu_reserve <= PoolConfig().cpu_reserve
     allowed_cores = pool.cpu or (math.inf if by_default else host.cpu_count() - pool.cpu_reserve)
+    pace = Pace(TOLERANCES[config.objective])
     return Settings(
-        refinement, config.guard.enable, config.dry_run, rules.hard_shrink, allowed_cores
+        refinement, config.guard.enable, config.dry_run, rules.hard_shrink, allowed_cores, pace
     )

@@ -35,6 +35,7 @@ class Member:
         self.target: Target | None = None  # the last that was planned
         self.settled_on: View | None = None  # the settings in which that target needed no write
         self.audit_due_s = 0.0
+        self.counted: Sample | None = None  # the last in which OOM kills were counted
         self.left_different: list[str] | None = None  # by the last restore; None before any
         self._layout = layout
         self._restarted = False  # since its settings were last read
@@ -72,13 +73,21 @@ class Member:
         """A shrunken guest whose figures have stopped would never be seen to need more."""
         return self._stranded_ticks > _STRANDED_TICKS
 
+    @property
+    def _shrunk(self) -> bool:
+        view = self.instance.balloon and self.ledger.view
+        return bool(view and view.limits.memory_bytes < view.owner_limits.memory_bytes)
+
     def follow(self, instance: Instance, terms: Terms) -> None:
         """Its engine or the config has something new to say of it."""
         before, self.instance, self.terms = self.instance, instance, terms
         self.settled_on = None
         if instance.started_at_s != before.started_at_s:
             self.meter, self.fast_meter = Meter(self._layout), Meter(self._layout)
+            # A guest that has rebooted starts all its programs at once, and reports nothing yet.
+            self._stranded_ticks = _STRANDED_TICKS + 1 if self._shrunk else 0
             self._restarted, self.ledger.view, self._at_rest = True, None, None
+            self.counted = None
         if (instance.revision, instance.started_at_s) != (before.revision, before.started_at_s):
             self.audit_due_s = 0.0
 
@@ -87,9 +96,7 @@ class Member:
         self.meter.update(self._safely(self.backend.monitor.sample), now_s, stale_after_s)
         hold = self.instance.on_hold or self.backend.monitor.fault
         self.on_hold = "paused; `evrm resume` goes on" if paused else hold
-        view, unmanageable = self.ledger.view, MEMORY in self.instance.refusals
-        shrunk = view and view.limits.memory_bytes < view.owner_limits.memory_bytes
-        stranded = shrunk and unmanageable and self.instance.balloon and not self.on_hold
+        stranded = self._shrunk and MEMORY in self.instance.refusals and not self.on_hold
         self._stranded_ticks = self._stranded_ticks + 1 if stranded else 0
 
     def glance(self, last_look_s: float, now_s: float, stale_after_s: float) -> Figures | None:
@@ -104,7 +111,7 @@ class Member:
         return meter.figures
 
     def observe(
-        self, figures: Figures, left_alone: Mapping[Resource, str], busy: bool, now_unix_s: float
+        self, figures: Figures, left_alone: Mapping[Resource, str], offload: bool, now_unix_s: float
     ) -> Observation:
         """What the coming decision rests on."""
         before, view = self.decided_on, self.view
@@ -126,7 +133,7 @@ class Member:
             starting=0 <= now_unix_s - self.instance.started_at_s < self.terms.startup_s,
             restarted=restarted,
             owner_changed=before is not None and before.owner_changes != view.owner_changes,
-            busy=busy,
+            offload=offload,
         )
 
     def attempt(self, call: Callable[[], object], reading: bool = False) -> None:

@@ -65,6 +65,7 @@ class Pool:
 
 
 def _occupied_bytes(member: Member) -> float:
+    """What it takes from the host's available memory, which already counts a container's cache."""
     sample = member.meter.figures.sample
-    known = (sample.memory_bytes, sample.resident_bytes) if sample else ()
+    known = (sample.backed_bytes, sample.least_bytes, sample.resident_bytes) if sample else ()
     return next((amount for amount in known if not math.isnan(amount)), 0.0)

@@ -70,6 +70,12 @@ class Roster:
             self._start_over(member)
         self.refused = {key: why for key, why in self.refused.items() if key in present}
 
+    def would_manage(self, instance: Instance, config: Config) -> bool:
+        try:
+            return terms_for(instance, config, self._layout) is not None
+        except EvrmError:
+            return False
+
     def see_off(self, dry_run: bool) -> None:
         """Restore those that are leaving. A stopped container would keep our limits otherwise."""
         jobs = []

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evrm.core.contracts import KERNEL, Instance, Settings, Target
+from evrm.core.contracts import KERNEL, Settings, Target
 from evrm.core.errors import EngineError, GoneError
 from evrm.executor import cgroup_files as files
 from evrm.executor import file_knobs
@@ -41,9 +41,7 @@ class CgroupExecutor(GroupExecutor):
         except OSError as error:
             raise EngineError(f"cannot read {folder}: {error.strerror}; run as root") from None
 
-    def plan(
-        self, instance: Instance, target: Target, original: Settings, now: Settings
-    ) -> Settings:
+    def _plan(self, target: Target, original: Settings, now: Settings) -> Settings:
         return differing(file_knobs.plan(target, original, now), now)
 
     def _still_has(self, id: str, values: Settings) -> bool:

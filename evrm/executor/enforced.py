@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from evrm.core.contracts import Limits, Settings
 from evrm.core.resources import CPU, MEMORY, Resource, show
-from evrm.executor import scheduler
+from evrm.executor import scheduler, victims
 from evrm.executor.cgroup_files import LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
 from evrm.platform.cgroup import CgroupPaths
 
@@ -22,6 +22,7 @@ class Enforced:
     parent_cpu_cores: float  # the least among the groups above it
     parent_memory_bytes: float
     parent_reservation_bytes: float  # memory.low protects no more than this
+    oom_scores: frozenset[int] = frozenset()  # of its processes, if it has a memory limit
 
 
 def read_enforced(cgroup: CgroupPaths) -> Enforced:
@@ -45,7 +46,12 @@ def read_enforced(cgroup: CgroupPaths) -> Enforced:
         _least_cores(above_cpu),
         _least_bytes(above_memory),
         min(lows, default=math.inf) if cgroup.v2 else math.inf,
+        victims.read_scores(cgroup) if own.get(LIMIT) else frozenset(),
     )
+
+
+def swap_limit_bytes(kernel: Enforced | None) -> float:
+    return math.inf if kernel is None or kernel.swap_bytes is None else kernel.swap_bytes
 
 
 def capped_by_parents(

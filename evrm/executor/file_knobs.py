@@ -5,9 +5,9 @@ import mmap
 
 from evrm.core.contracts import DRIFT, Limits, Settings, Target
 from evrm.core.resources import CPU, MEMORY, MIB
-from evrm.executor import scheduler
+from evrm.executor import scheduler, victims
 from evrm.executor.cgroup_files import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
-from evrm.executor.enforced import Enforced
+from evrm.executor.enforced import Enforced, swap_limit_bytes
 
 LEAST_MEMORY_BYTES = 6 * MIB
 # What a cgroup v2 folder comes to where it has no such file.
@@ -29,6 +29,8 @@ def limits(knobs: Settings, kernel: Enforced | None) -> Limits:
         cpu_count=len(knobs[CPUSET]) or math.inf,
         parent_cpu_cores=kernel.parent_cpu_cores if kernel else math.inf,
         parent_reservation_bytes=kernel.parent_reservation_bytes if kernel else math.inf,
+        swap_bytes=swap_limit_bytes(kernel),
+        first_victim=victims.is_first(knobs),
     )
 
 

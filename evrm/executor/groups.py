@@ -1,6 +1,5 @@
 """Changing an instance that is a cgroup v2 folder: what units and a root's children share."""
 
-import contextlib
 import math
 import threading
 from abc import abstractmethod
@@ -8,14 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.core.contracts import KERNEL, Executor, Limits, Settings
-from evrm.core.errors import DeferredError, EngineError
+from evrm.core.contracts import KERNEL, Executor, Instance, Limits, Settings, Target
+from evrm.core.errors import DeferredError
 from evrm.core.resources import MEMORY, Resource, show
-from evrm.executor import file_knobs
-from evrm.executor.cgroup_files import LIMIT, write_file
+from evrm.executor import file_knobs, victims
+from evrm.executor.cgroup_files import LIMIT
 from evrm.executor.enforced import Enforced, capped_by_parents, read_enforced
 from evrm.executor.file_knobs import differing
-from evrm.platform.cgroup import CgroupPaths, sample_once
+from evrm.executor.victims import SCORE
+from evrm.platform.cgroup import CgroupPaths, least_limit_bytes
 from evrm.platform.groups import paths_of
 
 
@@ -44,6 +44,9 @@ class GroupExecutor(Executor):
     def _read(self, id: str, expected: Settings) -> Settings: ...
 
     @abstractmethod
+    def _plan(self, target: Target, original: Settings, now: Settings) -> Settings: ...
+
+    @abstractmethod
     def _still_has(self, id: str, values: Settings) -> bool: ...
 
     @abstractmethod
@@ -55,26 +58,36 @@ class GroupExecutor(Executor):
 
     def read(self, id: str, expected: Settings) -> Settings:
         settings = self._read(id, expected)
+        settings |= victims.knob(_scores(settings))
         self._thread.seen = {id: settings}
         return settings
 
     def limits(self, settings: Settings) -> Limits:
         kernel: Kernel | None = settings.get(KERNEL)
-        return file_knobs.limits(self._as_files(settings), kernel.enforced if kernel else None)
+        knobs = settings | self._as_files(settings)
+        return file_knobs.limits(knobs, kernel.enforced if kernel else None)
+
+    def plan(
+        self, instance: Instance, target: Target, original: Settings, now: Settings
+    ) -> Settings:
+        return self._plan(target, original, now) | victims.plan(target, original, now, _scores(now))
 
     def write(self, id: str, changes: Settings) -> None:
-        now = getattr(self._thread, "seen", {}).get(id) or self._read(id, {})
+        now = getattr(self._thread, "seen", {}).get(id) or self.read(id, {})
+        limits = {knob: value for knob, value in changes.items() if knob != SCORE}
         # There is no compare-and-set, and the journal has been synced since the plan's read.
-        if not self._still_has(id, {knob: now[knob] for knob in changes}):
+        if not self._still_has(id, {knob: now[knob] for knob in limits}):
             raise DeferredError("its owner has just changed it")
-        if why := self._would_kill(changes, now):
+        if why := self._would_kill(limits, now):
             raise DeferredError(why)
-        self._write(id, changes, now)
+        with victims.writing(now[KERNEL].cgroup if KERNEL in now else None, changes, now):
+            self._write(id, limits, now)
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
         changes = differing(original, now)
         if why := self._would_kill(changes, now):
-            return {k: value for k, value in changes.items() if k not in self._memory_knobs}, [why]
+            staying = (*self._memory_knobs, SCORE)
+            return {knob: value for knob, value in changes.items() if knob not in staying}, [why]
         return changes, []
 
     def _would_kill(self, changes: Settings, now: Settings) -> str | None:
@@ -87,7 +100,7 @@ class GroupExecutor(Executor):
         in_force_bytes = kernel.enforced.memory_bytes or 0
         if not 0 < limit_bytes < in_force_bytes:
             return None
-        used_bytes = sample_once(kernel.cgroup).memory_bytes
+        used_bytes = least_limit_bytes(kernel.cgroup)
         if used_bytes < limit_bytes:
             return None
         stays, wanted = show(MEMORY, in_force_bytes), show(MEMORY, limit_bytes)
@@ -106,7 +119,7 @@ class GroupExecutor(Executor):
             found[MEMORY] = f"its owner's memory.high slows it from {high} on; raise that too"
         return found
 
-    def reclaim(self, id: str, amount_bytes: int) -> None:
-        if kernel := self._read(id, {}).get(KERNEL):
-            with contextlib.suppress(EngineError):  # it fails when there is less to take
-                write_file(kernel.cgroup, "memory.reclaim", str(amount_bytes))
+
+def _scores(settings: Settings) -> frozenset[int]:
+    kernel: Kernel | None = settings.get(KERNEL)
+    return kernel.enforced.oom_scores if kernel else frozenset()

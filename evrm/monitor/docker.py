@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -26,11 +27,13 @@ log = logging.getLogger(__name__)
 _FILTERS = {
     "type": ["container", "network"],
     "event": [
-        *("start", "die", "pause", "unpause", "rename", "update", *REMOVALS),
+        *("start", "die", "oom", "pause", "unpause", "rename", "update", *REMOVALS),
         *("connect", "disconnect"),
         *("checkpoint", "restore"),  # Podman stops and starts a container with these
     ],
 }
+_KILLED = "137"  # the exit code after a SIGKILL
+_OOM_TO_END_NS = 5 * 10**9  # an earlier OOM event was of another process
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 60.0
 _SHARED_NETWORKS = ("host", "none", "container", "ns")  # a member of a pod has `container`
 _USER_NETWORKS = ("pasta", "slirp4netns")  # counted, but with no device on the host to shape
@@ -60,6 +63,8 @@ class DockerMonitor(Monitor):
         self._client = connect(self._url)
         self._instances: dict[str, Instance] = {}
         self._readers: dict[str, tuple[float, CgroupReader | StatsStream]] = {}
+        self._oom_at_ns: dict[str, int] = {}
+        self._oom_ended: deque[Instance] = deque(maxlen=1000)
         self._closed = threading.Event()
         self._retries: dict[str, threading.Timer] = {}
         self._events = EventStream(self._client, self._url, _FILTERS, self._handle, self._list)
@@ -112,6 +117,9 @@ class DockerMonitor(Monitor):
         reader = self._reader(instance)
         return reader.alarm_fds(limit_bytes) if isinstance(reader, CgroupReader) else {}
 
+    def oom_ended(self) -> Sequence[Instance]:
+        return [self._oom_ended.popleft() for _ in range(len(self._oom_ended))]
+
     def release(self, instance: Instance) -> None:
         if opened := self._readers.pop(instance.id, None):
             opened[1].close()
@@ -155,12 +163,28 @@ class DockerMonitor(Monitor):
             if container_id not in self._instances:
                 return
         known = self._instances.get(container_id)
+        if event.get("Action") == "die" and self._died_of_oom(event):
+            self._oom_ended.append(known or _never_seen(actor))
         if event.get("Action") in REMOVALS:
             self._instances.pop(container_id, None)
+            self._oom_at_ns.pop(container_id, None)
+        elif event.get("Action") == "oom":
+            self._oom_at_ns[container_id] = event["timeNano"]
         elif event.get("Action") == "update" and known:
             self._instances[container_id] = replace(known, revision=known.revision + 1)
         else:
             self._inspect(container_id)
+
+    def _died_of_oom(self, event: dict[str, Any]) -> bool:
+        """Podman has no event for it, and either engine may have removed the container by now."""
+        id, oom_at_ns = event["Actor"]["ID"], self._oom_at_ns.pop(event["Actor"]["ID"], None)
+        if (event["Actor"].get("Attributes") or {}).get("exitCode") != _KILLED:
+            return False
+        if oom_at_ns:
+            return bool(event["timeNano"] - oom_at_ns < _OOM_TO_END_NS)
+        with contextlib.suppress(EvrmError), engine_errors(self._url):
+            return bool(self._client.inspect_container(id)["State"].get("OOMKilled"))
+        return False
 
     def _inspect(self, container_id: str, retry_s: float = _FIRST_RETRY_S) -> None:
         if waiting := self._retries.pop(container_id, None):
@@ -233,6 +257,11 @@ class DockerMonitor(Monitor):
             present = cgroup.read("cgroup.controllers") if cgroup else None
             return present is None or controller in present.split()
         return bool(self._info.get("CpuCfsQuota" if controller == "cpu" else "MemoryLimit", True))
+
+
+def _never_seen(actor: dict[str, Any]) -> Instance:
+    """An event's attributes are the container's name and labels."""
+    return Instance(actor["ID"], actor["Attributes"].get("name", ""), actor["Attributes"])
 
 
 def _notes(cgroup: CgroupPaths | None) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from evrm.core.contracts import Instance, Monitor, Sample
 from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import CPU, MEMORY
+from evrm.monitor.oom_counts import OomCounts
 from evrm.platform.cgroup import CgroupReader, read_text
 from evrm.platform.groups import engine_of, holds_us, paths_of
 
@@ -34,6 +36,8 @@ class GroupMonitor(Monitor):
         self._instances: dict[Group, Instance] = {}
         self._settings: dict[Group, list[object]] = {}
         self._readers: dict[str, tuple[Group, CgroupReader]] = {}
+        self._oom_counts = OomCounts()
+        self._oom_ended: deque[Instance] = deque(maxlen=1000)
         self._closed = threading.Event()
         self._scan()
         threading.Thread(target=self._follow, name="groups", daemon=True).start()
@@ -66,6 +70,9 @@ class GroupMonitor(Monitor):
 
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         return self._reader(instance).alarm_fds(limit_bytes)
+
+    def oom_ended(self) -> Sequence[Instance]:
+        return [self._oom_ended.popleft() for _ in range(len(self._oom_ended))]
 
     def release(self, instance: Instance) -> None:
         if opened := self._readers.pop(instance.id, None):
@@ -109,6 +116,8 @@ class GroupMonitor(Monitor):
                 if settings[group] != self._settings.get(group):
                     instance = replace(instance, revision=instance.revision + 1)
             instances[group] = instance
+        killed = self._oom_counts.ended({(group.folder, group.inode) for group in instances})
+        self._oom_ended.extend(self._instances[Group(*each)] for each in killed)
         self._instances, self._settings = instances, settings
 
 

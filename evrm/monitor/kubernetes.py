@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from evrm.core.contracts import Instance, Monitor, Sample
 from evrm.core.resources import MEMORY, NET_IN, NET_OUT, Resource
@@ -52,6 +54,7 @@ class KubernetesMonitor(Monitor):
         self._unseen: frozenset[str] = frozenset()  # containers whose cgroup was not found
         self._sources: tuple[object, ...] = ()  # what `_instances` was made from
         self._instances: dict[str, Instance] = {}
+        self._oom_pods = node.watch.pods  # in which kills were last looked for
 
     @property
     def fault(self) -> str | None:  # type: ignore[override]
@@ -144,6 +147,22 @@ class KubernetesMonitor(Monitor):
     def alarm_fds(self, instance: Instance, limit_bytes: float) -> Mapping[int, int]:
         gauge = self._gauges.get(instance.id)
         return gauge.reader.alarm_fds(limit_bytes) if gauge else {}
+
+    def cgroup_folders(self, instance: Instance) -> Mapping[str, Path]:
+        gauge = self._gauges.get(instance.id)
+        return gauge.reader.paths.folders if gauge else {}
+
+    def oom_ended(self) -> Sequence[Instance]:
+        before, self._oom_pods = self._oom_pods, self._node.watch.pods
+        if before is self._oom_pods:
+            return ()
+        told = {c.oom_run for pod in before.values() for c in pod.containers.values()}
+        return [
+            replace(self._describe(pod, container), started_at_s=container.oom_run[1])
+            for pod in self._oom_pods.values()
+            for container in pod.containers.values()
+            if container.oom_run and container.oom_run not in told
+        ]
 
     def release(self, instance: Instance) -> None:
         self._unseen -= {instance.id}

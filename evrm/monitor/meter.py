@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 
 from evrm.core.contracts import UNKNOWN, Sample
-from evrm.core.observation import Figures
-from evrm.core.state import Layout
+from evrm.core.observation import Figures, Parts
+from evrm.core.state import FULL_STALL, Layout
 
-# Stalls for this part of the time count as full pressure.
-_FULL_STALL = 0.2
 # A guest's own threads wait for each other a little; beyond this, a neighbour has its CPU.
 _MUCH_STOLEN = 0.3
 
@@ -40,7 +38,7 @@ class Meter:
         throttled = (sample.throttled_periods - last.throttled_periods) / periods if periods else 0
         if (stolen := (sample.stolen_s - last.stolen_s) / elapsed_s) > _MUCH_STOLEN:
             throttled = max(stolen, _ratio(throttled))
-        stalled = (sample.memory_stall_s - last.memory_stall_s) / elapsed_s / _FULL_STALL
+        stalled = (sample.memory_stall_s - last.memory_stall_s) / elapsed_s / FULL_STALL
         killed = sample.oom_kills > last.oom_kills
         usage = [_rise(last.cpu_s, sample.cpu_s) / elapsed_s, sample.memory_bytes]
         pressure = [_ratio(throttled), 1.0 if killed else _ratio(stalled)]
@@ -50,17 +48,30 @@ class Meter:
                 used if is_space else _rise(last.used.get(resource, UNKNOWN), used) / elapsed_s
             )
             stall_s = sample.stall_s.get(resource, UNKNOWN) - last.stall_s.get(resource, UNKNOWN)
-            pressure.append(_ratio(stall_s / elapsed_s / _FULL_STALL))
+            pressure.append(_ratio(stall_s / elapsed_s / FULL_STALL))
         growth = sample.growth_bytes_s
         if math.isnan(growth):
-            growth = (sample.memory_bytes - last.memory_bytes) / elapsed_s
+            growth = (sample.least_bytes - last.least_bytes) / elapsed_s
         cpu_stall = _rise(last.cpu_stall_s, sample.cpu_stall_s) / elapsed_s
-        return Figures(usage, pressure, growth if growth > 0 else 0.0, cpu_stall, sample)
+        parts = _parts(last, sample, elapsed_s)
+        return Figures(usage, pressure, growth if growth > 0 else 0.0, cpu_stall, sample, parts)
 
     def rested_until(self, time_s: float) -> None:
         """Its counters stood still since the last sample, so the next rates begin here."""
         if (last := self.figures.sample) and last.time_s < time_s:
             self.figures = self.figures._replace(sample=replace(last, time_s=time_s))
+
+
+def _parts(last: Sample, sample: Sample, elapsed_s: float) -> Parts:
+    cold_bytes = sample.resident_bytes - sample.least_bytes - sample.cache_bytes
+    return Parts(
+        sample.least_bytes,
+        sample.cache_bytes,
+        0.0 if cold_bytes < 0 else cold_bytes,
+        sample.offloaded_bytes,
+        _rise(last.refault_bytes, sample.refault_bytes) / elapsed_s,
+        _rise(last.swap_in_bytes, sample.swap_in_bytes) / elapsed_s,
+    )
 
 
 def _rise(before: float, after: float) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import mmap
 import os
 import re
 import resource
@@ -19,6 +20,7 @@ from evrm.core.resources import MIB
 
 _UNIFIED = ""  # the v2 tree's name in /proc/<pid>/cgroup
 _MOST_UNREAD = 5
+_FULL = 0.9  # of its limit
 _CRUN_GROUP = "container"  # where crun keeps the processes and limits, inside the systemd scope
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
@@ -129,6 +131,11 @@ def _number(text: bytes) -> float:
     return float(text) if text else UNKNOWN
 
 
+def _less(amount: float, part: float) -> float:
+    """Two files are never read at quite the same moment. NaN stays NaN."""
+    return 0.0 if amount < part else amount - part
+
+
 def _stall_s(text: bytes) -> float:
     """The total of a pressure file's `some` line."""
     _, found, rest = text.partition(b"total=")
@@ -174,6 +181,7 @@ class CgroupReader:
         self._glanced_clock: bytes | None = None
         self._figures: dict[str, Any] = {"resident_bytes": UNKNOWN}  # as last read
         self._unread = 0  # ticks since memory.stat was read
+        self._full = False
 
     def sample(self) -> Sample:
         return self._read(thorough=True)
@@ -196,18 +204,37 @@ class CgroupReader:
             resident_bytes = _number(self._text(self._usage_file))
             change_bytes = abs(resident_bytes - figures["resident_bytes"])
             # memory.stat is the dearest file, and its figures move little unless the total does.
+            # But at the limit the total stands still, while a growing need pushes out the cache.
             self._unread += thorough
-            if not change_bytes < (1 if thorough else MIB) or self._unread > _MOST_UNREAD:
-                figures["memory_bytes"] = self._working_set(resident_bytes)
-                figures["resident_bytes"], self._unread = resident_bytes, 0
+            moved = not change_bytes < (1 if thorough else MIB) or (ran and self._full)
+            if moved or self._unread > _MOST_UNREAD:
+                self._read_parts(resident_bytes)
+                self._unread = 0
             if ran or self._unread == 0:
                 self._read_counters(clock)
         return Sample(now_s, **figures)
 
-    def _working_set(self, resident_bytes: float) -> float:
-        key = b"inactive_file" if self._v2 else b"total_inactive_file"
-        memory_bytes = resident_bytes - _field(self._text("memory.stat"), key)
-        return 0.0 if memory_bytes < 0 else memory_bytes
+    def _read_parts(self, resident_bytes: float) -> None:
+        """Shared memory and tmpfs are on the kernel's lists of anonymous pages, and so are need."""
+        stat, prefix = self._text("memory.stat"), b"" if self._v2 else b"total_"
+        memory_bytes = _less(resident_bytes, _field(stat, prefix + b"inactive_file"))
+        cached = _field(stat, prefix + b"active_file", 0) + _field(stat, b"slab_reclaimable", 0)
+        need_bytes = _less(memory_bytes, cached)
+        swap = _number(self._text("memory.swap.current")) if self._v2 else UNKNOWN
+        self._figures.update(
+            resident_bytes=resident_bytes,
+            memory_bytes=memory_bytes,
+            need_bytes=need_bytes,
+            cache_bytes=memory_bytes - need_bytes,
+            # A page that has come back keeps its place in swap until it is written to.
+            offloaded_bytes=_less(
+                _field(stat, b"total_swap", swap), _field(stat, b"swapcached", 0) * self._v2
+            ),
+            refault_bytes=_field(stat, prefix + b"workingset_refault_file") * mmap.PAGESIZE,
+            swap_in_bytes=_field(stat, prefix + b"workingset_refault_anon") * mmap.PAGESIZE,
+        )
+        limit = self._text("memory.max" if self._v2 else "memory.limit_in_bytes")
+        self._full = limit[:1].isdigit() and resident_bytes >= _FULL * int(limit)
 
     def _read_counters(self, clock: bytes) -> None:
         stat = clock if self._v2 else self._text("cpu.stat")
@@ -220,6 +247,7 @@ class CgroupReader:
             cpu_stall_s=_stall_s(self._text("cpu.pressure")),
             memory_stall_s=_stall_s(self._text("memory.pressure")),
             oom_kills=_field(events, b"oom_kill"),
+            limit_ooms=_field(events, b"oom"),
         )
 
     def alarm_fds(self, limit_bytes: float) -> Mapping[int, int]:
@@ -302,3 +330,18 @@ def sample_once(paths: CgroupPaths) -> Sample:
     """The figures now, with no file left open."""
     with contextlib.closing(CgroupReader(paths)) as reader:
         return reader.sample()
+
+
+def least_limit_bytes(paths: CgroupPaths) -> float:
+    """The limit that the kernel can meet at once, by dropping clean cache.
+
+    Given less, cgroup v1 refuses and v2 kills, without waiting long for dirty pages.
+    """
+    stat = (paths.read("memory.stat") or "").encode()
+    unwritten_bytes = _field(stat, b"file_dirty", 0) + _field(stat, b"file_writeback", 0)
+    return sample_once(paths).need_bytes + unwritten_bytes
+
+
+def oom_kills_in(folder: Path) -> int:
+    """On cgroup v2, with those of all that is or was below it."""
+    return int(_field((read_text(folder / "memory.events") or "").encode(), b"oom_kill", 0))

@@ -20,7 +20,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from evrm.config.schema import Config
 from evrm.core.errors import EvrmError
 from evrm.core.reasons import Reason
-from evrm.core.resources import CLASSES, Kind
+from evrm.core.resources import CLASSES, PARTS, Kind
 from evrm.core.snapshot import Snapshot
 from evrm.core.state import HostState
 from evrm.core.units import printable
@@ -29,8 +29,15 @@ from evrm.core.version import __version__
 # Not "instance", which Prometheus keeps for the scraped target.
 _WHO = ("name", "backend")
 _TICK_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0)
+_ABOUT_PARTS = (
+    "The memory that it cannot do without.",
+    "Its file cache that may be in use.",
+    "Its file cache that is not in use, or a guest's free memory.",
+    "Its memory that is in swap, zram or zswap.",
+)
 _LEAST_STALE_S = 10.0
 _MOST_CLIENTS = 16
+_KILLS_KEPT_S = 3600.0  # a kill often ends its instance, and must outlast it to be scraped
 
 
 def parse_listen(text: str) -> tuple[str, int]:
@@ -55,6 +62,7 @@ class Metrics:
         self._snapshot: Snapshot | None = None
         self._ticked_s, self._gap_s = clock(), interval_s
         self._changes: dict[tuple[str, str], int] = {}
+        self._kills: dict[tuple[str, str], tuple[int, float]] = {}  # the count, and the last's time
         self._steps = Counter(dict.fromkeys(Reason, 0))
         self.registry = CollectorRegistry(auto_describe=False)
         self._durations = Histogram(
@@ -82,6 +90,19 @@ class Metrics:
             self._changes[change.resource, "guard" if change.by == "guard" else "policy"] += 1
             for step, _ in (*change.share_steps, *change.ceiling_steps):
                 self._steps[step] += 1
+        self._count_kills(snapshot, now_s)
+
+    def _count_kills(self, snapshot: Snapshot, now_s: float) -> None:
+        present = {(printable(row.name), row.backend) for row in snapshot.rows}
+        kills = dict.fromkeys(present, (0, now_s)) | {
+            who: (count, at_s)
+            for who, (count, at_s) in self._kills.items()
+            if who in present or (count and now_s - at_s < _KILLS_KEPT_S)
+        }
+        for kill in snapshot.kills:
+            who = printable(kill.instance), kill.backend
+            kills[who] = kills.get(who, (0, now_s))[0] + kill.count, now_s
+        self._kills = kills
 
     def close(self) -> None:
         self._server.shutdown()
@@ -109,6 +130,12 @@ class Metrics:
             "Refinement steps that shaped a change.",
             ["reason"],
             (([reason.name.lower()], count) for reason, count in self._steps.items()),
+        )
+        yield _counter(
+            "instance_oom_kills",
+            "Its processes that the kernel killed for lack of memory.",
+            _WHO,
+            ((who, count) for who, (count, _) in self._kills.items()),
         )
         yield from map(_without_created, self._durations.collect())
         if snapshot := self._snapshot:
@@ -189,6 +216,11 @@ def _instances(snapshot: Snapshot) -> Iterator[Metric]:
             for who, i in index_of
         ),
     )
+    for at, (part, about) in enumerate(zip(PARTS, _ABOUT_PARTS, strict=True)):
+        sizes = ((who, rows[i].parts[at]) for who, i in index_of)
+        yield _gauge(f"instance_memory_{part}_bytes", about, _WHO, sizes)
+    victims = ((who, rows[i].confirmed.first_victim is True) for who, i in index_of)
+    yield _gauge("instance_first_victim", "1 while the kernel would kill it first.", _WHO, victims)
     weights = ((who, weight.times_owners) for who, i in index_of if (weight := rows[i].weight))
     yield _gauge("instance_cpu_weight_factor", "Its CPU weight over its owner's.", _WHO, weights)
     for key, about, array in (

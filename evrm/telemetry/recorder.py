@@ -14,8 +14,9 @@ import numpy as np
 
 from evrm.core.contracts import Limits
 from evrm.core.faults import Backoff, Faults
+from evrm.core.observation import Parts
 from evrm.core.resources import CLASSES, CPU, MEMORY, MIB
-from evrm.core.snapshot import Change, Row, Snapshot, finite
+from evrm.core.snapshot import Change, Kill, Row, Snapshot, finite, parts_to_json
 from evrm.core.state import Layout
 from evrm.core.units import printable
 from evrm.telemetry import store
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_PART_BYTES = 64 * MIB
 _KEPT_FREE_BYTES = 32 * MIB  # or a twentieth of a small disk; the journal needs it more
+_PARTS_STEP = 0.05  # of the whole; a smaller move of a part of memory is not recorded
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -35,6 +37,7 @@ class Recorder:
         self._headers: dict[str, bytes] = {}  # by suffix
         self._stamp, self._hour, self._size_bytes = "", 0, 0
         self._told: dict[str, object] = {}  # what this part already says of each instance
+        self._parts_told: dict[str, Parts] = {}
         self._archiving = threading.Lock()
         self._archiver: threading.Thread | None = None
         self._backoff, self._faults = Backoff(), Faults()
@@ -44,7 +47,7 @@ class Recorder:
         return self._backoff.fault
 
     def on_tick(self, snapshot: Snapshot) -> None:
-        if not snapshot.rows or not self._backoff.ready(time.monotonic()):
+        if not (snapshot.rows or snapshot.kills) or not self._backoff.ready(time.monotonic()):
             return
         try:
             self._write(snapshot)
@@ -74,7 +77,9 @@ class Recorder:
         if not os.fstat(self._fds[0]).st_nlink:  # deleted by hand, to make room
             self._open_part(now_s)
         events = "".join(_encode(event) + "\n" for event in self._events(snapshot))
-        for fd, text in zip(self._fds, (_rows(snapshot), events), strict=True):
+        for fd, text in zip(
+            self._fds, (_rows(snapshot) if snapshot.rows else "", events), strict=True
+        ):
             store.append(fd, data := text.encode())
             self._size_bytes += len(data)
 
@@ -92,7 +97,7 @@ class Recorder:
                 start_s += 1
         for suffix, header in self._headers.items():
             self._fds.append(store.reopen(self._folder / (stamp + suffix), header))
-        self._hour, self._told = int(now_s // 3600), {}
+        self._hour, self._told, self._parts_told = int(now_s // 3600), {}, {}
         self._size_bytes = sum(os.fstat(fd).st_size for fd in self._fds)
         if stamp != self._stamp:
             self._stamp, older = stamp, parts.keys() - {stamp}
@@ -130,6 +135,8 @@ class Recorder:
         """In order of time: the guard's changes, what was read at this tick, then its changes."""
         now_s, changes = snapshot.time_unix_s, snapshot.changes
         yield from (_change(c, snapshot) for c in changes if c.time_unix_s < now_s)
+        yield from (_kill(kill, now_s) for kill in snapshot.kills)
+        yield from self._parts(snapshot)
         told: dict[str, object] = {"": snapshot.warnings}
         if snapshot.warnings != self._told.get(""):
             yield {"time": now_s, "kind": "warnings", "warnings": dict(snapshot.warnings)}
@@ -140,6 +147,33 @@ class Recorder:
                 yield _state(row, snapshot.state.layout, managed, now_s)
         self._told = told
         yield from (_change(c, snapshot) for c in changes if c.time_unix_s >= now_s)
+
+    def _parts(self, snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+        before, self._parts_told = self._parts_told, {}
+        for row in snapshot.rows:
+            told = before.get(row.id)
+            if row.parts.cache_bytes >= 0 and (not told or _moved(told, row.parts)):
+                who = {"time": snapshot.time_unix_s, "kind": "memory"}
+                yield who | {"instance": printable(row.name)} | parts_to_json(told := row.parts)
+            if told:
+                self._parts_told[row.id] = told
+
+
+def _moved(before: Parts, now: Parts) -> bool:
+    step_bytes = _PARTS_STEP * sum(before[:3]) + MIB
+    return any(abs(one - other) > step_bytes for one, other in zip(before[:4], now, strict=False))
+
+
+def _kill(kill: Kill, now_s: float) -> dict[str, Any]:
+    return {
+        "time": min(kill.time_unix_s, now_s),
+        "kind": "oom_kill",
+        "instance": printable(kill.instance),
+        "backend": kill.backend,
+        "count": kill.count,
+        "why": kill.why,
+        "cure": kill.cure,
+    }
 
 
 def _rows(snapshot: Snapshot) -> str:

@@ -105,12 +105,20 @@ class Recording:
     def events(self, stamp: str, name: str | None = None) -> Iterator[Event]:
         """With a name: that instance's, and those of the whole host."""
         needle = f'"instance":{json.dumps(name)},'.encode() if name is not None else b""
+        return self._events_with(stamp, needle, b'"kind":"warnings"')
+
+    def kills(self, since_s: float = -math.inf, until_s: float = math.inf) -> Iterator[Event]:
+        for stamp in self.covering(since_s, until_s):
+            found = self._events_with(stamp, b'"kind":"oom_kill"')
+            yield from (event for event in found if since_s <= event["time"] <= until_s)
+
+    def _events_with(self, stamp: str, *needles: bytes) -> Iterator[Event]:
+        has_one = re.compile(b"|".join(map(re.escape, needles))).search
         for _, lines in self._pieces(stamp + store.EVENTS):
-            for line in lines:
-                if needle in line or b'"kind":"warnings"' in line:
-                    with contextlib.suppress(ValueError):  # a line that a crash cut short
-                        if isinstance(event := json.loads(line), dict) and "kind" in event:
-                            yield event
+            for line in filter(has_one, lines):
+                with contextlib.suppress(ValueError):  # a line that a crash cut short
+                    if isinstance(event := json.loads(line), dict) and "kind" in event:
+                        yield event
 
     def _readable(
         self, stamp: str, group: list[Sequence[str]], layout: Layout

@@ -18,6 +18,7 @@ from evrm.daemon.controller import Controller
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.policy import load_policy
 from evrm.executor.tc.shaper import Shaper
+from evrm.views.offload import offload_finding
 from evrm.views.preview import preview
 
 _LITTLE_SPACE_BYTES = 100 * MIB
@@ -62,6 +63,9 @@ def examine(
         ]
     sizes = zip(snapshot.state.layout, snapshot.state.pool[0, :, 0].tolist(), strict=True)
     pool = ", ".join(f"{name} {show(name, size)}" for name, size in sizes if size)
+    opted_in = any(m.terms.resources[MEMORY].offload for m in controller.roster.members.values())
+    ready, text = offload_finding()
+    checks.append(Check("offload", "ok" if ready else "warn" if opted_in else "note", text))
     checks.append(Check("pool", "ok", f"{pool}, with every instance opted in"))
     checks += [
         Check(subject, "warn", text)
@@ -212,7 +216,7 @@ def _verdict(backend: str, instance: Instance, controller: Controller, config: C
     verdict.service_class = CLASSES[seat.rank]
     verdict.manageable = [str(r) for r in layout if r not in left_alone]
     verdict.left_alone = {str(r): left_alone[r] for r in layout if r in left_alone}
-    notes = [*member.notes, seat.pin_refusal, member.on_hold]
+    notes = [*member.notes, seat.pin_refusal, member.on_hold, controller.reclaimer.note(member)]
     if MEMORY not in left_alone and member.view.owner_limits.memory_bytes == float("inf"):
         notes.append("has no memory limit and is not given one; set one to contain a leak")
     notes += [f"{r} not in force: {why}" for r, why in member.view.not_in_force.items()]

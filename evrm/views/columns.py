@@ -10,7 +10,7 @@ from typing import Any, Literal
 from rich.cells import cell_len
 from rich.text import Text
 
-from evrm.core.resources import CPU, MEMORY, Resource, show, show_ceiling
+from evrm.core.resources import CPU, MEMORY, PARTS, Resource, show, show_ceiling
 from evrm.core.units import printable
 
 Json = dict[str, Any]
@@ -56,7 +56,9 @@ def choose(pool: Json, room: int, sparkline: Sparkline, every_resource: bool) ->
     others = [c for group in _usage_columns(pool) for c in if_it_fits(group, every_resource)]
     memory += (memory_history := if_it_fits(history(MEMORY, 12)))
     reason = if_it_fits([Column(" reason", reason_width, _reason)])
-    spare -= _width(service_class + others + memory_history + reason)
+    parts = if_it_fits([Column(part, 9, partial(_part, part), MEMORY) for part in PARTS])
+    memory[1:1] = parts
+    spare -= _width(service_class + others + memory_history + reason + parts)
     if has_cpu_history:
         cpu += history(CPU, min(max(spare - 2, 7), HISTORY_TICKS))
     return [*service_class, *cpu, *memory, *others, *reason]
@@ -122,6 +124,11 @@ def _amount(resource: Resource, key: str, instance: Json) -> Text:
         return Text(text, "" if figures["managed"] and figures[key] else "dim")
     near_ceiling = figures["usage"] and figures["usage"] > 0.9 * (figures["ceiling"] or math.inf)
     return Text(show(resource, figures["usage"]), "red" if near_ceiling else colour(resource))
+
+
+def _part(part: str, instance: Json) -> Text:
+    amount = instance[MEMORY].get(part)
+    return Text(show(MEMORY, amount), colour(MEMORY)) if amount else Text("·", "dim")
 
 
 def _cpu_pressure(instance: Json) -> Text:

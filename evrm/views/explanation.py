@@ -5,15 +5,17 @@ import math
 from typing import Any
 
 from evrm.core.errors import EvrmError
-from evrm.core.resources import MIB
+from evrm.core.resources import MIB, PARTS
 from evrm.core.snapshot import finite
 from evrm.core.units import printable
 from evrm.telemetry.recording import Event, Recording, Rows
+from evrm.views.memory import group_kills, show_kills
 from evrm.views.moments import show_moment
 
 Json = dict[str, Any]
 
 _SEARCHED_PARTS = 24
+_KILLS_S = 86_400  # how far back kills are shown
 _FIGURES = ("usage", "pressure", "proposed", "share", "ceiling", "owner_limit", "pool")
 _LIMITS = ("share", "ceiling")
 
@@ -33,7 +35,8 @@ def from_status(status: Json, name: str) -> Json | None:
         if "confirmed" in now:
             described[resource]["confirmed"] = now["confirmed"]
     described["cpu"]["weight"] = found["cpu"].get("weight")
-    return described | {"warnings": status["warnings"]}
+    described["memory"] |= {key: found["memory"].get(key) for key in (*PARTS, "first_victim")}
+    return described | {"warnings": status["warnings"], "oom_kills": []}
 
 
 def from_recording(recording: Recording, name: str, at_s: float) -> Json:
@@ -49,6 +52,8 @@ def from_recording(recording: Recording, name: str, at_s: float) -> Json:
                 f"{name} has no record at that time, and its next begins at"
                 f" {show_moment(rows.time_s[0])}; give --at a later time"
             )
+    for kill in group_kills(k for k in recording.kills(at_s - _KILLS_S) if k["instance"] == name):
+        raise EvrmError(f"{name} has no figures on record, but {show_kills(kill)}")
     names = {rows.name for rows in recording.rows((earlier or later)[-1], tail_bytes=MIB)}
     # A pod's containers are recorded as namespace/pod/container.
     close = sorted(other for other in names if f"/{name}/" in f"/{other}/")
@@ -113,10 +118,18 @@ def add_events(described: Json, recording: Recording) -> None:
             break
     if "confirmed" not in described["cpu"]:
         _add_state(described, latest)
+    for part in PARTS:
+        described["memory"].setdefault(part, latest.get("memory", {}).get(part))
     for figures in (described[resource] for resource in described["resources"]):
         if "confirmed" not in figures:  # no engine reads this limit back, so none will answer
             for change in figures["changes"]:
                 change.pop("engine", None)
+
+
+def add_kills(described: Json, recording: Recording, at_s: float) -> None:
+    """`at_s` is the time asked for, since the kill that ended it comes after its last row."""
+    kills = recording.kills(min(at_s, described["time"]) - _KILLS_S, at_s)
+    described["oom_kills"] = group_kills(k for k in kills if k["instance"] == described["name"])
 
 
 def _still_holds(change: Event, key: str, described: Json) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evrm.core.resources import show, show_ceiling
+from evrm.views.memory import show_kills, show_parts
 from evrm.views.moments import show_moment, show_span
 
 Json = dict[str, Any]
@@ -29,7 +30,10 @@ def lines(described: Json, at_s: float) -> Iterator[str]:
             cap = "" if ceiling is None else f", ceiling {show(resource, ceiling)}"
             yield f"{resource:<8} use {show(resource, figures['usage'])}{cap}; {why}"
     faults = [described["fault"]] if described["fault"] else []
-    others = [text for text in described["warnings"] if not any(map(text.endswith, faults))]
+    for kills in described["oom_kills"]:
+        yield f"killed: last at {show_moment(kills['time'])}; {show_kills(kills)}"
+    told = [*faults, *(f"{kills['why']}; {kills['cure']}" for kills in described["oom_kills"])]
+    others = [text for text in described["warnings"] if not any(map(text.endswith, told))]
     for label, texts in (("fault", faults), ("note", described["notes"]), ("warning", others)):
         yield from (f"{label}: {text}" for text in texts)
 
@@ -41,6 +45,8 @@ def _managed(resource: str, figures: Json, now_s: float) -> Iterator[str]:
         f" (owner's limit {owners}, pool {show(resource, figures['pool'])})"
     )
     yield f"  seen      {_seen(resource, figures)}"
+    if parts := show_parts(figures):
+        yield f"  parts     {parts}"
     yield f"  proposed  {show(resource, figures['proposed'])}"
     if weight := figures.get("weight"):
         yield f"  weight    {weight['times_owners']:.3g} times its owner's: {weight['reason']}"

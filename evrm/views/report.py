@@ -22,6 +22,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
             | {resource: _or_null(figures_of(instance, resource)) for resource in layout}
             for instance in summary.instances
         ],
+        "oom_kills": summary.kills,
         "paste": rightsize.texts_to_paste(summary),
         "damaged": summary.damaged,
     }

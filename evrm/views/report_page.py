@@ -11,6 +11,7 @@ from evrm.core.resources import Resource, show
 from evrm.core.state import Array
 from evrm.core.version import __version__
 from evrm.views import pages, plot, rightsize
+from evrm.views.memory import show_kills
 from evrm.views.moments import show_moment, show_span
 from evrm.views.report import figures_of
 from evrm.views.summary import SHORT_FROM, InstanceSummary, Summary
@@ -42,6 +43,7 @@ def to_html(summary: Summary) -> str:
         version=__version__,
         moment=show_moment,
         span=show_span,
+        show_kills=show_kills,
         percent=_percent,
         amount=show,
         count="{:,.0f}".format,

@@ -14,6 +14,7 @@ from evrm.core.resources import CLASSES, CPU, MEMORY, Resource, show, show_ceili
 from evrm.core.units import printable
 from evrm.views import columns
 from evrm.views.columns import HISTORY_TICKS, Json, colour, fit
+from evrm.views.memory import show_parts
 from evrm.views.moments import show_moment
 
 Key = tuple[str, str]  # backend, name
@@ -204,6 +205,8 @@ class Screen:
                 lead = [] if figures["managed"] and resource in (CPU, MEMORY) else [f"{amounts}; "]
             reason = (printable(figures["reason"]), "" if figures["managed"] else "dim")
             yield Text.assemble((self._label(resource), colour(resource)), *lead, reason)
+            if resource == MEMORY and (parts := show_parts(figures)):
+                yield Text(" " * len(self._label(resource)) + parts, colour(resource))
         for text in filter(None, (instance["fault"], *instance["notes"])):
             yield Text(printable(f" ! {text}"), "yellow")
 

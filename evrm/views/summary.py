@@ -11,8 +11,9 @@ import numpy as np
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CPU, MEMORY, MIB, Resource
 from evrm.core.state import Array, Ints, Layout
-from evrm.telemetry.recording import Recording, Rows
+from evrm.telemetry.recording import Event, Recording, Rows
 from evrm.telemetry.store import start_of
+from evrm.views.memory import group_kills
 from evrm.views.moments import show_moment
 
 SHORT_FROM = 0.1  # the pressure at which an instance counts as short
@@ -111,6 +112,7 @@ class Summary:
     tick_s: float
     instances: list[InstanceSummary] = field(default_factory=list)
     policies: set[str] = field(default_factory=set)
+    kills: list[Event] = field(default_factory=list)  # by instance and cause
     damaged: list[str] = field(default_factory=list)
 
     @property
@@ -182,6 +184,8 @@ def summarise(
     if not found:
         raise EvrmError(f"no recorded instance fits --match {match!r}; try '*'")
     summary.instances = sorted(found.values(), key=lambda i: (-i.use(CPU).totals["used"], i.name))
+    kills = recording.kills(since_s, until_s)
+    summary.kills = group_kills(kill for kill in kills if fnmatchcase(kill["instance"], match))
     summary.damaged = sorted(recording.damaged)
     return summary
 

@@ -52,6 +52,13 @@ def random_case(seed, instances, lend_spare, overcommit):
     held = np.where(limited, state.ceiling[MEMORY_ROW], 0)
     state.held_bytes = held * np.where(chance(each, 0.7), 1, 0.7 + rng.random(each))
     state.growth_bytes_s = 100 * MIB * rng.random(each) * chance(each, 0.3)
+    state.balloon = state.hard_memory & chance(each, 0.8)
+    state.can_borrow, state.growing = chance(each, 0.6) & ~state.balloon, chance(each, 0.2)
+    state.cache_bytes, state.cold_bytes, state.reused_bytes = (
+        amounts()[MEMORY_ROW] * chance(each, 0.5) for _ in range(3)
+    )
+    state.need_bytes = np.fmax(state.usage[MEMORY_ROW], 0) * np.minimum(2 * rng.random(each), 1)
+    state.useful_limit_bytes = 1.5 * held * (state.can_borrow & chance(each, 0.2))
     proposed = np.where(chance(full, 0.3), rng.choice(WILD, full), 2 * amounts())
     return state, proposed, Refinement(lend_spare=lend_spare, overcommit=overcommit)
 
@@ -128,11 +135,11 @@ def test_a_container_keeps_its_owners_memory_limit(case):
 def test_no_memory_ceiling_is_lowered_into_use(case):
     state, decision, rules = case
     lowered = (decision.ceiling < state.ceiling)[:, MEMORY]
-    margin = (decision.ceiling - state.usage)[:, MEMORY]
+    margin = decision.ceiling[:, MEMORY] - state.need[:, 0]
     assert (margin[lowered] >= 0).all()
     hard, rank = state.hard_memory[:, 0], state.rank[:, 0]
     assert (margin[lowered & hard] >= rules.reserve_bytes / 2).all()
-    coming = state.usage[:, MEMORY] + np.maximum(state.growth_bytes_s[:, 0], 0) * rules.horizon_s
+    coming = state.need[:, 0] + np.maximum(state.growth_bytes_s[:, 0], 0) * rules.horizon_s
     short = hard & (state.ceiling[:, MEMORY] < coming + rules.reserve_bytes / 2)
     helping = (short[:, None] & (rank[:, None] <= rank[:, :, None])).any(-1)
     assert (margin[lowered & hard & ~helping] >= rules.reserve_bytes).all()
@@ -154,6 +161,7 @@ def test_any_other_space_keeps_its_limit_and_grows_only_into_what_is_free(case):
 @given(st.integers(0, 2**32), st.integers(1, 12))
 def test_every_space_has_a_floor_at_its_need(seed, instances):
     state, decision, _ = decide(seed, instances, True, False, by_guard=False)
+    state.usage[MEMORY_ROW] = state.need
     need = np.minimum(state.usage, np.minimum(state.maximum, decision.ceiling))
     floors = np.where(changeable(state), state.minimum + state.usage, 0) + state.share
     checked = changeable(state) & state.layout.space & (total(floors) <= 0.9 * state.pool)
@@ -165,12 +173,18 @@ def test_every_space_has_a_floor_at_its_need(seed, instances):
 def test_memory_grows_only_into_what_is_seen_free(case):
     state, decision, rules = case
     before, after = state.ceiling[MEMORY_ROW], decision.ceiling[MEMORY_ROW]
-    limited, usage = before < np.inf, np.fmax(state.usage[MEMORY_ROW], 0)
-    before, after = np.where(limited, before, 0), np.where(limited, after, 0)
-    charged = limited & (state.hard_memory | (not rules.overcommit))
-    seen = np.where(charged, np.maximum(before, state.held_bytes), usage)
-    taken = np.maximum(after - np.where(charged, seen, before), 0)
-    assert (total(taken) <= np.maximum(state.pool[MEMORY_ROW] - total(seen), 0) + 1).all()
+    limited, need, owner = before < np.inf, np.fmax(state.need, 0), state.owner_limit[MEMORY_ROW]
+    before, after, owner = (np.where(limited, each, 0) for each in (before, after, owner))
+    most = np.maximum(before, state.held_bytes)
+
+    def free(taken):
+        return np.maximum(state.pool[MEMORY_ROW] - total(np.where(limited, taken, need)), 0) + 1
+
+    occupied = np.where(state.hard_memory, most, np.minimum(need, owner) + most - owner)
+    assert (total(np.maximum(after - most, 0)) <= free(occupied)).all()
+    # One that cannot be made the first victim gets only what no limit could ever claim.
+    unprotected = np.maximum(after - np.maximum(most, owner), 0) * ~state.can_borrow
+    assert rules.overcommit or (total(unprotected) <= free(most)).all()
 
 
 @for_any_decision
@@ -178,8 +192,9 @@ def test_a_raise_needs_evidence(case):
     state, decision, rules = case
     at = np.s_[:, MEMORY]
     raised = (decision.ceiling > state.ceiling)[at] & ~state.hard_memory[:, 0]
-    coming = state.usage[at] / 0.8 + state.growth_bytes_s[:, 0] * rules.horizon_s
-    assert ((coming > state.ceiling[at]) | (state.pressure[at] >= 0.5))[raised].all()
+    coming = state.need[:, 0] / 0.8 + state.growth_bytes_s[:, 0] * rules.horizon_s
+    refaults = state.useful_limit_bytes[:, 0] > 0
+    assert ((coming > state.ceiling[at]) | (state.pressure[at] >= 0.5) | refaults)[raised].all()
 
 
 @for_any_decision
@@ -327,11 +342,13 @@ def test_a_guest_that_could_not_grow_back_keeps_its_whole_reserve():
     assert memory_ceilings_mib(state, [0, 0]) == [692, 796]
 
 
-def test_an_idle_containers_limit_is_handed_out_only_under_overcommit():
+def test_an_idle_containers_limit_goes_only_to_a_first_victim_or_under_overcommit():
     limits = {"memory_ceiling": [1000, 200], "memory_owner_limit": [1000, 200]}
     state = host(memory_pool=1210 * MIB, ranks=[STANDARD] * 2, memory_usage=[10, 192], **limits)
     assert memory_ceilings_mib(state, [10, 192]) == [1000, 210]
     assert memory_ceilings_mib(state, [10, 192], overcommit=True) == [1000, 288]
+    state.can_borrow[:] = True
+    assert memory_ceilings_mib(state, [10, 192]) == [1000, 288]
 
 
 def test_unknown_memory_use_is_not_handed_out():

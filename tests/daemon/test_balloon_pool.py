@@ -81,7 +81,7 @@ class Guests(Monitor, Executor):
 @pytest.fixture
 def guests(tmp_path):
     made = Guests()
-    rules = {"startup": "0s", "memory_shrink_step": 0.3}
+    rules = {"startup": "0s", "memory_shrink_step": 0.3, "lend_spare": False}
     config = Config.model_validate({"pool": {"memory": POOL_MIB * MIB}, "refinement": rules})
     with contextlib.closing(Journal(tmp_path)) as journal:
         made.controller = Controller(

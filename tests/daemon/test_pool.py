@@ -32,3 +32,17 @@ def test_the_host_less_a_reserve_and_lasting_unmanaged_use(monkeypatch, unmanage
     assert sizes[-1] == pytest.approx([cores, 13.5 * GIB, 0, 0])
     given = PoolConfig(cpu=12, net="8Mbit")
     assert default.sizes(given, members) == [12, 13.5 * GIB, 1e6, 1e6]
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        Sample(0, memory_bytes=250 * GIB, need_bytes=50 * GIB),  # with 200 GiB of active cache
+        Sample(0, memory_bytes=GIB, resident_bytes=64 * GIB, backed_bytes=50 * GIB),  # a guest
+    ],
+)
+def test_an_instances_cache_is_counted_once(monkeypatch, sample):
+    monkeypatch.setattr(pool.host, "memory_bytes", lambda: (500 * GIB, 300 * GIB))
+    member = SimpleNamespace(meter=SimpleNamespace(figures=Figures([0, 0], [], sample=sample)))
+    sizes = pool.Pool([], Layout()).sizes(PoolConfig(memory_reserve=0), [member])
+    assert sizes[1] == (500 - 150) * GIB

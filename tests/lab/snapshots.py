@@ -3,6 +3,7 @@
 import numpy as np
 
 from evrm.core.contracts import Limits
+from evrm.core.observation import Parts
 from evrm.core.reasons import Reason
 from evrm.core.resources import GIB, MIB, Resource
 from evrm.core.snapshot import Change, Row, Snapshot
@@ -36,6 +37,7 @@ def snapshot(
     backend="docker",
     short=None,
     others=None,
+    kills=(),
 ):
     """The owner set 1 core and 512 MiB; the shares are 0.75 and 200 MiB. Bandwidth is observed.
 
@@ -58,8 +60,9 @@ def snapshot(
     ceilings = {Resource(name): 3 * used for name, used in others.items()}
     confirmed = Limits(confirmed_cores, 512 * MIB, 200 * MIB, others=ceilings)
     owner = Limits(1.0, 512 * MIB)
+    described = backend, "ddpg", reasons, (), None, fault, confirmed, owner
     rows = [
-        Row(f"id{i}", name, backend, "ddpg", reasons, (), None, fault, confirmed, owner)
+        Row(f"id{i}", name, *described, parts=Parts(60 * MIB, 40 * MIB, 30 * MIB, 20 * MIB))
         for i, name in enumerate(names)
     ]
     return Snapshot(
@@ -78,6 +81,7 @@ def snapshot(
         duration_s=0.002,
         ticks=1,
         missed_ticks=0,
+        kills=kills,
     )
 
 

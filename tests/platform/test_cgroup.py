@@ -32,7 +32,7 @@ V1_FILES = {
     "cpuacct.usage": "2500000000\n",
     "cpu.stat": "nr_periods 40\nnr_throttled 10\nthrottled_time 7\n",
     "memory.usage_in_bytes": "5000\n",
-    "memory.stat": "inactive_file 1\ntotal_cache 4000\ntotal_inactive_file 1000\n",
+    "memory.stat": "inactive_file 1\ntotal_active_file 900\ntotal_inactive_file 1000\n",
     "memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n",
 }
 ROOTLESS = f"/user.slice/user-1000.slice/user@1000.service/user.slice/docker-{ID}.scope"
@@ -79,6 +79,7 @@ def test_the_same_figures_under_every_driver(tmp_path, v2, path, options):
         for sample in (reader.sample(), reader.glance()):
             assert (sample.cpu_s, sample.periods, sample.throttled_periods) == (2.5, 40, 10)
             assert (sample.memory_bytes, sample.resident_bytes, sample.oom_kills) == (4000, 5000, 2)
+            assert (sample.need_bytes, sample.cache_bytes) == (3100, 900)
             assert sample.memory_stall_s == 0.25 if v2 else math.isnan(sample.memory_stall_s)
 
 

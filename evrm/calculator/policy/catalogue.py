@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evrm.calculator.policy.actor import PRICES, Agent
 from evrm.calculator.policy.model import ModelError, load_model
+from evrm.calculator.policy.offload import Senpai
 from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.policy.rules import Constant, Deviation, Peak, Static, Threshold
 from evrm.calculator.policy.rules_peers import Autopilot, Captain, Mom, Proxmox, Vpa
@@ -28,6 +29,7 @@ RULES: dict[str, Callable[..., Policy]] = {
         Captain,
         Mom,
         Proxmox,
+        Senpai,
     )
 }
 POLICIES = ("ddpg", *RULES)

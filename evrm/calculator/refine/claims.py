@@ -1,51 +1,40 @@
 """Fitting the ceilings of a space into its pool, by what each instance could take unasked."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from evrm.calculator.refine.fitting import fit
 from evrm.calculator.refine.space import Space
-from evrm.core.state import Array, Mask, total
+from evrm.core.state import Array, total
 
 
 class Claims:
-    """An instance claims its whole ceiling. One without a limit, and under `overcommit` any
-    container, claims only what it uses and what it is being raised by.
-    """
+    """One way to count what ceilings take from the pool. One without a limit claims its need."""
 
-    def __init__(self, space: Space, usage: Array, ballooned: Mask, floor: Array) -> None:
-        """`floor` is the least size of the `ballooned`."""
-        self._space, self._usage, self._ballooned, self._floor = space, usage, ballooned, floor
-        self._pool, self._rank = space.state.pool[space.row], space.state.rank
+    def __init__(self, space: Space, need: Array, whole_limits: bool) -> None:
+        """Without `whole_limits`, the part of an owner's limit that is not needed is free."""
+        self._space, self._need = space, need
         self._limited = space.ceiling < np.inf
-        self._whole = self._limited & (space.hard | (not space.overcommit))
-        self._before = np.where(self._limited, space.ceiling, 0)
+        unused = np.maximum(np.minimum(space.owner_limit, space.ceiling) - need, 0)
+        self._unclaimed = np.where(space.hard | whole_limits, 0, unused)
 
-    def fit_into_pool(self, wanted: Array, whole_floor: Array) -> Array:
-        """Serve what is in use, then balloons' reserves, then raises, then balloons' shares."""
-        space, usage, ballooned, before = self._space, self._usage, self._ballooned, self._before
-        change = np.where(self._limited, wanted, 0) - before
-        claim = np.where(self._whole, before + change, usage + np.maximum(change, 0))
-        held = np.where(self._whole, before, usage)
-        kept = np.minimum(claim, np.where(ballooned, self._floor, held))
-        with_reserves = np.where(ballooned, np.minimum(claim, whole_floor), kept)
-        with_raises = np.where(ballooned, with_reserves, claim)
-        withheld = claim - fit([kept, with_reserves, with_raises, claim], self._pool, self._rank)
-        least = np.minimum(wanted, np.where(ballooned, self._floor, space.ceiling))
-        cut = np.maximum(space.round_down(wanted - withheld), least)
-        fitted = np.where(withheld > 0, cut, wanted)
-        # When idle containers' limits fill the pool, a shrunken guest could never grow back.
-        in_use = total(np.where(ballooned, kept, usage))
-        no_way_back = (total(kept) > self._pool) & (in_use <= self._pool)
-        return np.where(ballooned & no_way_back, np.maximum(fitted, space.ceiling), fitted)
+    def of(self, ceiling: Array) -> Array:
+        return np.where(self._limited, ceiling - self._unclaimed, self._need)
 
-    def grow_into_free(self, fitted: Array) -> Array:
+    def fit(self, tiers: Sequence[Array], room: Array) -> Array:
+        """The ceilings that `room` can pay for. The first tier is given whatever it costs."""
+        claims = [self.of(tier) for tier in tiers]
+        withheld = claims[-1] - fit(claims, room, self._space.state.rank)
+        cut = np.maximum(self._space.round_down(tiers[-1] - withheld), tiers[0])
+        return np.where(withheld > 0, cut, tiers[-1])
+
+    def grow_into_free(self, tiers: Sequence[Array]) -> Array:
         """Grant growth only from what is seen to be free, and not from what is yet to be freed."""
-        before = self._before
-        seen = np.where(self._whole, np.maximum(before, self._space.held), self._usage)
-        growth = np.maximum(np.where(self._limited, fitted, 0) - before, 0)
-        urgent = np.where(self._ballooned, np.clip(self._floor - before, 0, growth), growth)
+        space, wanted = self._space, tiers[-1]
         # What an instance has not let go of yet is its own to keep.
-        own = np.minimum(growth, np.where(self._whole, seen - before, 0))
-        room = np.maximum(self._pool - total(seen), 0) + total(own)
-        granted = fit([own, np.maximum(own, urgent), growth], room, self._rank)
-        return np.where(granted < growth, before + self._space.round_down(granted), fitted)
+        seen = np.maximum(space.ceiling, space.held)
+        own = np.minimum(seen, wanted)
+        free = np.maximum(space.pool - total(self.of(seen)), 0)
+        steps = [own, *(np.clip(tier, own, wanted) for tier in tiers)]
+        return self.fit(steps, total(self.of(own)) + free)

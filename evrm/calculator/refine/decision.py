@@ -23,6 +23,8 @@ class Refinement:
     reserve_bytes: float = 192 * MIB  # kept free in a guest, or under a hard-shrunk limit
     horizon_s: float = 2.0  # memory ceilings cover present growth for this long
     least_cores: float = 0.0  # no CPU ceiling is lower, while the pool allows
+    hold_s: float = 600.0  # a raised limit is kept until it has been unneeded for this long
+    tick_s: float = 1.0
 
 
 Trail = list[tuple[Reason, Array]]

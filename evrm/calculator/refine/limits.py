@@ -3,34 +3,41 @@
 import numpy as np
 
 from evrm.calculator.refine.space import Space
-from evrm.core.state import Array
+from evrm.core.state import Array, Mask
 
-NEAR_LIMIT = 0.8  # use above this part of a limit is evidence for a raise
+NEAR_LIMIT = 0.8  # a need above this part of a limit is evidence for a raise
 _RAISE_MARGIN = 1.2  # a raise goes this far beyond the need, so that raises are few
 _KILL_RAISE = 1.5
 _HIGH_PRESSURE = 0.5
+_WORTH_LOWERING = 0.75  # a smaller cut than to this part of the limit is not made
 
 
-def limit_needed(space: Space, usage: Array) -> Array:
-    """The limit below which use counts as nearing it."""
-    return usage / NEAR_LIMIT + space.growth
+def limit_needed(space: Space, need: Array) -> Array:
+    """The limit below which the need counts as nearing it."""
+    return need / NEAR_LIMIT + space.growth
 
 
-def raised_limit(space: Space, usage: Array) -> Array:
-    """The limit after a raise for use that nears it, or for stalls and kills."""
-    now, owner = space.ceiling, space.state.owner_limit[space.row]
-    need, stalled = limit_needed(space, usage), space.state.pressure[space.row] >= _HIGH_PRESSURE
-    with_margin = np.maximum(need * _RAISE_MARGIN, np.where(stalled, now * _KILL_RAISE, 0))
+def raised_limit(space: Space, need: Array) -> Array:
+    """The limit after a raise for a need that nears it, or for stalls and kills."""
+    now, wanted, stalled = space.ceiling, limit_needed(space, need), _is_stalled(space)
+    with_margin = np.maximum(wanted * _RAISE_MARGIN, np.where(stalled, now * _KILL_RAISE, 0))
     target = np.minimum(space.round_up(with_margin), space.maximum)
-    raised = np.where((need > now) | stalled, np.maximum(now, target), now)
-    return np.maximum(raised, np.where(owner < np.inf, owner, 0))
+    raised = np.where((wanted > now) | stalled, np.maximum(now, target), now)
+    return np.maximum(raised, space.owner_limit)
 
 
-def returned_limit(space: Space, usage: Array, peak: Array) -> Array:
-    """The limit after a step back towards the owner's, where recent use leaves room for one."""
-    now, owner = space.ceiling, space.state.owner_limit[space.row]
-    need = np.maximum(limit_needed(space, usage), peak / NEAR_LIMIT)
-    lower = np.maximum(owner, space.round_down(now * (1 - space.settings.memory_shrink_step)))
-    safe = (lower >= need * _RAISE_MARGIN) | ((lower == owner) & (need < owner))
-    safe &= (space.state.pressure[space.row] < _HIGH_PRESSURE) & ~space.state.grow_only[space.row]
-    return np.where(safe, np.minimum(lower, now), now)
+def lowest_limit(space: Space, need: Array) -> Array:
+    """How far a raised limit could come down and leave room for `need` to grow."""
+    now, owner = space.ceiling, space.owner_limit
+    wanted = limit_needed(space, need + space.offloaded)
+    lower = np.where(wanted < owner, owner, space.round_up(wanted * _RAISE_MARGIN))
+    worth_it = (lower == owner) | (lower <= _WORTH_LOWERING * now)
+    safe = ~_is_stalled(space) & ~space.state.grow_only[space.row]
+    return np.where(worth_it & safe, np.minimum(lower, now), now)
+
+
+def _is_stalled(space: Space) -> Mask:
+    """One that streams through files stalls at any limit, while the kernel drops their cache."""
+    stalls = space.state.pressure[space.row] >= _HIGH_PRESSURE
+    stalled: Mask = stalls & (space.droppable < (1 - NEAR_LIMIT) * space.ceiling)
+    return stalled

@@ -22,13 +22,22 @@ class Space:
         state, settings = self.state, self.settings
         row = self.row = np.s_[:, self.index : self.index + 1]
         self.step = state.layout[self.index].kind.step
-        self.usage, self.ceiling, self.maximum = (
-            state.usage[row],
+        self.pool, self.ceiling, self.maximum = (
+            state.pool[row],
             state.ceiling[row],
             state.maximum[row],
         )
-        # Balloons, overcommit and figures of growth exist for memory alone.
+        owner_limit = state.owner_limit[row]
+        self.owner_limit: Array = np.where(owner_limit < np.inf, owner_limit, 0)  # 0 for none
+        # Balloons, borrowing, cache and figures of growth exist for memory alone.
         memory = self.index == MEMORY.row
+        self.need = state.need if memory else state.usage[row]
+        self.cache: Array = state.cache_bytes * memory
+        self.droppable: Array = (state.cache_bytes + state.cold_bytes) * memory
+        self.offloaded: Array = state.offloaded_bytes * memory
+        self.useful_limit: Array = state.useful_limit_bytes * memory
+        self.can_borrow: Mask = state.can_borrow & memory
+        self.keeps_spare: Mask = state.balloon & (memory and settings.lend_spare)
         self.hard: Mask = state.hard_memory & memory  # the ceiling follows the share
         self.overcommit = settings.overcommit and memory
         self.held: Array = state.held_bytes * memory  # the ceiling as last seen in force
@@ -36,8 +45,8 @@ class Space:
 
     @cached_property
     def whole_floor(self) -> Array:
-        """The least share that is safe: use, plus the reserve and growth under a hard limit."""
-        return self.usage + (self.settings.reserve_bytes + self.growth) * self.hard
+        """The least share that is safe: the need, plus reserve and growth under a hard limit."""
+        return self.need + (self.settings.reserve_bytes + self.growth) * self.hard
 
     @cached_property
     def firm_floor(self) -> Array:

@@ -5,7 +5,6 @@ often, goes to the cgroup, as do the reservation, cpuset and burst, which the en
 or cannot unset again.
 """
 
-import contextlib
 import math
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from evrm.core.contracts import DRIFT, KERNEL, Executor, Instance, Limits, Setti
 from evrm.core.errors import DeferredError, EngineError
 from evrm.core.resources import CPU, MEMORY, Resource, show
 from evrm.executor import cgroup_files as files
+from evrm.executor import victims
 from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.docker import knobs, shares
 from evrm.executor.docker.crossing import updatable
@@ -25,7 +25,7 @@ from evrm.executor.docker.update import Updates
 from evrm.executor.enforced import read_enforced
 from evrm.executor.file_knobs import differing
 from evrm.executor.scheduler import DEFAULT_PERIOD_US
-from evrm.platform.cgroup import CgroupPaths, find_cgroup, sample_once
+from evrm.platform.cgroup import CgroupPaths, find_cgroup, least_limit_bytes
 from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.platform.docker.stats import sample_from_stats
 from evrm.platform.host import parse_cpu_list
@@ -68,6 +68,7 @@ class DockerExecutor(Executor):
         if cgroup := find_cgroup(pid, id, self._proc):
             settings |= self._read_files(cgroup, settings, expected)
             settings[KERNEL] = read_enforced(cgroup)
+            settings |= victims.knob(settings[KERNEL].oom_scores)
             # A quota that is neither the engine's nor ours is the owner's, and no drift.
             by_engine = _has_quota(settings) or "cpu" in expected
             if drift := [knob for knob in knobs.drift(settings) if knob != "cpu" or by_engine]:
@@ -136,17 +137,24 @@ class DockerExecutor(Executor):
             wanted |= knobs.plan_cpuset(target, original, now)
         if MEMORY in target.share:
             wanted |= knobs.plan_memory(target, original, now)
-        return differing(wanted, now)
+        scores = kernel.oom_scores if (kernel := now.get(KERNEL)) else frozenset()
+        return differing(wanted, now) | victims.plan(target, original, now, scores)
 
     def write(self, id: str, changes: Settings) -> None:
         seen = self._seen(id)
+        with victims.writing(seen.cgroup, changes, seen.settings):
+            self._write_limits(seen, changes)
+
+    def _write_limits(self, seen: _Seen, changes: Settings) -> None:
         cgroup = seen.cgroup
         if cgroup is None:
             if changes.keys() & _ENGINE_KNOBS:
                 self._update(seen, changes)
             return
         # Use may have grown since the decision, and on cgroup v2 a limit under it kills.
-        if "memory" in changes and sample_once(cgroup).memory_bytes > changes["memory"][0] > 0:
+        limit_bytes = changes.get("memory", [0])[0]
+        in_force_bytes = seen.settings[KERNEL].memory_bytes or math.inf
+        if 0 < limit_bytes < in_force_bytes and least_limit_bytes(cgroup) > limit_bytes:
             raise DeferredError("its memory use has passed the new limit")
         wanted = changes
         if changes.get(BURST, math.inf) < seen.settings.get(BURST, 0):
@@ -193,7 +201,7 @@ class DockerExecutor(Executor):
         limit_bytes, kernel = changes.get("memory", [0])[0], now.get(KERNEL)
         in_force_bytes = (kernel and kernel.memory_bytes) or now["memory"][0]
         if 0 < limit_bytes < in_force_bytes and (used := self._used_bytes(id)) >= limit_bytes:
-            del changes["memory"]
+            changes = {k: v for k, v in changes.items() if k not in ("memory", victims.SCORE)}
             left.append(
                 f"memory limit stays at {show('memory', in_force_bytes)}: the owner's is"
                 f" {show('memory', limit_bytes)}, and {show('memory', used)} is in use"
@@ -205,14 +213,6 @@ class DockerExecutor(Executor):
         if knob in ("cpu", "memory") and any(now[:-1] == value[:-1] for value in ours):
             return [*original[:-1], now[-1]]
         return now
-
-    def reclaim(self, id: str, amount_bytes: int) -> None:
-        if self._convert is shares.unchanged:  # cgroup v1 has no way to ask
-            return
-        self.read(id, {})
-        if cgroup := self._seen(id).cgroup:
-            with contextlib.suppress(EngineError):  # it fails when there is less to take
-                files.write_file(cgroup, "memory.reclaim", str(amount_bytes))
 
     def close(self) -> None:
         self._updates.close()
@@ -226,13 +226,13 @@ class DockerExecutor(Executor):
         return seen
 
     def _used_bytes(self, id: str) -> float:
-        """The working set now; 0 for a container that is not running."""
+        """What a lower limit could not take from it; 0 for a container that is not running."""
         if cgroup := self._seen(id).cgroup:
-            used_bytes = sample_once(cgroup).memory_bytes
+            used_bytes = least_limit_bytes(cgroup)
         else:
             with engine_errors(self.endpoint):
                 sample = sample_from_stats(self._client.stats(id, stream=False), 0)
-            used_bytes = sample.memory_bytes if sample else 0
+            used_bytes = sample.least_bytes if sample else 0
         if math.isnan(used_bytes):
             raise EngineError("cannot read its memory use, so its limit is not lowered")
         return used_bytes

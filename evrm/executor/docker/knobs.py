@@ -12,10 +12,10 @@ from typing import Any
 
 from evrm.core.contracts import DRIFT, KERNEL, Limits, Settings, Target
 from evrm.core.resources import CPU, LATENCY, MEMORY, MIB, Resource, show
-from evrm.executor import scheduler
+from evrm.executor import scheduler, victims
 from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.docker import shares
-from evrm.executor.enforced import Enforced, capped_by_parents
+from evrm.executor.enforced import Enforced, capped_by_parents, swap_limit_bytes
 from evrm.executor.file_knobs import LEAST_MEMORY_BYTES, plan_reservation
 from evrm.executor.file_knobs import plan_cpuset as plan_cpuset
 from evrm.executor.scheduler import DEFAULT_PERIOD_US
@@ -27,14 +27,19 @@ _NANO_CPUS_PER_QUOTA_US = 10**9 // DEFAULT_PERIOD_US
 def limits(settings: Settings, convert: shares.Conversion) -> Limits:
     weight = settings[WEIGHT] if WEIGHT in settings else convert(settings["weight"])
     kernel: Enforced | None = settings.get(KERNEL)
+    limit_bytes, with_swap_bytes = settings["memory"]
+    # The engine's word counts too: a reload of systemd can lift a ban on swap from the kernel.
+    swap_bytes = with_swap_bytes - limit_bytes if with_swap_bytes > 0 else math.inf
     return Limits(
         cpu_cores=scheduler.quota_cores(*(settings.get(QUOTA) or _quota(settings["cpu"]))),
-        memory_bytes=settings["memory"][0] or math.inf,
+        memory_bytes=limit_bytes or math.inf,
         reservation_bytes=max(settings.get(RESERVATION, 0), 0),
         weight=scheduler.relative_weight(weight, convert is not shares.unchanged),
         cpu_count=len(settings.get(CPUSET) or settings.get("cpuset", ())) or math.inf,
         parent_cpu_cores=kernel.parent_cpu_cores if kernel else math.inf,
         parent_reservation_bytes=kernel.parent_reservation_bytes if kernel else math.inf,
+        swap_bytes=min(swap_bytes, swap_limit_bytes(kernel)),
+        first_victim=victims.is_first(settings),
     )
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evrm.core.contracts import DRIFT, KERNEL, Instance, Settings, Target
+from evrm.core.contracts import DRIFT, KERNEL, Settings, Target
 from evrm.core.errors import EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB, Resource, show
 from evrm.executor import cgroup_files as files
@@ -99,9 +99,7 @@ class SystemdExecutor(GroupExecutor):
         hidden = knob == _DECLARED or (knob == "MemoryMax" and now[knob] == now[_HELD])
         return {"MemoryMax": now[_DECLARED]} if hidden and now[_HELD] else {}
 
-    def plan(
-        self, instance: Instance, target: Target, original: Settings, now: Settings
-    ) -> Settings:
+    def _plan(self, target: Target, original: Settings, now: Settings) -> Settings:
         owners, wanted = self._as_files(original), {}
         for knob, value in file_knobs.plan(target, owners, self._as_files(now)).items():
             name = _PROPERTIES[knob]

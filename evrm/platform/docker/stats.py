@@ -23,14 +23,18 @@ def sample_from_stats(stats: dict[str, Any], time_s: float) -> Sample | None:
     throttling, detail = cpu.get("throttling_data") or {}, memory.get("stats") or {}
     resident_bytes = float(memory.get("usage", UNKNOWN))
     idle_bytes = detail.get("total_inactive_file", detail.get("inactive_file", 0))
+    memory_bytes = resident_bytes - min(idle_bytes, resident_bytes)
+    cache_bytes = min(detail.get("total_active_file", detail.get("active_file", 0)), memory_bytes)
     networks = (stats.get("networks") or {}).values()
     return Sample(
         time_s,
         cpu_s=(cpu.get("cpu_usage") or {}).get("total_usage", UNKNOWN) / 1e9,
         periods=throttling.get("periods", UNKNOWN),
         throttled_periods=throttling.get("throttled_periods", UNKNOWN),
-        memory_bytes=resident_bytes - min(idle_bytes, resident_bytes),
+        memory_bytes=memory_bytes,
         resident_bytes=resident_bytes,
+        need_bytes=memory_bytes - cache_bytes,
+        cache_bytes=cache_bytes,
         used={
             resource: sum(net[key] for net in networks)
             for resource, key in ((NET_IN, "rx_bytes"), (NET_OUT, "tx_bytes"))

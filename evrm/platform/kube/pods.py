@@ -46,6 +46,7 @@ class Container:
     restarts_on: frozenset[Resource]
     runtime_id: str  # empty unless it is running
     started_at_s: float
+    oom_run: tuple[str, float] | None = None  # the id and start of its last run, if that was killed
 
     @property
     def lagging(self) -> Values:
@@ -165,7 +166,18 @@ def _container(metadata: Json, listed_in: str, spec: Json, status: Json) -> Cont
         restarts_on=frozenset(r for r in REQUEST if r in restarting),
         runtime_id=status.get("containerID", "").partition("://")[2] if running else "",
         started_at_s=datetime.fromisoformat(started_at).timestamp() if started_at else 0.0,
+        oom_run=_oom_run(status),
     )
+
+
+def _oom_run(status: Json) -> tuple[str, float] | None:
+    ends = (status.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    last: Json = next(filter(None, ends), {})
+    if last.get("reason") != "OOMKilled":
+        return None
+    started_at = last.get("startedAt")
+    started_at_s = datetime.fromisoformat(started_at).timestamp() if started_at else 0.0
+    return last.get("containerID", ""), started_at_s
 
 
 def _set_by_evrm(metadata: Json, listed_in: str, name: str, values: Values) -> frozenset[str]:

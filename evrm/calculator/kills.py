@@ -1,0 +1,65 @@
+"""Why an OOM kill was not prevented, and the setting that would have."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from evrm.calculator.refine.chain import refine
+from evrm.calculator.refine.decision import Refinement
+from evrm.calculator.seat import Seat
+from evrm.core.resources import MEMORY, MIB, show
+from evrm.core.state import HostState
+
+
+class Verdict(NamedTuple):
+    why: str
+    cure: str
+
+
+class Circumstances(NamedTuple):
+    limit_bytes: float  # in force
+    by_host: bool = False  # it is known not to have reached its own limit
+    obstacle: Verdict | None = None  # what kept the daemon from acting at all
+    guard: bool = True
+
+
+_MORE_MEMORY = "give the host more memory or swap, or move an instance away"
+_HIGHER_LIMIT = "raise its own memory limit"
+TOO_EARLY = Verdict("it was killed before EVRM had its first figures", _HIGHER_LIMIT)
+
+
+def explain(seat: Seat, state: HostState, settings: Refinement, at: Circumstances) -> Verdict:
+    slot, seen, limit = (0, MEMORY.row, seat.slot), seat.seen, show(MEMORY, at.limit_bytes)
+    if at.by_host or math.isinf(at.limit_bytes):
+        why = "the host, or a parent cgroup, ran out of memory"
+        if seat.borrows and seen.limits.first_victim:
+            why += ", and it went first for being beyond its owner's limit"
+        return Verdict(why, _MORE_MEMORY)
+    if at.obstacle:
+        return at.obstacle
+    if MEMORY in seen.left_alone:
+        why = f"its memory is left alone ({seen.left_alone[MEMORY]})"
+        return Verdict(why, f"{_HIGHER_LIMIT} of {limit}")
+    if at.limit_bytes < seen.owner.memory_bytes:
+        why = f"hard_shrink had lowered its limit to {limit}"
+        return Verdict(why, "set refinement.hard_shrink = false, or give it a memory.min")
+    if at.limit_bytes > state.maximum[slot] - MIB:
+        return Verdict(f"it had reached its max of {limit}", "raise its memory.max")
+    if _ceiling_if_short(state, slot, settings) > at.limit_bytes:
+        cure = _HIGHER_LIMIT if at.guard else f"set guard.enable = true, or {_HIGHER_LIMIT}"
+        return Verdict(f"it passed {limit} faster than the limit could be raised", cure)
+    if _ceiling_if_short(state, slot, replace(settings, overcommit=True)) > at.limit_bytes:
+        why = "the others' limits claim the whole pool, and it cannot be made the first victim"
+        return Verdict(why, f"set refinement.overcommit = true, or {_HIGHER_LIMIT} of {limit}")
+    pool = show(MEMORY, state.pool[0, MEMORY, 0])
+    return Verdict(f"the pool of {pool} had no memory free", f"raise pool.memory, {_MORE_MEMORY}")
+
+
+def _ceiling_if_short(state: HostState, slot: tuple[int, int, int], settings: Refinement) -> float:
+    """What a rescue would have given it, had its need been seen at its limit."""
+    usage, need = state.usage.copy(), state.need_bytes.copy()
+    usage[slot], need[0, 0, slot[2]] = state.ceiling[slot], np.inf
+    short = replace(state, usage=usage, need_bytes=need)
+    return float(refine(state.share, short, np.full_like(usage, np.inf), settings).ceiling[slot])

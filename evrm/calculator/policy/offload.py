@@ -1,0 +1,76 @@
+"""How much memory to move out of each instance in a tick."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from evrm.calculator.history import History
+from evrm.calculator.policy.rules import Number, Threshold
+from evrm.core.resources import Objective
+from evrm.core.state import CPU_ROW, MEMORY_ROW, Array, HostState
+
+# The slowdown that each objective accepts, as stall time over running time.
+TOLERANCES: dict[Objective, float] = {"performance": 0.002, "balanced": 0.01, "density": 0.05}
+_IDLE_CORES = 0.01  # an instance that hardly runs is judged as if it used this much
+# Bytes that may come back in a second, as a part of the instance, for each part of tolerance.
+_COMEBACK = 0.05
+_FIRST_STEP, _LARGEST_STEP, _SPEED_UP = 0.002, 0.05, 1.5  # parts of what is resident, a second
+_LONGEST_REST_S = 600.0
+
+
+@runtime_checkable
+class Offloader(Protocol):
+    """A policy may also set the pace of offload. Refinement bounds what it asks for."""
+
+    def offload(self, state: HostState, history: History, tick_s: float) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Speeds up while nothing is missed, and then rests until the harm is paid for.
+
+    Harm is counted in seconds of tolerance, so its mean over time stays within the tolerance. The
+    kernel counts a stall only for pages that it knew to be in use, so what comes back counts too.
+    """
+
+    tolerance: float = TOLERANCES["balanced"]
+
+    def offload(self, state: HostState, history: History, tick_s: float) -> Array:
+        debt_s, step = (history.kept(f"offload.{key}")[MEMORY_ROW] for key in ("debt_s", "step"))
+        slowdown = state.memory_stall / np.fmax(state.usage[CPU_ROW], _IDLE_CORES)
+        size = np.fmax(state.resident_bytes + state.offloaded_bytes, 1)
+        comeback = (state.refault_bytes_s + state.swap_in_bytes_s) / size / _COMEBACK
+        harm = np.maximum(slowdown, comeback) / self.tolerance * state.offload
+        debt_s[...] = np.clip(debt_s + (harm - 1) * tick_s, 0, _LONGEST_REST_S)
+        faster = np.clip(step * (1 + (_SPEED_UP - 1) * (1 - harm)), _FIRST_STEP, _LARGEST_STEP)
+        step[...] = np.where(state.offload & (debt_s == 0), faster, 0)
+        amount: Array = step * min(tick_s, 1 / _LARGEST_STEP / 4) * state.resident_bytes
+        return amount
+
+
+@dataclass
+class Senpai:
+    """A rule after Meta's Senpai, which asks for reclaim where Senpai lowers `memory.high`.
+
+    Stalls of `pressure` seconds end a round with nothing taken. Otherwise it ends after `interval`
+    ticks, and takes up to `probe` of what is resident. Shares follow the threshold rule.
+    """
+
+    interval: Number = 6
+    pressure: Number = 0.01
+    probe: Number = 0.01
+    name = "senpai"
+
+    def propose(self, state: HostState, history: History) -> Array:
+        return Threshold().propose(state, history)
+
+    def offload(self, state: HostState, history: History, tick_s: float) -> Array:
+        stalled_s, ticks = (history.kept(f"senpai.{key}")[MEMORY_ROW] for key in ("s", "ticks"))
+        stalled_s += state.memory_stall * tick_s
+        ticks += 1
+        hurt, due = stalled_s > self.pressure, ticks >= self.interval
+        ease = np.minimum((self.pressure / (10 * np.maximum(stalled_s, 1e-6))) ** 2, 1)
+        for counter in (stalled_s, ticks):
+            counter *= ~(hurt | due)
+        return np.where(due & ~hurt, self.probe * ease * state.resident_bytes, 0)

@@ -1,0 +1,118 @@
+"""Carrying out offloads and drops of cache, and knowing when offload cannot or should not go on."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from evrm.core.resources import MEMORY, MIB
+from evrm.daemon.member import Member
+from evrm.daemon.writer import Job, Kind, Writer
+from evrm.executor import reclaim
+from evrm.platform.swap import Store, read_store
+
+_KEY = "reclaim"  # one job for all, so that the store's growth can be put down to one instance
+_INCOMPRESSIBLE = 0.75  # of its size
+_JUDGED_BYTES = 8 * MIB
+_INCOMPRESSIBLE_REST_S = 3600.0
+_EMPTY_REST_S = 30.0
+
+
+@dataclass
+class _Record:
+    original_bytes: float = 0.0  # moved into a compressed store since the last verdict
+    compressed_bytes: float = 0.0
+    incompressible_until_s: float = -math.inf
+    empty_until_s: float = -math.inf
+
+
+class Reclaimer:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._records: dict[str, _Record] = {}
+        self._store = Store()
+        self._refusals: dict[str, str] = {}  # by key: why one that opted in is not offloaded
+
+    @property
+    def room_bytes(self) -> float:
+        return self._store.room_bytes
+
+    def read(self, members: Sequence[Member]) -> None:
+        """Once a tick, before anything else is asked."""
+        opted_in = [member for member in members if member.terms.resources[MEMORY].offload]
+        self._records = {m.key: self._records.get(m.key) or _Record() for m in opted_in}
+        self._store = read_store() if opted_in else Store()
+        self._refusals = {m.key: why for m in opted_in if (why := self._refusal(m))}
+
+    def may_offload(self, member: Member) -> bool:
+        return member.key in self._records and member.key not in self._refusals
+
+    def note(self, member: Member) -> str | None:
+        why = self._refusals.get(member.key)
+        return why and f"not offloaded: {why}"
+
+    def _refusal(self, member: Member) -> str | None:
+        if member.instance.balloon:
+            return "a guest gives its memory back through its balloon"
+        if member.view.limits.swap_bytes == 0:
+            return "its owner has forbidden it to swap"
+        if why := reclaim.obstacle(_folder(member)):
+            return why
+        if (sample := member.meter.figures.sample) and math.isnan(sample.memory_stall_s):
+            return "the kernel reports no stalls to steer by; boot with psi=1"
+        if not self._store.kinds:
+            return "the host has no swap; `evrm doctor` says how to add zram"
+        if self._store.room_bytes < MIB:
+            return "the host's swap is nearly full; enlarge it"
+        if time.monotonic() < self._records[member.key].incompressible_until_s:
+            return "its memory hardly compresses, so this would save nothing"
+        return None
+
+    def submit(
+        self, members: Sequence[Member], drops: Mapping[str, int], offloads: Mapping[str, int]
+    ) -> None:
+        """While the last tick's work goes on, this tick's is passed over."""
+        if not (drops or offloads) or self._writer.busy(_KEY):
+            return
+        calls = []
+        for member in members:
+            key = member.key
+            if (key in drops or key in offloads) and (folder := _folder(member)):
+                if key in drops and not reclaim.obstacle(folder):
+                    calls.append((member, partial(_drop, folder, drops[key])))
+                if key in offloads:
+                    record = self._records[key]
+                    calls.append((member, partial(_offload, folder, offloads[key], record)))
+
+        def run() -> None:
+            for member, call in calls:
+                if member.read_backoff.ready(time.monotonic()):
+                    member.attempt(call, reading=True)
+
+        self._writer.submit([Job(_KEY, Kind.READ, run)])
+
+
+def _folder(member: Member) -> Path | None:
+    return member.backend.monitor.cgroup_folders(member.instance).get("")
+
+
+def _drop(folder: Path, amount_bytes: int) -> None:
+    reclaim.drop_cache(folder, amount_bytes, bool(read_store().kinds))
+
+
+def _offload(folder: Path, amount_bytes: int, record: _Record) -> None:
+    if time.monotonic() < record.empty_until_s:
+        return
+    before = read_store()
+    if not reclaim.move_out(folder, amount_bytes):  # a search that finds nothing costs the most
+        record.empty_until_s = time.monotonic() + _EMPTY_REST_S
+    after = read_store()
+    if (original_bytes := after.original_bytes - before.original_bytes) > 0:
+        record.original_bytes += original_bytes
+        record.compressed_bytes += after.compressed_bytes - before.compressed_bytes
+    if record.original_bytes >= _JUDGED_BYTES:
+        if record.compressed_bytes > _INCOMPRESSIBLE * record.original_bytes:
+            record.incompressible_until_s = time.monotonic() + _INCOMPRESSIBLE_REST_S
+        record.original_bytes = record.compressed_bytes = 0.0

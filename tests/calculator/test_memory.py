@@ -1,0 +1,210 @@
+"""Memory over time, through the allocator: need against cache, held raises, and guests' spare."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import pytest
+
+from evrm.calculator.allocator import Allocator, Settings
+from evrm.calculator.kills import Circumstances
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.refine.decision import Refinement
+from evrm.core.contracts import Capabilities, Instance, Limits, ResourceTerms, Sample, Terms
+from evrm.core.observation import Figures, Observation, Parts
+from evrm.core.resources import BEST_EFFORT, COMMON, MEMORY, MIB, NET_IN, NET_OUT, STANDARD
+from evrm.core.state import COMMON_LAYOUT
+
+
+@dataclass
+class Tenant:
+    """Amounts are MiB. Files fill what its need leaves free, and it misses the rest."""
+
+    owner: float
+    need: float
+    files: float = 0
+    reads_s: float = 0  # of its files, over and over
+    pressure: float = 0
+    guest: bool = False
+    borrows: bool = True
+    rank: int = STANDARD
+    starting: bool = False
+    limits: list = field(default_factory=list)
+
+    @property
+    def limit(self):
+        return self.limits[-1] if self.limits else self.owner
+
+    @property
+    def changes(self):
+        return sum(a != b for a, b in pairwise([self.owner, *self.limits]))
+
+    def observe(self, name):
+        growth = max(self.need - getattr(self, "last_need", self.need), 0)
+        self.last_need = self.need
+        cache = min(self.files, max(self.limit - self.need, 0))
+        refaults = self.reads_s * (1 - cache / self.files) if self.files else 0
+        cold = (self.limit - self.need - cache) * self.guest
+        parts = Parts(*(MIB * mib for mib in (self.need, cache, cold, 0, refaults, 0)))
+        usage = MIB * (self.need + cache * (not self.guest))
+        figures = Figures(
+            [0.5, usage, math.nan, math.nan],
+            [0, self.pressure, 0, 0],
+            growth * MIB,
+            sample=Sample(0, resident_bytes=self.limit * MIB),
+            parts=parts,
+        )
+        victim = False if self.borrows and not self.guest else None
+        maximums = {MEMORY: self.owner * MIB} if self.guest else {}
+        return Observation(
+            name,
+            "",
+            Capabilities(),
+            Instance(name, name, maximums=maximums, balloon=self.guest),
+            Terms(self.rank, 0, dict.fromkeys(COMMON, ResourceTerms())),
+            figures,
+            Limits(memory_bytes=self.limit * MIB, first_victim=victim),
+            Limits(memory_bytes=self.owner * MIB),
+            dict.fromkeys((NET_IN, NET_OUT), "observed"),
+            starting=self.starting,
+        )
+
+
+class Host:
+    def __init__(self, pool_mib, *tenants, **rules):
+        self.pool_mib, self.tenants, self.policy = pool_mib, tenants, make_policy()
+        self.allocator = Allocator(COMMON_LAYOUT, Settings(Refinement(**rules)))
+
+    def run(self, ticks, grower=None, mib_s=0):
+        for _ in range(ticks):
+            if grower:
+                grower.need += mib_s
+            seen = [tenant.observe(str(slot)) for slot, tenant in enumerate(self.tenants)]
+            self.plan = self.allocator.tick(self.policy, seen, [8, self.pool_mib * MIB, 0, 0])
+            for tenant, target in zip(self.tenants, self.allocator.targets(), strict=True):
+                tenant.limits.append(target.ceiling[MEMORY] / MIB)
+                tenant.first_victim = target.first_victim
+                assert tenant.limit >= tenant.need or tenant.limit == tenant.owner
+        return self
+
+
+def test_cache_and_the_stalls_of_streaming_through_it_raise_no_limit():
+    streamer = Tenant(128, need=1, files=900, pressure=0.8)
+    Host(4096, streamer).run(30)
+    assert streamer.changes == 0
+
+
+def test_refaults_earn_a_raise_which_stays_while_it_helps():
+    database = Tenant(1024, need=200, files=1200, reads_s=300)
+    host = Host(8192, database, hold_s=20).run(8)
+    assert database.changes == 0
+    host.run(100)
+    assert (database.changes, database.limit, database.first_victim) == (1, 1536, False)
+
+
+def test_a_raise_that_does_not_help_is_not_repeated_and_goes_back():
+    scanner = Tenant(128, need=1, files=10_000, reads_s=300)
+    Host(8192, scanner, hold_s=20).run(120)
+    assert (scanner.changes, max(scanner.limits), scanner.limit) == (2, 192, 128)
+
+
+def test_a_raise_is_held_and_then_returned_in_one_step():
+    grower = Tenant(256, need=100)
+    host = Host(8192, grower, hold_s=60).run(2).run(12, grower, 20)
+    assert grower.limits == sorted(grower.limits)
+    grower.need, raised, changes = 100, grower.limit, grower.changes
+    host.run(55)
+    assert grower.limit == raised > 400
+    host.run(10)
+    assert (grower.limit, grower.changes) == (256, changes + 1)
+
+
+def test_a_borrower_is_first_victim_only_while_it_needs_more_than_its_owners_limit():
+    borrower, idle = Tenant(128, need=110), Tenant(2048, need=10)
+    host = Host(1024, borrower, idle).run(3)
+    assert borrower.limit > 128
+    assert not borrower.first_victim
+    host.run(9, borrower, 10)
+    assert borrower.first_victim
+    borrower.need = 50
+    host.run(1)
+    assert (borrower.limit, borrower.first_victim) == (max(borrower.limits), False)
+
+    idle.need = 950  # the held raise is called in once its memory is no longer free
+    host.run(1)
+    assert borrower.limit == 128
+
+
+@pytest.mark.parametrize(
+    ("tenant", "neighbours_need", "circumstances", "words"),
+    [
+        (Tenant(128, 250), 10, {}, "reached its max of 256MiB; raise its memory.max"),
+        (Tenant(128, 20), 10, {}, "passed 128MiB faster than"),
+        (Tenant(128, 20), 10, {"guard": False}, "guard.enable = true"),
+        (Tenant(128, 120), 1000, {}, "had no memory free; raise pool.memory"),
+        (Tenant(128, 120, borrows=False), 10, {}, "refinement.overcommit = true"),
+        (Tenant(128, 20), 10, {"by_host": True}, "the host, or a parent cgroup, ran out"),
+    ],
+)
+def test_a_kill_is_explained(tenant, neighbours_need, circumstances, words):
+    host = Host(1024, tenant, Tenant(2048, neighbours_need)).run(3)
+    verdict = host.allocator.explain_kill("0", Circumstances(tenant.limit * MIB, **circumstances))
+    assert words in "; ".join(verdict)
+
+
+def guest(need, **more):
+    return Tenant(1024, need, guest=True, **more)
+
+
+def test_a_guest_keeps_its_memory_beside_idle_limits_that_claim_the_whole_pool():
+    lone = Tenant(65_536, need=10_240, guest=True)
+    Host(100_000, lone, Tenant(100_000, need=10)).run(40)
+    assert lone.changes == 0
+
+
+def test_a_short_pool_takes_cold_memory_then_unused_cache_and_gives_both_back():
+    cold, cached = guest(100), guest(100, files=600)
+    reader, container = guest(100, files=600, reads_s=200), Tenant(4096, need=10)
+    host = Host(3400, cold, cached, reader, container).run(5)
+    container.need = 800
+    host.run(60)
+    assert cold.limit < 816 < 892 <= min(cached.limit, reader.limit)
+    container.need = 1900
+    host.run(120)
+    assert cached.limit < 550
+    assert reader.limit > 650
+    container.need = 10
+    host.run(10)
+    assert [cold.limit, cached.limit, reader.limit] == [1024] * 3
+
+
+def test_the_lowest_class_gives_up_its_cache_first():
+    high, low = guest(100, files=600), guest(100, files=600, rank=BEST_EFFORT)
+    Host(1500, high, low).run(60)
+    assert low.limit < 608 < 892 <= high.limit
+
+
+@pytest.mark.parametrize("pool_mib", [1300, 1700, 4096])
+def test_the_balloon_of_a_steadily_growing_guest_only_opens(pool_mib):
+    grower, idle = guest(100), guest(100)
+    host = Host(pool_mib, grower, idle).run(40)
+    grower.limits = [grower.limit]
+    for mib_s in (25, 50, 0, 25) * 6:  # its reports come unevenly
+        host.run(1, grower, mib_s)
+    assert grower.limits == sorted(grower.limits)
+    assert grower.limit > grower.need + 192
+
+
+def test_a_guest_that_has_once_grown_fast_keeps_a_larger_reserve():
+    jumper, calm = (Tenant(8192, need=500, files=8192, guest=True) for _ in range(2))
+    host = Host(3600, jumper, calm).run(40).run(1, jumper, 900)
+    jumper.need = 500
+    host.run(60)
+    assert jumper.limit >= 500 + 1790
+    assert calm.limit >= 500 + 0.05 * 8192
+
+
+def test_a_starting_guest_goes_before_the_cache_of_others():
+    starting, cached = guest(100, starting=True), guest(100, files=900)
+    Host(1500, starting, cached).run(40)
+    assert starting.limit == 1024

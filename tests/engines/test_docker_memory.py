@@ -1,0 +1,96 @@
+"""Need against cache, borrowing, and OOM kills, by the kernel's own figures."""
+
+import json
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from evrm.core.resources import MIB
+from tests.engines.harness import fill, start, until
+from tests.lab.workloads import OPT_IN, filler, go, rest
+
+pytestmark = pytest.mark.engine
+
+SMALL = {"mem_limit": "128m", "memswap_limit": "128m"}
+
+
+def scores(lab, container):
+    pids = lab.cgroup_file(container, "memory.stat").with_name("cgroup.procs").read_text().split()
+    return {int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids}
+
+
+def test_cache_earns_a_raise_only_by_refaults_and_never_holds_up_a_restore(docker_lab, tmp_path):
+    lab, idle = docker_lab, "sleep 3600 & while :; do wait; done"
+    write = "dd if=/dev/zero of=/$n bs=1M count=40 conv=fsync"
+    passing = f"for n in 1 2 3 4 5 6; do {write}; cat /$n /$n /$n >/dev/null; done; echo done"
+    passer = lab.run("passer", f"trap '{passing}' USR1; {idle}", labels=OPT_IN, **SMALL)
+    scans = "while :; do cat /1 /2 /3 /4 >/dev/null; sleep 0.5; done"
+    scanning = f"for n in 1 2 3 4; do {write}; done; {scans}"
+    scanner = lab.run("scanner", f"trap '{scanning}' USR1; {idle}", labels=OPT_IN, **SMALL)
+    with start(lab, tmp_path) as daemon:
+        go(passer)
+        go(scanner)
+        until(lambda: lab.limits(scanner).memory_bytes == 192 * MIB, "a raise", 60)
+        until(lambda: lab.memory_used_bytes(scanner) > 155 * MIB, "all its files to be cached")
+        until(lambda: b"done" in passer.logs(), "the files to be read")
+        parts = daemon.instance("passer")["memory"]
+        assert parts["need"] < 16 * MIB < 100 * MIB < parts["cache"] + parts["cold"]
+        assert "  parts     need " in daemon.cli("explain", "passer").stdout
+        assert lab.limits(passer).memory_bytes == 128 * MIB
+        assert "reading back cache" in daemon.log
+        assert daemon.stop() == 0
+    assert lab.limits(scanner).memory_bytes == 128 * MIB
+    assert lab.oom_kills(scanner) == 0
+
+
+def test_a_borrower_is_rescued_as_first_victim_and_a_crash_is_undone(docker_lab, tmp_path):
+    lab = docker_lab
+    lab.run("idle", labels=OPT_IN, mem_limit="2g")
+    options = {"labels": OPT_IN, "host_programs": True, "oom_score_adj": 200, **SMALL}
+    borrower = lab.run("borrower", filler(200, 40), **options)
+    with start(lab, tmp_path, "--pool", "memory=1GiB") as daemon:
+        assert scores(lab, borrower) == {200}
+        assert fill(lab, borrower)
+        assert scores(lab, borrower) == {1000}
+        borrower.exec_run("sleep 600", detach=True)
+        until(lambda: len(borrower.top()["Processes"]) == 3, "the newcomer")
+        until(lambda: scores(lab, borrower) == {1000}, "it to be marked too")
+        assert daemon.instance("borrower")["memory"]["first_victim"]
+        daemon.kill()
+        assert daemon.cli("restore").returncode == 1
+        assert scores(lab, borrower) == {1000}, "it still borrows"
+        rest(borrower)
+        until(lambda: lab.memory_used_bytes(borrower) < 100 * MIB, "the memory to be freed")
+        assert daemon.cli("restore").returncode == 0
+    assert (scores(lab, borrower), lab.limits(borrower).memory_bytes) == ({200}, 128 * MIB)
+
+
+def test_every_kill_is_told_once_even_if_it_ends_the_container(docker_lab, tmp_path):
+    lab, capped = docker_lab, OPT_IN | {"evrm.memory.max": "64MiB"}
+    tiny = {"labels": capped, "mem_limit": "64m", "memswap_limit": "64m"}
+    idle, hog = "sleep 3600 & while :; do wait; done", "dd if=/dev/zero of=/dev/null bs=100M"
+    leaker = lab.run("leaker", f"trap '{hog}; {hog}; {hog}' USR1; {idle}", **tiny)
+    dier = lab.run("dier", f"trap 'exec {hog}' USR1; {idle}", **tiny)
+    stopped = lab.run("stopped", **tiny)
+    with start(lab, tmp_path, "--listen", "9477") as daemon:
+        for name in ("leaker", "dier", "stopped"):
+            daemon.instance(name)
+        go(leaker)
+        go(dier)
+        stopped.kill()
+        lab.run("stillborn", f"exec {hog}", auto_remove=True, **tiny)
+        lab.run("stranger", f"exec {hog}", **tiny | {"labels": {}})
+
+        def told():
+            report = daemon.cli("report", "--format", "json").stdout
+            return {k["instance"]: k["count"] for k in json.loads(report or "{}")["oom_kills"]}
+
+        until(lambda: len(daemon.status()["warnings"]) == 3, lambda: f"{daemon.status()}")
+        until(lambda: told() == {"leaker": 3, "dier": 1, "stillborn": 1}, lambda: f"{told()}")
+        assert "3 OOM kills: it had reached its max of 64" in daemon.cli("explain", "leaker").stdout
+        assert "1 OOM kill: it had reached its max" in daemon.cli("explain", "dier").stdout
+        with lab.namespace.entered():
+            metrics = urllib.request.urlopen("http://127.0.0.1:9477/metrics").read().decode()
+        assert 'evrm_instance_oom_kills_total{backend="docker",name="dier"} 1.0' in metrics
+        assert "OOM kill instance=leaker" in daemon.log
