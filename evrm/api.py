@@ -11,7 +11,7 @@ from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.refine.decision import Refinement
 from evrm.core.contracts import Capabilities, Instance, Limits, ResourceTerms, Terms
 from evrm.core.errors import EvrmError
-from evrm.core.observation import Figures, Observation
+from evrm.core.observation import Figures, Observation, Parts
 from evrm.core.resources import CLASSES, CPU, MEMORY, Objective, ServiceClass, is_known
 from evrm.core.state import Layout
 
@@ -31,7 +31,9 @@ class Reading:
     minimum: Amounts = field(default_factory=dict)
     maximum: Amounts = field(default_factory=dict)
     service_class: ServiceClass = "standard"
-    balloon: bool = False  # a guest, whose memory ceiling follows its share
+    balloon: bool = False  # a guest, which gives up memory when the pool is short
+    cache_bytes: float = 0.0  # a part of a container's memory use, and beside a guest's
+    refault_bytes_s: float = 0.0  # cache that it had to read again
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Calculator:
         self._allocator = Allocator(self._layout, settings)
         sizes = dict(zip(self._layout, self._pool, strict=True))
         self._undivided = {r: "not in the pool" for r, size in sizes.items() if not size}
-        self._last: dict[str, tuple[list[float], float]] = {}  # ceilings, and memory in use
+        self._last: dict[str, tuple[list[float], float]] = {}  # ceilings, and memory needed
 
     def decide(self, readings: Iterable[Reading]) -> dict[str, dict[str, Allocation]]:
         """One tick, taken to be a second. An instance that is not in `readings` has gone."""
@@ -78,7 +80,7 @@ class Calculator:
         plan = self._allocator.tick(self.policy, observations, self._pool)
         self._allocator.changes.clear()
         self._last = {
-            seen.key: (ceilings, seen.figures.usage[MEMORY])
+            seen.key: (ceilings, seen.figures.parts.need_bytes)
             for seen, ceilings in zip(observations, plan.decided.ceiling[0].T.tolist(), strict=True)
         }
         return {
@@ -108,14 +110,20 @@ class Calculator:
         sized = reading.balloon and MEMORY not in reading.maximum
         maximums = {MEMORY: limit[MEMORY]} if sized else {}
         in_force, last_bytes = self._last.get(reading.name, (limit, math.nan))
-        growth_bytes = usage[MEMORY] - last_bytes
+        cache_bytes, refault_bytes_s = (
+            self._row({MEMORY: getattr(reading, key)}, 0, f"the {key} of {name}")[MEMORY]
+            for key in ("cache_bytes", "refault_bytes_s")
+        )
+        need_bytes = usage[MEMORY] - (0 if reading.balloon else min(cache_bytes, usage[MEMORY]))
+        growth_bytes_s = need_bytes - last_bytes if need_bytes > last_bytes else 0
+        parts = Parts(need_bytes, cache_bytes, refault_bytes_s=refault_bytes_s)
         return Observation(
             reading.name,
             "",
             Capabilities(),
             Instance(reading.name, reading.name, maximums=maximums, balloon=reading.balloon),
             Terms(CLASSES.index(reading.service_class), 0, bounds),
-            Figures(usage, [min(p, 1) for p in pressure], growth_bytes if growth_bytes > 0 else 0),
+            Figures(usage, [min(p, 1) for p in pressure], growth_bytes_s, parts=parts),
             self._limits(in_force),
             self._limits(limit),
             self._undivided,

@@ -22,7 +22,7 @@ _SQUEEZED = 0.5  # the pressure of an instance that uses all that it can get
 
 
 class Step:
-    """A tick is `observe`, `propose`, `decide`, `offload`. Between ticks comes `rescue`."""
+    """A tick is `observe`, `propose`, `decide` and `offload`. A `rescue` may come between."""
 
     def __init__(
         self, hosts: int, instances: int, settings: Refinement, layout: Layout = COMMON_LAYOUT

@@ -107,9 +107,9 @@ class Recording:
         needle = f'"instance":{json.dumps(name)},'.encode() if name is not None else b""
         return self._events_with(stamp, needle, b'"kind":"warnings"')
 
-    def kills(self, since_s: float = -math.inf, until_s: float = math.inf) -> Iterator[Event]:
+    def of_kinds(self, kinds: Sequence[str], since_s: float, until_s: float) -> Iterator[Event]:
         for stamp in self.covering(since_s, until_s):
-            found = self._events_with(stamp, b'"kind":"oom_kill"')
+            found = self._events_with(stamp, *(f'"kind":"{kind}"'.encode() for kind in kinds))
             yield from (event for event in found if since_s <= event["time"] <= until_s)
 
     def _events_with(self, stamp: str, *needles: bytes) -> Iterator[Event]:

@@ -52,7 +52,7 @@ def from_recording(recording: Recording, name: str, at_s: float) -> Json:
                 f"{name} has no record at that time, and its next begins at"
                 f" {show_moment(rows.time_s[0])}; give --at a later time"
             )
-    for kill in group_kills(k for k in recording.kills(at_s - _KILLS_S) if k["instance"] == name):
+    for kill in _kills(recording, name, at_s - _KILLS_S, at_s):
         raise EvrmError(f"{name} has no figures on record, but {show_kills(kill)}")
     names = {rows.name for rows in recording.rows((earlier or later)[-1], tail_bytes=MIB)}
     # A pod's containers are recorded as namespace/pod/container.
@@ -128,8 +128,13 @@ def add_events(described: Json, recording: Recording) -> None:
 
 def add_kills(described: Json, recording: Recording, at_s: float) -> None:
     """`at_s` is the time asked for, since the kill that ended it comes after its last row."""
-    kills = recording.kills(min(at_s, described["time"]) - _KILLS_S, at_s)
-    described["oom_kills"] = group_kills(k for k in kills if k["instance"] == described["name"])
+    since_s = min(at_s, described["time"]) - _KILLS_S
+    described["oom_kills"] = _kills(recording, described["name"], since_s, at_s)
+
+
+def _kills(recording: Recording, name: str, since_s: float, until_s: float) -> list[Json]:
+    kills = recording.of_kinds(["oom_kill"], since_s, until_s)
+    return group_kills(kill for kill in kills if kill["instance"] == name)
 
 
 def _still_holds(change: Event, key: str, described: Json) -> bool:

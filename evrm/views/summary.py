@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -184,10 +184,21 @@ def summarise(
     if not found:
         raise EvrmError(f"no recorded instance fits --match {match!r}; try '*'")
     summary.instances = sorted(found.values(), key=lambda i: (-i.use(CPU).totals["used"], i.name))
-    kills = recording.kills(since_s, until_s)
-    summary.kills = group_kills(kill for kill in kills if fnmatchcase(kill["instance"], match))
+    events = recording.of_kinds(["oom_kill", "memory"], since_s, until_s)
+    _add_events(summary, (event for event in events if fnmatchcase(event["instance"], match)))
     summary.damaged = sorted(recording.damaged)
     return summary
+
+
+def _add_events(summary: Summary, events: Iterable[Event]) -> None:
+    kills, uses = [], {instance.name: instance.use(MEMORY) for instance in summary.instances}
+    for event in events:
+        if event["kind"] == "oom_kill":
+            kills.append(event)
+        elif event["offloaded"] and (use := uses.get(event["instance"])):
+            # Without EVRM it would all be in memory, so a fixed limit must hold it.
+            use.peak = max(use.peak, event["need"] + event["cache"] + event["offloaded"])
+    summary.kills = group_kills(kills)
 
 
 def _span(
