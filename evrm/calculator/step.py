@@ -31,7 +31,7 @@ class Step:
         self.history = History(hosts, instances, layout)
 
     def observe(self, state: HostState, never_waited: Mask | bool = False) -> HostState:
-        """Add the pressure that no counter shows, remember the state, and add what its past says."""
+        """Remember the state, and add the pressure that no counter shows and what the past says."""
         state = replace(state, pressure=inferred_pressure(state, never_waited))
         self.history.push(state)
         return trends.with_trends(state, self.history, self.settings)
