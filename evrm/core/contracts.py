@@ -299,6 +299,20 @@ class Executor(ABC):
     def close(self) -> None:  # noqa: B027
         """Stop threads and close connections."""
 
+    # An instance that can move to another host takes our limits along, so it also carries a copy
+    # of its journal entry. These three call the engine, as `read` does.
+
+    def carry(self, entry: Entry) -> None:  # noqa: B027
+        """Store `entry` on the instance itself. One with nothing of ours removes the copy."""
+
+    def carried(self, blank: Entry) -> Entry | None:
+        """`blank`, filled in from the copy on that instance, if it has one that can be used."""
+        return None
+
+    def carriers(self) -> Mapping[str, str]:
+        """The names, by id, of the running instances that have such a copy."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Capabilities:
