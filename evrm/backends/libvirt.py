@@ -51,4 +51,5 @@ SPEC = Spec(
     limits_title="virsh",
     write_limits=_virsh,
     least_memory_mib=lambda peak_mib: max(peak_mib + 192, 256),
+    migrates=True,
 )

@@ -41,6 +41,7 @@ class Spec:
     # Other engines that could have been used: a note on each, by its name.
     passed_over: Callable[["Config"], dict[str, str]] = lambda config: {}
     not_running: Callable[[], str | None] = lambda: None  # the cure, if it is installed but off
+    migrates: bool = False  # its instances can arrive from other hosts, with their entries
 
     def open(self, config: "Config") -> Backend:
         with contextlib.ExitStack() as on_failure:

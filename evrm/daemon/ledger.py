@@ -47,10 +47,21 @@ class Ledger:
     def refresh(self) -> View:
         """Read the settings. Whatever we did not write ourselves is the owner's last word."""
         if self._entry is None:
-            stored = self._store.get(self._blank.backend, self._blank.id)
+            stored = self._stored()
             self._entry, self._journalled = stored or self._blank, stored is not None
         entry = self._entry
         return self._take_in(entry, self._executor.read(entry.id, _last_writes(entry)))
+
+    def _stored(self) -> Entry | None:
+        """An instance that our journal does not know may have brought its entry along."""
+        blank = self._blank
+        return self._store.get(blank.backend, blank.id) or self._executor.carried(blank)
+
+    def _keep(self, entry: Entry) -> None:
+        self._store.put(entry)
+        # A copy that lags still lists all that we wrote, and a later call brings it up to date.
+        with contextlib.suppress(DeferredError):
+            self._executor.carry(entry)
 
     def _take_in(self, entry: Entry, now: Settings) -> View:
         knobs = {knob: value for knob, value in now.items() if knob not in (DRIFT, KERNEL)}
@@ -112,7 +123,7 @@ class Ledger:
         """Refresh, and keep the journal up with the owner."""
         self.refresh()
         if self._journalled and self._entry:
-            self._store.put(self._entry)
+            self._keep(self._entry)
 
     def apply(self, instance: Instance, target: Target, decided_on: View) -> None:
         view = self.refresh()
@@ -157,6 +168,8 @@ class Ledger:
                 raise
         self._journalled = True
         try:
+            if _needs_journal(entry, changes):
+                self._executor.carry(entry)
             self._executor.write(entry.id, changes)
         except (RefusedError, DeferredError) as error:
             if not (isinstance(error, DeferredError) and error.landed):
@@ -180,22 +193,21 @@ class Ledger:
             log.warning("written without effect", extra={"instance": entry.name, "knob": knob})
         self._unmet = unmet
         self._take_in(entry, seen)
-        self._store.put(entry)
+        self._keep(entry)
         drifted = [knob for knob in seen.get(DRIFT, ()) if seen[knob] == changes.get(knob)]
         if missed := [knob for knob in (*unmet, *drifted) if knob not in self._executor.soft_knobs]:
             raise EngineError(f"{missed[0]} was written as {changes[missed[0]]} without effect")
 
     def restore(self) -> list[str]:
         """Give back the owner's settings. Returns what is left different, for a later restore."""
-        entry = self._entry or self._store.get(self._blank.backend, self._blank.id)
-        if entry is None or (self._entry and not self._journalled):
-            return []
-        try:
-            left = self._give_back_in_turn()
-        except GoneError:
-            left = []
+        left: list[str] = []
+        with contextlib.suppress(GoneError):
+            if not (self._journalled if self._entry else self._stored()):
+                return []
+            if not (left := self._give_back_in_turn()):
+                self._executor.carry(replace(self._blank, original={}, ours={}))
         if not left:
-            self._store.delete(entry)
+            self._store.delete(self._blank)
             self._journalled = False
         return left
 
@@ -217,6 +229,8 @@ class Ledger:
         if _needs_journal(entry, changes):
             self._intend(entry, changes, view.now)
             self._store.put(entry)
+            with contextlib.suppress(EngineError):  # no reason to leave our limits in force
+                self._executor.carry(entry)
         self._executor.write(entry.id, changes)
         seen = self._executor.read(entry.id, changes)
         instead = self._publish(entry, seen).not_in_force

@@ -44,6 +44,8 @@ def restore_folder(state_dir: Path, config: Config) -> tuple[list[Outcome], list
                 outcomes.append(Outcome(name, name, [str(error)]))
         claims = stack.enter_context(contextlib.closing(Claims()))
         outcomes += restore_all(journal, executors, config, claims)
+        for name in sorted(name for name in set(config.backends) if SPECS[name].migrates):
+            outcomes += _restore_arrivals(name, journal, config, claims)
         if damaged := list(journal.damaged):
             with contextlib.suppress(JournalError):  # the next start reports it again
                 journal.repair()
@@ -83,6 +85,22 @@ def restore_all(
         except EvrmError as error:
             outcomes += [Outcome(entry.name, backend, [str(error)]) for entry in entries]
     return outcomes
+
+
+def _restore_arrivals(
+    backend: str, journal: Store, config: Config, claims: Claims
+) -> list[Outcome]:
+    """Instances that came from another host with our limits, and that no daemon has taken on."""
+    try:
+        with contextlib.closing(SPECS[backend].open_executor(config)) as executor:
+            entries = [
+                Entry(backend, executor.endpoint, id, name, {})
+                for id, name in executor.carriers().items()
+                if not journal.get(backend, id) and claims.take(f"{backend}/{id}")
+            ]
+            return _restore(entries, executor, _WhereWritable(journal), claims, backend)
+    except EvrmError as error:
+        return [Outcome(backend, backend, [str(error)])]
 
 
 def _can(backend: str) -> Capabilities:

@@ -1,6 +1,5 @@
 """Watches libvirt's guests. One thread polls libvirtd; the loop only ever reads its results."""
 
-import contextlib
 import logging
 import math
 import threading
@@ -8,75 +7,72 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import libvirt
 
 from evrm.config.libvirt import LibvirtConfig
-from evrm.core.contracts import UNKNOWN, Instance, Monitor, Port, Sample
+from evrm.core.contracts import Instance, Monitor, Port, Sample
 from evrm.core.errors import EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, NET_IN, NET_OUT, Resource
+from evrm.monitor.libvirt_poll import Poller, Question, Reading
 from evrm.monitor.libvirt_process import CpuReader, Process, find_processes
-from evrm.platform.libvirt.balloon import STALE_S, BalloonWatch, Report
-from evrm.platform.libvirt.domain import KIB, MIGRATING, Description, describe, hold_for_state
-from evrm.platform.libvirt.link import (
-    LIVE,
-    Connection,
-    Domain,
-    Link,
-    OverdueError,
-    guest_id,
-    is_migrating,
-)
+from evrm.platform.libvirt.balloon import STALE_S, BalloonWatch
+from evrm.platform.libvirt.domain import KIB, MIGRATING, Description, hold_for_state
+from evrm.platform.libvirt.link import Link
+from evrm.platform.libvirt.reboots import Reboots
 from evrm.platform.netdev import port_by_name, read_devices
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.4
-_DESCRIBE_S = 2.0
-_DEADLINE_S = 1.0
-# Bulk statistics hear of a moving balloon only once a second, so for this long QEMU is asked.
-_MOVING_S = 2.5
-_LONGEST_DEADLINE_S = 8.0
-# Not the CPU group: its first use makes libvirtd probe the host, for seconds.
-_GROUPS = libvirt.VIR_DOMAIN_STATS_STATE | libvirt.VIR_DOMAIN_STATS_BALLOON
-_FLAGS = (
-    libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_ACTIVE
-    | libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
-)
-
-
-@dataclass(frozen=True)
-class _Survey:
-    """What changes seldom, and is asked for less often."""
-
-    time_s: float
-    description: Description
-    migrating: bool
-    has_quota: bool
-
-
-@dataclass(frozen=True)
-class _Reading:
-    id: str
-    name: str
-    time_s: float
-    stats: Mapping[str, Any]
-    survey: _Survey
-    report: Report | None  # None if libvirt passed the guest by
-    cpu_s: float  # only for a guest whose cgroup cannot be read
-    moved_s: float  # when its balloon was last seen to move
+_LEAST_PAUSE_S = 0.1
+_CLOSE_S = 2.0
+_SAME_BOOT_S = 3.0  # firmware may reset the machine again on its way up
 
 
 @dataclass
 class _Guest:
-    reading: _Reading
+    reading: Reading
     answered_s: float  # when its QEMU last answered
     process: Process | None = None
     taps: tuple[Port, ...] = ()
     balloon: BalloonWatch = field(default_factory=BalloonWatch)
     has_cgroup: bool = True  # until a reading of it fails
     revision: int = 0
+    windows: bool = False
+    rebooted_at_s: float = 0.0  # Unix time; 0 if it was not seen to
+
+    @property
+    def question(self) -> Question:
+        disks = self.balloon.low_on_free(time.monotonic())
+        return Question(self.reading, cpu=not self.has_cgroup, disks=disks)
+
+    def follow(self, reading: Reading) -> None:
+        before, self.reading = self.reading, reading
+        if _tuning(before.survey.description) != _tuning(reading.survey.description):
+            self.revision += 1
+        if not (report := reading.report):
+            return
+        # No event comes for a kexec, or while libvirtd is away.
+        heard = self.balloon.heard
+        if heard and heard.stamp > self.rebooted_at_s and report.shows_reboot_since(heard):
+            self.reboot(report.stamp - 1)
+        self.answered_s, self.windows = reading.time_s, self.windows or report.windows
+        self.balloon.update(report, reading.time_s)
+        self.balloon.count_reads(reading.disk_read_bytes, reading.time_s)
+
+    def reboot(self, at_s: float) -> None:
+        self.balloon = BalloonWatch()
+        if at_s - self.rebooted_at_s > _SAME_BOOT_S:
+            self.rebooted_at_s = at_s
+
+    @property
+    def size_bytes(self) -> float:
+        reading, description = self.reading, self.reading.survey.description
+        # A reboot empties the balloon, and QEMU shows its old size until the driver is back.
+        if self.rebooted_at_s and self.balloon.stamp <= self.rebooted_at_s:
+            return description.max_memory_bytes
+        # Without a report from QEMU itself, the larger of the last two figures is the safe one.
+        heard_bytes: float = 0 if reading.report else reading.stats.get("balloon.current", 0) * KIB
+        return max(heard_bytes, self.balloon.size_bytes) or description.memory_bytes
 
 
 class LibvirtMonitor(Monitor):
@@ -87,7 +83,7 @@ class LibvirtMonitor(Monitor):
         self._instances: dict[str, Instance] = {}
         self._cpu_readers: dict[str, CpuReader] = {}
         self._devices: tuple[float, Mapping[str, tuple[int, int]]] = (-math.inf, {})
-        self._overdue_polls = 0
+        self._poller, self._reboots = Poller(self._link), Reboots(self._link)
         self._stopping = threading.Event()
         self._poll()
         self._thread = threading.Thread(target=self._watch, name="libvirt-monitor", daemon=True)
@@ -129,7 +125,8 @@ class LibvirtMonitor(Monitor):
 
     def close(self) -> None:
         self._stopping.set()
-        self._thread.join(2 * _DEADLINE_S)
+        self._thread.join(_CLOSE_S)
+        self._reboots.close()
         self._link.close()
         while self._cpu_readers:
             self._cpu_readers.popitem()[1].close()
@@ -152,7 +149,9 @@ class LibvirtMonitor(Monitor):
             return []
 
     def _watch(self) -> None:
-        while not self._stopping.wait(0 if self._overdue_polls == 1 else _POLL_S):
+        began_s = time.monotonic()
+        while not self._stopping.wait(max(began_s + _POLL_S - time.monotonic(), _LEAST_PAUSE_S)):
+            began_s = time.monotonic()
             try:
                 self._poll()
             except Exception as error:  # the thread must outlive a reply that it cannot read
@@ -160,49 +159,26 @@ class LibvirtMonitor(Monitor):
                 self._publish(f"cannot follow libvirt's guests: {error!r}")
 
     def _poll(self) -> None:
-        deadline_s = (_DEADLINE_S + 0.02 * len(self._guests)) * 2 ** min(self._overdue_polls, 3)
         try:
-            readings = self._link.call(self._read_all, min(deadline_s, _LONGEST_DEADLINE_S))
+            running = self._poller.running()
+            self._reboots.listen()
+            guests = {id: self._guests[id] for id in running if id in self._guests}
+            questions = {id: guests[id].question if id in guests else Question() for id in running}
+            for reading in self._poller.read(questions):
+                guests.setdefault(reading.id, _Guest(reading, reading.time_s)).follow(reading)
         except EngineError as error:
-            # NOWAIT skips a guest that another call waits for, but the first call to meet a stuck
-            # QEMU hangs. It is left hanging, and so the next one passes that guest by.
-            self._overdue_polls = self._overdue_polls + 1 if isinstance(error, OverdueError) else 0
-            if self._overdue_polls != 1:
-                self._publish(f"cannot reach libvirtd: {error}")
+            self._publish(f"cannot reach libvirtd: {error}")
             return
-        self._overdue_polls = 0
-        guests = {reading.id: self._follow(reading) for reading in readings}
+        for id, at_s in self._reboots.take().items():
+            if id in guests:
+                guests[id].reboot(at_s)
         if new := [id for id in guests if id not in self._guests]:
             for id, process in find_processes(new).items():
                 guests[id].process = process
         for guest in guests.values():
             guest.taps = _find_taps(guest)
-        self._guests = guests
+        self._guests = {id: guests[id] for id in running if id in guests}
         self._publish(None)
-
-    def _read_all(self, connection: Connection) -> list[_Reading]:
-        readings = []
-        for domain, stats in connection.getAllDomainStats(_GROUPS, _FLAGS):
-            known = self._guests.get(guest_id(domain))
-            # Until a guest has started, it has no process and no devices.
-            if domain.ID() < 0 or (known is None and _starting(stats)):
-                continue
-            try:
-                readings.append(_read(domain, stats, known))
-            except libvirt.libvirtError:  # it has just ended, or libvirtd has
-                connection.getLibVersion()
-                readings += [known.reading] if known else []
-        return readings
-
-    def _follow(self, reading: _Reading) -> _Guest:
-        guest = self._guests.get(reading.id) or _Guest(reading, reading.time_s)
-        before, guest.reading = guest.reading, reading
-        if _tuning(before.survey.description) != _tuning(reading.survey.description):
-            guest.revision += 1
-        if reading.report:
-            guest.answered_s = reading.time_s
-            guest.balloon.update(reading.report, reading.time_s)
-        return guest
 
     def _publish(self, fault: str | None) -> None:
         instances = {}
@@ -214,12 +190,14 @@ class LibvirtMonitor(Monitor):
     def _instance(self, guest: _Guest, fault: str | None) -> Instance:
         reading, description = guest.reading, guest.reading.survey.description
         refusals = _refusals(guest)
-        floor_bytes = min(self._config.min_memory, description.max_memory_bytes)
+        least_bytes = max(self._config.min_memory, self._config.min_memory_windows * guest.windows)
+        floor_bytes = min(least_bytes, description.max_memory_bytes)
+        launched_at_s = guest.process.started_at_s if guest.process else 0.0
         return Instance(
             id=reading.id,
             name=reading.name,
             labels=description.labels,
-            started_at_s=guest.process.started_at_s if guest.process else 0.0,
+            started_at_s=guest.rebooted_at_s or launched_at_s,
             revision=guest.revision,
             on_hold="libvirtd is away" if fault else _hold(guest),
             refusals=refusals,
@@ -229,41 +207,6 @@ class LibvirtMonitor(Monitor):
             ports=() if NET_IN in refusals else guest.taps,
             details=description,
         )
-
-
-def _starting(stats: Mapping[str, Any]) -> bool:
-    reasons = (libvirt.VIR_DOMAIN_PAUSED_STARTING_UP, libvirt.VIR_DOMAIN_PAUSED_MIGRATION)
-    return stats["state.state"] == libvirt.VIR_DOMAIN_PAUSED and stats["state.reason"] in reasons
-
-
-def _answered(stats: Mapping[str, Any]) -> bool:
-    """Whether libvirt got through to QEMU, instead of passing a busy guest by."""
-    return "balloon.rss" in stats or "balloon.last-update" in stats
-
-
-def _read(domain: Domain, stats: Mapping[str, Any], known: _Guest | None) -> _Reading:
-    now_s, last = time.monotonic(), known.reading if known else None
-    cpu_s = UNKNOWN if known and known.has_cgroup else domain.info()[4] / 1e9
-    survey = last.survey if last else None
-    if survey is None or now_s - survey.time_s >= _DESCRIBE_S:
-        survey = _survey(domain, stats, survey)
-    still = last and last.stats.get("balloon.current") == stats.get("balloon.current")
-    moved_s = last.moved_s if last and still else now_s
-    report = None
-    if _answered(stats):
-        report = Report.of(domain.memoryStats() if now_s - moved_s < _MOVING_S else stats)
-    return _Reading(guest_id(domain), domain.name(), now_s, stats, survey, report, cpu_s, moved_s)
-
-
-def _survey(domain: Domain, stats: Mapping[str, Any], last: _Survey | None) -> _Survey:
-    migrating = last is not None and last.migrating
-    if _answered(stats):  # this call would wait for a busy guest
-        migrating = is_migrating(domain)
-    has_quota = last is not None and last.has_quota
-    if not has_quota:
-        with contextlib.suppress(libvirt.libvirtError):
-            has_quota = "global_quota" in domain.schedulerParametersFlags(LIVE)
-    return _Survey(time.monotonic(), describe(domain.XMLDesc()), migrating, has_quota)
 
 
 def _tuning(description: Description) -> tuple[object, ...]:
@@ -289,7 +232,7 @@ def _hold(guest: _Guest) -> str | None:
     reading = guest.reading
     if reading.survey.migrating:
         return MIGRATING
-    if reading.time_s - guest.answered_s > STALE_S:
+    if time.monotonic() - guest.answered_s > STALE_S:
         return "its QEMU process is busy or stuck"
     return hold_for_state(reading.stats["state.state"])
 
@@ -311,11 +254,11 @@ def _refusals(guest: _Guest) -> dict[Resource, str]:
 
 
 def _with_memory(sample: Sample, guest: _Guest) -> Sample:
-    reading, balloon = guest.reading, guest.balloon
-    # Without a report from QEMU itself, the larger of the last two figures is the safe one.
-    heard_bytes = 0 if reading.report else reading.stats.get("balloon.current", 0) * KIB
-    size_bytes = max(heard_bytes, balloon.size_bytes)
-    sample.resident_bytes = size_bytes or reading.survey.description.memory_bytes
-    sample.memory_bytes = balloon.used_bytes(time.monotonic())
+    balloon, now_s = guest.balloon, time.monotonic()
+    sample.resident_bytes = guest.size_bytes
+    sample.memory_bytes = sample.need_bytes = balloon.used_bytes(now_s)
+    sample.cache_bytes = balloon.cache_bytes(now_s)
+    sample.backed_bytes = min(balloon.backed_bytes, sample.resident_bytes)  # NaN first stays NaN
+    sample.refault_bytes = balloon.refault_bytes
     sample.growth_bytes_s = balloon.growth_bytes_s if sample.memory_bytes >= 0 else 0.0
     return sample

@@ -1,8 +1,12 @@
 """The libvirt backend on what emulated guests cannot show: other hardware, guests and faults."""
 
+import contextlib
+import json
 import math
 import threading
 import time
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -13,9 +17,11 @@ pytest.importorskip("libvirt")
 import libvirt
 
 from evrm.config.libvirt import LibvirtConfig
-from evrm.core.contracts import Instance, Target
+from evrm.core.contracts import Entry, Instance, Target
 from evrm.core.errors import EngineError
 from evrm.core.resources import CPU, GIB, MEMORY, MIB
+from evrm.daemon.journal import Journal
+from evrm.daemon.ledger import Ledger
 from evrm.executor.libvirt import cpu as libvirt_cpu
 from evrm.executor.libvirt.executor import LibvirtExecutor
 from evrm.monitor.libvirt import LibvirtMonitor
@@ -23,17 +29,20 @@ from evrm.monitor.libvirt_process import find_processes
 from evrm.platform.libvirt.balloon import BalloonWatch, Report
 from evrm.platform.libvirt.domain import describe
 from evrm.platform.libvirt.link import Link, OverdueError
+from tests.lab.base import wait_for
 
 BALLOON = "<memballoon model='virtio'><stats period='1'/></memballoon>"
 TAP = "<interface type='network'><target dev='vnet3'/>{}</interface>"
 AGENT = "<channel><target name='org.qemu.guest_agent.0' state='connected'/></channel>"
 ID = "uuid/7"
+X86 = "<os><type arch='x86_64'/></os>"
+HYPERV = "<features><hyperv/></features>"
 
 
-def xml(devices=BALLOON, extra="", vcpus=1):
+def xml(devices=BALLOON, extra="", vcpus=1, mib=1024):
     return (
-        f"<domain type='kvm'><memory>1048576</memory><vcpu current='{vcpus}'>4</vcpu>{extra}"
-        f"<devices>{devices}</devices></domain>"
+        f"<domain type='kvm'><memory>{mib * 1024}</memory><vcpu current='{vcpus}'>4</vcpu>"
+        f"{extra}<devices>{devices}</devices></domain>"
     )
 
 
@@ -45,6 +54,7 @@ def xml(devices=BALLOON, extra="", vcpus=1):
         (xml(BALLOON + "<hostdev type='pci'/>"), "VFIO"),
         (xml(BALLOON + "<hostdev type='mdev'/>"), "VFIO"),
         (xml(BALLOON + "<interface type='hostdev'/>"), "VFIO"),
+        (xml(BALLOON + "<disk type='vhostvdpa'/>"), "vDPA"),
         (xml(extra="<memoryBacking><hugepages/></memoryBacking>"), "huge pages"),
         (xml(extra="<memoryBacking><locked/></memoryBacking>"), "locked"),
         (xml(extra="<launchSecurity type='sev'/>"), "encrypted"),
@@ -82,13 +92,14 @@ def test_labels_come_only_from_our_own_metadata():
     assert describe(xml(extra=metadata)).labels == {"evrm.class": "latency", "evrm.cpu.min": "0.5"}
 
 
-def watched(*reports):
+def watched(*reports, definition=None):
     """A watch that has polled once a second. Sizes are in MiB."""
     watch = BalloonWatch()
     for second, report in enumerate(reports, 1):
         kib = {key: value * 1024 for key, value in report.items() if key != "major_fault"}
         stamp = report.get("last_update", second)
-        watch.update(Report.of(report | kib | {"last_update": stamp}), second)
+        stats = report | kib | {"last_update": stamp}
+        watch.update(Report.of(stats, describe(definition or xml(extra=X86))), second)
     return watch
 
 
@@ -103,7 +114,8 @@ IDLE = {"actual": 1000, "available": 950, "usable": 800, "unused": 700}
         (IDLE | {"actual": 500, "available": 650, "usable": 500}, 200),  # reported at 700
         (IDLE | {"actual": 500, "available": 650, "usable": 450}, 250),  # and it grew meanwhile
         (IDLE | {"actual": 500, "usable": 500}, 200),  # the total includes the balloon
-        (IDLE | {"usable": 10**9}, 0),  # a guest can say anything
+        (IDLE | {"usable": 10**9}, 300),  # a guest can say anything
+        (IDLE | {"usable": 10**9, "unused": 10**9}, 0),
     ],
 )
 def test_use_is_the_size_at_the_time_of_the_report_less_what_is_usable(last, used_mib):
@@ -138,7 +150,49 @@ def test_growth_is_measured_between_reports_and_not_between_polls():
 def test_major_faults_are_pressure_only_while_memory_is_short():
     assert watched(IDLE, IDLE, IDLE | {"major_fault": 300}).stall_s == 0
     assert watched(IDLE, IDLE, IDLE | {"major_fault": 300, "unused": 20}).stall_s == 0.3
-    assert watched(IDLE, IDLE, IDLE | {"swap_in": 10**6}).stall_s == 1  # no more than has passed
+    swapping = IDLE | {"swap_in": 10**6, "unused": 20}
+    assert watched(IDLE, IDLE, swapping).stall_s == 1  # no more than has passed
+
+
+def test_cache_is_what_is_usable_and_not_free():
+    assert watched(IDLE, IDLE).cache_bytes(2) == 100 * MIB
+    assert watched(IDLE, IDLE | {"unused": 850}).cache_bytes(2) == 0
+    assert math.isnan(watched(IDLE, IDLE).cache_bytes(9))
+
+
+@pytest.mark.parametrize(("unused_mib", "refault_bytes"), [(700, 0), (20, 30)])
+def test_reads_are_refaults_only_while_little_is_free(unused_mib, refault_bytes):
+    watch = watched(IDLE, IDLE | {"unused": unused_mib})
+    # A disk that is attached, or replaced, brings a total of its own.
+    for disks in ({"vda": 500}, {"vda": 520, "vdb": 9000}, {"vda": 3, "vdb": 9010}):
+        watch.count_reads(disks, 2)
+    assert watch.refault_bytes == refault_bytes
+
+
+WINDOWS = {"actual": 32768, "available": 32767, "usable": 29172, "unused": 28672}
+
+
+@pytest.mark.parametrize(("extra", "total_mib"), [(HYPERV, 32000), (X86, 32767)])
+def test_windows_reading_files_is_under_no_pressure_and_has_no_memory_known_to_be_cold(
+    extra, total_mib
+):
+    reports = [
+        WINDOWS | {"available": total_mib, "swap_in": 5 * s, "swap_out": s, "major_fault": 300 * s}
+        for s in range(4)
+    ]
+    watch = watched(*reports, definition=xml(extra=extra, mib=32768))
+    assert (watch.stall_s, watch.low_on_free(4)) == (0, False)
+    assert (watch.used_bytes(4), watch.cache_bytes(4)) == (4 * GIB, 28 * GIB)
+
+
+def test_windows_is_low_on_cache_well_before_it_is_short():
+    def with_available(mib):
+        reports = [WINDOWS | {"unused": mib, "swap_in": 5 * s} for s in range(3)]
+        watch = watched(*reports, definition=xml(extra=HYPERV, mib=32768))
+        return watch.low_on_free(3), watch.stall_s
+
+    assert with_available(4000) == (True, 0)
+    assert with_available(200) == (True, 0.25)
 
 
 SCHEDULER = {"cpu_shares": 100, "global_period": 100_000, "vcpu_period": 50_000}
@@ -181,17 +235,37 @@ class FakeGuest:
         self.vcpus, self.offline, self.unplugs, self.agent = 3, 0, True, True
         self.memory = {"actual": GIB // 1024, "available": 10**6, "usable": 800_000}
         self.memory |= {"unused": 800_000, "last_update": time.time()}
-        self.broken = False
+        self.broken, self.balloon, self.extra = False, BALLOON, ""
+        self.record = self.defined_kib = None
+        self.calls, self.scheduler, self.host_cpus = [], {}, 4
 
     def __getattr__(self, name):
-        constant = {"UUIDString": "uuid", "ID": 7, "jobInfo": [0], "state": [1], "close": 0}
+        constant = {"UUIDString": "uuid", "ID": 7, "jobInfo": [0], "close": 0}
         constant |= {"getLibVersion": 1, "lookupByUUIDString": self, "vcpusFlags": self.vcpus}
-        constant |= {"memoryStats": self.memory, "schedulerParametersFlags": {}}
+        constant |= {"memoryStats": self.memory, "schedulerParametersFlags": dict(self.scheduler)}
+        constant |= {"connect": self, "getCPUMap": (0, [True] * self.host_cpus), "isPersistent": 1}
+        constant |= {"vcpuPinInfo": [], "emulatorPinInfo": [True] * self.host_cpus}
+        constant["state"] = [1, libvirt.VIR_DOMAIN_RUNNING_BOOTED if self.defined_kib else 0]
         return lambda *_: constant[name]
 
-    def XMLDesc(self):
+    def XMLDesc(self, flags=0):
         plugged = "<vcpu enabled='yes' hotpluggable='yes'/>" * (self.vcpus - 1)
-        return xml(BALLOON + AGENT * self.agent, f"<vcpus>{plugged}</vcpus>", self.vcpus)
+        size_kib = self.defined_kib if flags else self.memory["actual"]
+        extra = f"{self.extra}<vcpus>{plugged}</vcpus><currentMemory>{size_kib}</currentMemory>"
+        if self.record is not None:
+            extra += f"<metadata><owner xmlns='urn:evrm:owner:1'>{self.record}</owner></metadata>"
+        return xml(self.balloon + AGENT * self.agent, extra, self.vcpus)
+
+    def setMetadata(self, kind, element, prefix, uri, flags):
+        assert flags == libvirt.VIR_DOMAIN_AFFECT_LIVE
+        if self.broken:
+            raise libvirt.libvirtError("access denied")
+        self.record = element and ElementTree.fromstring(element).text
+        self.calls.append("metadata")
+
+    def setSchedulerParametersFlags(self, values, flags):
+        self.scheduler |= values
+        self.calls.append("scheduler")
 
     def guestVcpus(self):
         return {"vcpus": f"0-{self.vcpus - 1}", "online": f"0-{self.vcpus - self.offline - 1}"}
@@ -258,6 +332,212 @@ def test_after_a_failed_unplug_comes_the_agent_or_the_quota_alone(guest, agent, 
 def test_a_balloon_that_cannot_reach_our_target_is_not_the_owners_change(guest, trouble):
     guest.memory |= trouble
     assert scaling().read(ID, {"balloon_bytes": 500 * MIB})["balloon_bytes"] == 500 * MIB
+
+
+@pytest.mark.parametrize(("extra", "target_mib"), [("", 500), (HYPERV, 1024)])
+def test_autodeflate_explains_nothing_on_windows(guest, extra, target_mib):
+    def reporting():
+        guest.memory["last_update"] += 1
+        return guest.memory
+
+    guest.balloon, guest.extra = "<memballoon model='virtio' autodeflate='on'/>", extra
+    guest.memoryStats = reporting
+    assert scaling().read(ID, {"balloon_bytes": 500 * MIB})["balloon_bytes"] == target_mib * MIB
+
+
+@pytest.fixture
+def ledger(guest, tmp_path):
+    guest.scheduler = dict(SCHEDULER)
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        yield Ledger("libvirt", LibvirtExecutor(LibvirtConfig()), journal, ID, "guest")
+
+
+def limit(ledger, guest, cores):
+    instance = Instance(ID, "guest", details=describe(guest.XMLDesc()))
+    ledger.apply(instance, Target({CPU: cores}, {CPU: cores}), ledger.refresh())
+
+
+def test_the_record_comes_before_the_first_change_follows_the_owner_and_goes(guest, ledger):
+    ledger.audit()
+    assert guest.calls == []
+    limit(ledger, guest, 0.5)
+    assert guest.calls == ["metadata", "scheduler"]
+    assert json.loads(guest.record)["knobs"] == {"global_quota": {"owner": -1, "evrm": [50_000]}}
+    guest.scheduler["global_quota"] = 80_000
+    ledger.audit()
+    assert guest.record is None  # nothing of ours is in force
+    limit(ledger, guest, 0.5)
+    assert json.loads(guest.record)["knobs"]["global_quota"]["owner"] == 80_000
+    assert ledger.restore() == []
+    assert (guest.record, guest.scheduler["global_quota"]) == (None, 80_000)
+
+
+def test_nothing_is_changed_without_the_record(guest, ledger):
+    guest.broken = True
+    with pytest.raises(EngineError, match="access denied"):
+        limit(ledger, guest, 0.5)
+    assert guest.calls == []
+
+
+def test_an_entry_from_before_records_is_restored(guest, tmp_path):
+    guest.scheduler = SCHEDULER | {"global_quota": 50_000}
+    executor = LibvirtExecutor(LibvirtConfig())
+    original = executor.read(ID, {}) | {"global_quota": -1}
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        journal.put(Entry("libvirt", "", ID, "guest", original, {"global_quota": [50_000]}))
+        assert Ledger("libvirt", executor, journal, ID, "guest").restore() == []
+        assert (guest.scheduler, guest.calls, journal.entries()) == (SCHEDULER, ["scheduler"], [])
+
+
+V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+
+
+def record(knob="global_quota", owner=80_000, ours=50_000, **changes):
+    shape = {
+        "run": "uuid/3",
+        "max_memory_bytes": GIB,
+        "max_vcpus": 4,
+        "balloon_at_bytes": 600 * MIB,
+    }
+    knobs = {knob: {"owner": owner, "evrm": [ours]}}
+    return json.dumps(shape | {"host_cpus": [0, 1], "cgroup_v2": V2, "knobs": knobs} | changes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[" * 5000,
+        "[]",
+        record(knobs={"global_quota": {"owner": 1000, "evrm": []}}),
+        *(record(owner=bad) for bad in (0, 5, "9000", None, 1e4, 2**70, [1])),
+        record("cpu_shares", True, 100),
+        record("global_period", 2000, 100_000),
+        record("balloon_bytes", 2 * GIB, GIB),
+        *(record("pin:emulator", bad, [0]) for bad in ([], [-1], [10**9], 3)),
+        record(run="another/3"),
+        record(max_memory_bytes=2 * GIB),
+        record(max_vcpus=2),
+    ],
+    ids=lambda text: str(len(text)),
+)
+def test_a_record_that_is_malformed_or_for_another_guest_is_ignored(guest, ledger, text, caplog):
+    guest.record, guest.scheduler["global_quota"] = text, 50_000
+    view = ledger.refresh()
+    assert view.original == view.now
+    assert "are ignored" in caplog.text
+
+
+@pytest.mark.parametrize(("in_force", "owners"), [(50_000, 80_000), (30_000, 30_000)])
+def test_a_record_counts_only_where_our_value_is_in_force(guest, ledger, in_force, owners):
+    guest.record, guest.scheduler["global_quota"] = record(), in_force
+    assert ledger.restore() == []
+    assert (guest.scheduler["global_quota"], guest.record) == (owners, None)
+
+
+@pytest.mark.parametrize(
+    ("size_mib", "defined_mib", "owners_mib"),
+    [(550, None, 800), (900, None, 900), (1024, 500, 800), (560, 560, 800), (700, 700, 700)],
+)
+def test_a_stale_record_claims_no_balloon_that_the_owner_has_sized(
+    guest, ledger, size_mib, defined_mib, owners_mib
+):
+    guest.record = record("balloon_bytes", 800 * MIB, 500 * MIB)
+    guest.memory |= {"actual": size_mib * 1024, "last_update": 0}
+    guest.defined_kib = defined_mib and defined_mib * 1024
+    assert ledger.refresh().owner_limits.memory_bytes == owners_mib * MIB
+
+
+@pytest.mark.parametrize(
+    ("text", "owners"),
+    [
+        (record("pin:emulator", [0, 1], [1]), {"pin:emulator": [0, 1, 2, 3]}),
+        (record("pin:emulator", [1, 9], [1]), {"pin:emulator": [1]}),
+        (
+            record("cpu_shares", 1024 if V2 else 100, 400, cgroup_v2=not V2),
+            {"cpu_shares": 100 if V2 else 1024},
+        ),
+    ],
+)
+def test_pins_and_weights_are_put_in_the_new_hosts_terms(guest, text, owners):
+    guest.record, guest.scheduler = text, SCHEDULER
+    assert scaling().carried(Entry("libvirt", "", ID, "guest", {})).original == owners
+
+
+class PolledGuest(FakeGuest):
+    """Its QEMU takes `wait_s` to answer, as one does that is throttled."""
+
+    def __init__(self, number, wait_s=0.0):
+        super().__init__()
+        self.UUIDString = self.name = lambda: f"guest{number}"
+        self.info = lambda: [0] * 5
+        self.memoryStats = lambda: self.memory | {"last_update": int(time.time()), "rss": 2**21}
+        self.wait_s = wait_s
+
+    def stats(self):
+        time.sleep(self.wait_s)
+        stats = {f"balloon.{key}": value for key, value in self.memoryStats().items()}
+        return stats | {"state.state": 1, "state.reason": 1}
+
+
+class FakeHost(FakeGuest):
+    """Like libvirtd, it visits the guests of one call in turn. It sends no events."""
+
+    def __init__(self, guests):
+        super().__init__()
+        self.listAllDomains = lambda _: guests
+        self.isAlive = self.domainEventRegisterAny = self.domainEventDeregisterAny = lambda *_: 1
+
+    def domainListGetStats(self, guests, groups, flags):
+        return [(guest, guest.stats()) for guest in guests]
+
+
+def monitoring(monkeypatch, guests):
+    monkeypatch.setattr(libvirt, "open", lambda _: FakeHost(guests))
+    return contextlib.closing(LibvirtMonitor(LibvirtConfig(min_memory_windows="900MiB")))
+
+
+def test_a_hundred_throttled_guests_all_have_fresh_figures(monkeypatch):
+    with monitoring(monkeypatch, [PolledGuest(number, 0.1) for number in range(100)]) as monitor:
+
+        def fresh():
+            usable = (one for one in monitor.instances() if not one.on_hold)
+            return sum(monitor.sample(one).need_bytes > 0 for one in usable) == 100
+
+        assert len(monitor.instances()) == 100
+        wait_for(fresh, 20, "everyone's figures")
+        for _ in range(25):  # for longer than figures last
+            assert (fresh(), monitor.fault) == (True, None)
+            time.sleep(0.2)
+        times_s = [monitor.sample(one).time_s for one in monitor.instances()]
+        assert max(times_s) - min(times_s) > 0.5
+
+
+def test_windows_has_its_own_least_size_and_qemu_backs_at_most_the_balloon(monkeypatch):
+    guests = [PolledGuest(0), PolledGuest(1)]
+    guests[1].extra = HYPERV
+    with monitoring(monkeypatch, guests) as monitor:
+        assert [one.minimums[MEMORY] for one in monitor.instances()] == [256 * MIB, 900 * MIB]
+        assert monitor.sample(monitor.instances()[0]).backed_bytes == GIB
+
+
+def test_without_an_event_a_reboot_shows_in_the_count_of_faults(monkeypatch):
+    guests = rebooting, wrapping = PolledGuest(0), PolledGuest(1)
+    rebooting.memory["minor_fault"], wrapping.memory["minor_fault"] = 10**7, 2**32 - 500
+    with monitoring(monkeypatch, guests) as monitor:
+        wait_for(lambda: all(MEMORY not in i.refusals for i in monitor.instances()), 10, "figures")
+        rebooting.memory["minor_fault"] = wrapping.memory["minor_fault"] = 9000
+        wait_for(lambda: monitor.instances()[0].started_at_s, 10, "the reboot")
+        time.sleep(1.5)
+        assert monitor.instances()[1].started_at_s == 0
+
+
+def test_the_unit_stops_before_guests_are_saved_and_before_libvirtd_does():
+    # systemd stops units in the reverse of their order.
+    unit = (Path(__file__).parents[2] / "deploy/systemd/evrm.service").read_text()
+    lines = unit.partition("[Service]")[0].splitlines()
+    after = {name for line in lines if line.startswith("After=") for name in line[6:].split()}
+    assert after >= {"libvirt-guests.service", "libvirtd.service", "virtqemud.service"}
 
 
 def test_a_target_that_was_never_set_is_not_read_back(guest):

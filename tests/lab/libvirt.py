@@ -13,6 +13,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.sax.saxutils import quoteattr
@@ -87,7 +88,7 @@ DOMAIN = """
     <cmdline>console=ttyS0 quiet panic=-1 mitigations=off no_timer_check {words}</cmdline>
   </os>
   <features><acpi/></features>
-  <on_reboot>destroy</on_reboot>
+  <on_reboot>{on_reboot}</on_reboot>
   {extra}
   <devices>
     <controller type='usb' model='none'/>
@@ -291,6 +292,22 @@ class Guest:
         self.rest()
         wait_for(lambda: self.balloon_bytes() == size_bytes, 30, "the balloon to deflate")
 
+    def migrate(self, lab):
+        """Move it, live, to another lab. As under Nova, its live XML becomes its definition."""
+        xml = self.domain.XMLDesc(libvirt.VIR_DOMAIN_XML_MIGRATABLE)
+        xml = xml.replace(self.lab.cgroup_parent, lab.cgroup_parent)
+        # While both QEMUs run, each needs a socket of its own.
+        shell = lab.sockets / self.shell.name
+        xml = xml.replace(str(self.shell), str(shell))
+        parameters = {"destination_xml": xml, "persistent_xml": xml}
+        parameters["migrate_uri"] = f"unix://{lab.sockets}/migration.sock"
+        flags = libvirt.VIR_MIGRATE_LIVE | libvirt.VIR_MIGRATE_UNDEFINE_SOURCE
+        self.domain.migrate3(lab.connection, parameters, flags | libvirt.VIR_MIGRATE_PERSIST_DEST)
+        self.lab.guests.remove(self)
+        lab.guests.append(self)
+        self.lab, self.shell = lab, shell
+        self.started()
+
     def remove(self):
         self.close()
         self.lab.guests.remove(self)
@@ -346,6 +363,7 @@ class LibvirtLab:
         for folder in filter(Path.is_dir, map(Path, PRIVATE_FOLDERS)):
             self.inside(["mount", "-t", "tmpfs", "tmpfs", folder])
         daemon_conf = f'unix_sock_dir = "{self.sockets}"\nauth_unix_rw = "none"\n'
+        daemon_conf += f'host_uuid = "{uuid.uuid4()}"\n'  # a guest migrates only to another host
         self.inside(["tee", "/etc/libvirt/libvirtd.conf"], input=daemon_conf)
         self.inside(["tee", "/etc/libvirt/qemu.conf"], input=QEMU_CONF)
         self.namespace.run(["ip", "link", "add", BRIDGE, "up", "type", "bridge"])
@@ -398,12 +416,14 @@ class LibvirtLab:
         balloon="<memballoon model='virtio'/>",
         extra="",
         interface="",
+        devices="",
+        on_reboot="destroy",
         wait=True,
     ):
         """Define and start a guest. With `wait=False` several boot at once; call `wait` on each.
 
         `driver` loads the balloon driver, `programs` are copied from the host with their
-        libraries, and `balloon`, `extra` and `interface` go into the domain's XML.
+        libraries, and the texts from `balloon` to `on_reboot` go into the domain's XML.
         """
         guest = Guest(self, name, f"172.30.0.{next(self._numbers)}")
         programs = [*programs, *(["qemu-ga"] if agent else [])]
@@ -432,7 +452,8 @@ class LibvirtLab:
             shell=guest.shell,
             bridge=BRIDGE,
             interface=interface,
-            devices=balloon + (AGENT if agent else ""),
+            devices=balloon + devices + (AGENT if agent else ""),
+            on_reboot=on_reboot,
         )
         self.guests.append(guest)
         self.connection.defineXML(xml).create()

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from evrm.core.errors import EngineError
 from evrm.core.resources import MIB, show
 from evrm.platform.libvirt.balloon import STALE_S, Report
-from evrm.platform.libvirt.domain import KIB, Description
+from evrm.platform.libvirt.domain import KIB, Description, hold_for_state
 from evrm.platform.libvirt.link import LIVE, Domain
 
 SIZE, PERIOD = "balloon_bytes", "stats_period_s"
 STATS_PERIOD_S = 1
 
 _ARRIVED_BYTES = MIB
+_PAGE_BYTES = 4 * KIB
 _START_S = 2.0  # a guest may take this long to notice a new target
 _SETTLE_S = 3.5
 _RESTORE_MARGIN_BYTES = 64 * MIB
@@ -32,9 +33,13 @@ class Move:
     began_s: float
     gap_bytes: float
 
+    @property
+    def arrived(self) -> bool:
+        return abs(self.gap_bytes) < _ARRIVED_BYTES
 
-def report_of(domain: Domain) -> Report:
-    return Report.of(domain.memoryStats())
+
+def report_of(domain: Domain, description: Description) -> Report:
+    return Report.of(domain.memoryStats(), description)
 
 
 def is_fresh(report: Report) -> bool:
@@ -45,11 +50,11 @@ def target_in_force(
     domain: Domain, description: Description, expected_bytes: int | None, move: Move | None
 ) -> int:
     """The balloon's target: `expected_bytes`, unless its behaviour shows that it has another."""
-    report = report_of(domain)
+    report = report_of(domain, description)
     if math.isnan(report.size_bytes):
         return expected_bytes or description.memory_bytes
     if expected_bytes is None:
-        return int(report.size_bytes)
+        return _size_bytes(report, description)
     # After a write that failed, the target is still the one before it.
     target_bytes = move.target_bytes if move else expected_bytes
     first_gap_bytes = report.size_bytes - target_bytes
@@ -61,15 +66,24 @@ def target_in_force(
     def explained(report: Report) -> bool:
         gap_bytes = report.size_bytes - target_bytes
         nearing = first_gap_bytes != 0 and 0 <= gap_bytes / first_gap_bytes < 1
-        stuck = gap_bytes > 0 and (description.autodeflate or not report.roomy)
+        deflates = description.autodeflate and not report.windows  # whose driver never does
+        stuck = gap_bytes > 0 and (deflates or not report.roomy)
         # A guest that is paused or rebooting, or has lost its driver, sends no reports.
         return abs(gap_bytes) < _ARRIVED_BYTES or nearing or stuck or not is_fresh(report)
 
-    rested = _watch(domain, report, explained)
-    return target_bytes if rested is None else int(rested.size_bytes)
+    rested = _watch(lambda: report_of(domain, description), report, explained)
+    return target_bytes if rested is None else _size_bytes(rested, description)
 
 
-def _watch(domain: Domain, report: Report, explained: Callable[[Report], bool]) -> Report | None:
+def _size_bytes(report: Report, description: Description) -> int:
+    """The page that `_empty` may leave behind is not the owner's choice."""
+    full_bytes = description.max_memory_bytes
+    return full_bytes if report.size_bytes == full_bytes - _PAGE_BYTES else int(report.size_bytes)
+
+
+def _watch(
+    look: Callable[[], Report], report: Report, explained: Callable[[Report], bool]
+) -> Report | None:
     """Wait until the balloon is `explained` (None), or has rested through two of its reports."""
     deadline_s = time.monotonic() + _SETTLE_S + STALE_S
     resting = report
@@ -81,20 +95,41 @@ def _watch(domain: Domain, report: Report, explained: Callable[[Report], bool]) 
         if time.monotonic() > deadline_s:
             raise EngineError("its balloon keeps moving; is another manager ballooning it?")
         time.sleep(0.1)
-        report = report_of(domain)
+        report = look()
     return None
 
 
-def start_move(domain: Domain, target_bytes: int, from_bytes: int | None) -> Move:
+def start_move(
+    domain: Domain, description: Description, target_bytes: int, from_bytes: int | None
+) -> Move:
     """Set a target, after a last look at the guest if that takes memory away."""
-    report = report_of(domain)
+    report = report_of(domain, description)
     if target_bytes < min(report.size_bytes, from_bytes or math.inf):
         if not is_fresh(report):
             raise EngineError("its memory figures went stale, so it is not shrunk")
         if target_bytes < (used_bytes := _least_used_bytes(report)):
             raise EngineError(f"it now uses {show('memory', used_bytes)}, so it is not shrunk")
-    domain.setMemoryFlags(target_bytes // KIB, LIVE)
+    if target_bytes == description.max_memory_bytes > report.size_bytes + _PAGE_BYTES:
+        _empty(domain, description, report)
+    else:
+        domain.setMemoryFlags(target_bytes // KIB, LIVE)
     return Move(target_bytes, time.monotonic(), report.size_bytes - target_bytes)
+
+
+def _empty(domain: Domain, description: Description, before: Report) -> None:
+    """Give the guest all of its memory, but for one page if its driver is not there to answer.
+
+    QEMU keeps a balloon's last size through a reboot, and a new driver corrects it only by moving.
+    With nothing to take, the guest would show that small size for good.
+    """
+    full_bytes, deadline_s = description.max_memory_bytes, time.monotonic() + _START_S
+    if not hold_for_state(domain.state()[0]):  # else it cannot answer, driver or not
+        domain.setMemoryFlags((full_bytes - _PAGE_BYTES) // KIB, LIVE)
+        while report_of(domain, description).size_bytes == before.size_bytes:
+            if time.monotonic() > deadline_s:
+                return
+            time.sleep(0.02)
+    domain.setMemoryFlags(full_bytes // KIB, LIVE)
 
 
 def _least_used_bytes(report: Report) -> float:

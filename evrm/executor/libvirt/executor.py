@@ -1,24 +1,28 @@
 """Changing a running guest's limits. Its stored definition is never touched."""
 
 import contextlib
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from evrm.config.libvirt import LibvirtConfig
-from evrm.core.contracts import Executor, Instance, Limits, Sample, Settings, Target, View
+from evrm.core.contracts import Entry, Executor, Instance, Limits, Sample, Settings, Target, View
 from evrm.core.errors import DeferredError, EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB, show
-from evrm.executor.libvirt import balloon, cpu
+from evrm.executor.libvirt import balloon, cpu, record
 from evrm.executor.libvirt.balloon import PERIOD, SIZE, STATS_PERIOD_S, Move
 from evrm.executor.libvirt.vcpus import OFFLINE, PLUGGED, Scaling, count_offline, set_offline
 from evrm.platform import host
 from evrm.platform.libvirt.balloon import Report
 from evrm.platform.libvirt.domain import MIGRATING, Description, describe, hold_for_state
-from evrm.platform.libvirt.link import LIVE, Domain, Link, is_migrating
+from evrm.platform.libvirt.link import LIVE, Domain, Link, is_migrating, running
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -53,13 +57,15 @@ class LibvirtExecutor(Executor):
         description, settings = self._call(id, _read_quick)
         if description.memory_refusal is None:
             memo = self._memo(id)
-            move = memo.move = memo.move if SIZE in expected else None
+            # A restore's move outlasts its journal entry, and its halfway size is not the owner's.
+            if memo.move and memo.move.arrived and SIZE not in expected:
+                memo.move = None
+            move = memo.move
+            expected_bytes = move.target_bytes if move else expected.get(SIZE)
             settings[PERIOD] = description.stats_period_s
             settings[SIZE] = self._call(
                 id,
-                lambda domain: balloon.target_in_force(
-                    domain, description, expected.get(SIZE), move
-                ),
+                lambda domain: balloon.target_in_force(domain, description, expected_bytes, move),
                 _SLOW_DEADLINE_S,
             )
             if move and settings[SIZE] != move.target_bytes:
@@ -125,7 +131,8 @@ class LibvirtExecutor(Executor):
             finally:  # a refused quota must not keep memory from a guest that needs it
                 if SIZE in changes:
                     last_bytes = memo.move.target_bytes if memo.move else None
-                    memo.move = balloon.start_move(domain, changes[SIZE], last_bytes)
+                    description = describe(domain.XMLDesc())
+                    memo.move = balloon.start_move(domain, description, changes[SIZE], last_bytes)
                 if PERIOD in changes:
                     domain.setMemoryStatsPeriod(changes[PERIOD], LIVE)
 
@@ -168,7 +175,7 @@ class LibvirtExecutor(Executor):
         wanted = {knob: value for knob, value in original.items() if knob not in (PLUGGED, OFFLINE)}
         vcpus, lines = self._memo(id).scaling.way_back(description, original, now)
         if (owner_bytes := (now | original)[SIZE]) != now[SIZE]:
-            report = self._call(id, balloon.report_of)
+            report = self._call(id, lambda domain: balloon.report_of(domain, description))
             wanted[SIZE], why = self._size_back(id, report, now[SIZE], owner_bytes)
             if wanted[SIZE] != owner_bytes:
                 wanted.pop(PERIOD, None)  # a later restore needs the guest's figures
@@ -195,6 +202,38 @@ class LibvirtExecutor(Executor):
 
     def close(self) -> None:
         self._link.close()
+
+    def carry(self, entry: Entry) -> None:
+        copy = deepcopy(entry)  # a call that is overdue goes on while the entry changes
+        self._call(entry.id, lambda domain: record.write(domain, copy, self._cgroup_v2))
+
+    def carried(self, blank: Entry) -> Entry | None:
+        if not (knobs := self._recorded(blank.id, blank.name)):
+            return None
+        original = {name: knob.owner for name, knob in knobs.items()}
+        return replace(blank, original=original, ours={n: knob.evrm for n, knob in knobs.items()})
+
+    def carriers(self) -> Mapping[str, str]:
+        names = self._link.call(
+            lambda connection: {id: one.name() for id, one in running(connection).items()},
+            _DEADLINE_S,
+        )
+        found = {}
+        for id, name in names.items():
+            with contextlib.suppress(GoneError):
+                if self._recorded(id, name):
+                    found[id] = name
+        return found
+
+    def _recorded(self, id: str, name: str) -> dict[str, record.Knob]:
+        try:
+            return self._call(id, lambda domain: record.read(domain, self._cgroup_v2))
+        except record.UnusableError as error:
+            log.warning(
+                "the owner's values in its metadata are ignored",
+                extra={"instance": name, "reason": str(error)},
+            )
+            return {}
 
     def _call(
         self, id: str, work: Callable[[Domain], T], deadline_s: float = _DEADLINE_S, lane: str = ""

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 from evrm.core.contracts import UNKNOWN
 from evrm.core.resources import MIB
-from evrm.platform.libvirt.domain import KIB
+from evrm.platform.libvirt.domain import KIB, Description
 
 STALE_S = 4.0  # a guest reports once a second
 _NOISE_BYTES_S = MIB
 # A guest has no stall clock that the host can read, so paging is priced instead.
 _SWAP_BYTES_S = 20 * MIB
 _MAJOR_FAULT_S = 0.001
+# Linux on x86 leaves its page descriptors, 1.6% of its memory, out of its total. Windows does not.
+_WINDOWS_TOTAL = 0.99
+# Windows counts its standby cache as unused, so its cache is short long before that runs out.
+_WINDOWS_LOW = 0.2
 
 
 @dataclass(frozen=True)
@@ -26,23 +30,36 @@ class Report:
     unused_bytes: float
     swapped_bytes: float
     major_faults: float
+    minor_faults: int
+    backed_bytes: float  # QEMU's resident size
+    windows: bool
 
     @classmethod
-    def of(cls, stats: Mapping[str, float]) -> "Report":
+    def of(cls, stats: Mapping[str, int], description: Description) -> "Report":
         """From `memoryStats`, or from the balloon group of the bulk statistics."""
         named = {key.removeprefix("balloon.").replace("-", "_"): stats[key] for key in stats}
 
         def size(key: str) -> float:
             return named.get(key, UNKNOWN) * KIB
 
+        total_bytes, usable_bytes = size("available"), size("usable")
+        whole = total_bytes > _WINDOWS_TOTAL * description.max_memory_bytes
+        windows = description.for_windows or (description.x86 and whole)
+        # As usable, Windows' service adds half of the cache that is mapped and in use, and an
+        # older one gives its own free address space.
+        if windows or math.isnan(usable_bytes) or usable_bytes > total_bytes:
+            usable_bytes = size("unused")
         return cls(
             size_bytes=size("actual" if "actual" in named else "current"),
             stamp=named.get("last_update", 0),
-            total_bytes=size("available"),
-            usable_bytes=size("usable" if "usable" in named else "unused"),
+            total_bytes=total_bytes,
+            usable_bytes=usable_bytes,
             unused_bytes=size("unused"),
             swapped_bytes=(named.get("swap_in", 0) + named.get("swap_out", 0)) * KIB,
             major_faults=named.get("major_fault", 0),
+            minor_faults=named.get("minor_fault", 0),
+            backed_bytes=size("rss"),
+            windows=windows,
         )
 
     @property
@@ -55,6 +72,23 @@ class Report:
         spare = self.unused_bytes > max(128 * MIB, self.size_bytes * 0.03)
         return spare and self.usable_bytes > 64 * MIB
 
+    @property
+    def low_on_free(self) -> bool:
+        """Whether what it reads from disk now pushes something else out of its cache."""
+        squeezed = self.windows and self.unused_bytes < _WINDOWS_LOW * self.size_bytes
+        return self.has_figures and (squeezed or not self.roomy)
+
+    @property
+    def cache_bytes(self) -> float:
+        """The cache that it could give up. All of it may be, where free memory cannot be told."""
+        known = not (self.windows or math.isnan(self.unused_bytes))
+        return max(self.usable_bytes - (self.unused_bytes if known else 0), 0)
+
+    def shows_reboot_since(self, before: "Report") -> bool:
+        """Whether the guest's count of faults has begun again. Some guests' wraps at 32 bits."""
+        change = self.minor_faults - before.minor_faults
+        return self.minor_faults > 0 > change and change % 2**32 > 2**24
+
 
 class BalloonWatch:
     """Follows one guest's reports. They are fresh while they change, whatever the clock says."""
@@ -62,6 +96,9 @@ class BalloonWatch:
     def __init__(self) -> None:
         self.stall_s = 0.0
         self.growth_bytes_s = 0.0
+        self.refault_bytes = 0.0
+        self.heard: Report | None = None  # the last one that was new and had figures
+        self._disk_read_bytes: Mapping[str, int] = {}
         self._polled: Report | None = None
         self._at_rest: Report | None = None
         self._used_bytes = UNKNOWN
@@ -70,9 +107,32 @@ class BalloonWatch:
     def used_bytes(self, now_s: float) -> float:
         return self._used_bytes if now_s - self._heard_s <= STALE_S else UNKNOWN
 
+    def cache_bytes(self, now_s: float) -> float:
+        if self.heard is None or math.isnan(used_bytes := self.used_bytes(now_s)):
+            return UNKNOWN
+        return min(self.heard.cache_bytes, max(self.size_bytes - used_bytes, 0))
+
     @property
     def size_bytes(self) -> float:
         return self._polled.size_bytes if self._polled else 0.0
+
+    @property
+    def stamp(self) -> float:
+        return self._polled.stamp if self._polled else 0.0
+
+    @property
+    def backed_bytes(self) -> float:
+        return self._polled.backed_bytes if self._polled else UNKNOWN
+
+    def low_on_free(self, now_s: float) -> bool:
+        return bool(self.heard and self.heard.low_on_free and now_s - self._heard_s <= STALE_S)
+
+    def count_reads(self, disk_read_bytes: Mapping[str, int], now_s: float) -> None:
+        """Take each disk's running total. A disk counts from its second reading in a row."""
+        before, self._disk_read_bytes = self._disk_read_bytes, disk_read_bytes
+        if self.low_on_free(now_s):
+            for disk in before.keys() & disk_read_bytes.keys():
+                self.refault_bytes += max(disk_read_bytes[disk] - before[disk], 0)
 
     def refusal(self, now_s: float, period_s: int) -> str | None:
         """Why the figures cannot be trusted, if they cannot."""
@@ -99,7 +159,7 @@ class BalloonWatch:
         self.growth_bytes_s = growth_bytes_s if growth_bytes_s >= _NOISE_BYTES_S else 0.0
         if now_s - self._heard_s <= STALE_S:
             self.stall_s += min(_paging_s(before, report), now_s - self._heard_s)
-        self._heard_s = now_s
+        self._heard_s, self.heard = now_s, report
 
     def _used(self, before: Report, report: Report) -> float:
         """Size less usable memory, for the size that the balloon had when the guest reported."""
@@ -118,7 +178,9 @@ class BalloonWatch:
 
 
 def _paging_s(before: Report, report: Report) -> float:
+    # With memory to spare, more would not help: the pages are files read for the first time,
+    # which Windows counts as swapping too, or come back from an earlier shortage.
+    if before.roomy and report.roomy:
+        return 0.0
     swapping_s = (report.swapped_bytes - before.swapped_bytes) / _SWAP_BYTES_S
-    # With memory to spare, a major fault is only a file being read for the first time.
-    faults = 0 if report.roomy else report.major_faults - before.major_faults
-    return max(swapping_s, faults * _MAJOR_FAULT_S, 0)
+    return max(swapping_s, (report.major_faults - before.major_faults) * _MAJOR_FAULT_S, 0)

@@ -1,13 +1,14 @@
 """What a running guest's XML and state say about it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import libvirt
 
 METADATA_URI = "urn:evrm:1"
+RECORD_URI = "urn:evrm:owner:1"
 KIB = 1024
 
 _TAP_KINDS = ("bridge", "network", "ethernet")
@@ -18,11 +19,13 @@ _FIXED_MEMORY = {
     "devices/interface[@type='hostdev']": "a VFIO device pins its memory",
     "devices/disk[@type='nvme']": "a VFIO device pins its memory",
     "devices/interface[@type='vdpa']": "a vDPA device pins its memory",
+    "devices/disk[@type='vhostvdpa']": "a vDPA device pins its memory",
     "memoryBacking/hugepages": "it uses huge pages, which a balloon does not free",
     "memoryBacking/locked": "its memory is locked",
     "launchSecurity": "its memory is encrypted",
     "devices/memory[@model='virtio-mem']": "virtio-mem sizes its memory",
 }
+_LIBOSINFO = "{http://libosinfo.org/xmlns/libvirt/domain/1.0}"
 _HOLDS = {
     libvirt.VIR_DOMAIN_PAUSED: "paused",
     libvirt.VIR_DOMAIN_SHUTDOWN: "shutting down",
@@ -37,6 +40,8 @@ MIGRATING = "being migrated, saved or dumped"
 class Description:
     labels: Mapping[str, str]
     emulated: bool
+    x86: bool
+    for_windows: bool  # its definition was made for Windows
     max_memory_bytes: int
     memory_bytes: int  # the balloon's size as libvirt last heard it
     memory_refusal: str | None
@@ -50,6 +55,7 @@ class Description:
     taps: tuple[str, ...]
     network_refusal: str | None
     tuning: bytes  # differs whenever a CPU setting does
+    record: str | None = field(compare=False)  # the owner's values, as an EVRM left them
 
 
 def describe(xml: str) -> Description:
@@ -66,6 +72,8 @@ def describe(xml: str) -> Description:
     return Description(
         labels={f"evrm.{key.rpartition('}')[2]}": value for key, value in settings.items()},
         emulated=root.get("type") == "qemu",
+        x86=_child(root, "os/type").get("arch") in ("x86_64", "i686"),
+        for_windows=_for_windows(root),
         max_memory_bytes=max_memory_kib * KIB,
         memory_bytes=int(root.findtext("currentMemory") or max_memory_kib) * KIB,
         memory_refusal=_memory_refusal(root, balloon),
@@ -79,6 +87,7 @@ def describe(xml: str) -> Description:
         taps=taps,
         network_refusal=network_refusal,
         tuning=ElementTree.tostring(_child(root, "cputune")),
+        record=root.findtext(f"metadata/{{{RECORD_URI}}}owner"),
     )
 
 
@@ -89,6 +98,11 @@ def hold_for_state(state: int) -> str | None:
 def _child(parent: Element, path: str) -> Element:
     found = parent.find(path)
     return Element("absent") if found is None else found
+
+
+def _for_windows(root: Element) -> bool:
+    system = _child(root, f"metadata/{_LIBOSINFO}libosinfo/{_LIBOSINFO}os").get("id", "")
+    return "microsoft.com/win" in system or root.find("features/hyperv") is not None
 
 
 def _memory_refusal(root: Element, balloon: Element) -> str | None:

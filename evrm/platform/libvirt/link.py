@@ -32,6 +32,11 @@ def guest_id(domain: Domain) -> str:
     return f"{domain.UUIDString()}/{domain.ID()}"
 
 
+def running(connection: Connection) -> dict[str, Domain]:
+    domains = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
+    return {guest_id(domain): domain for domain in domains if domain.ID() >= 0}
+
+
 def is_migrating(domain: Domain) -> bool:
     """Saving and dumping count too. A backup does not: it lasts for hours, and allows changes."""
     if domain.jobInfo()[0] == libvirt.VIR_DOMAIN_JOB_NONE:
@@ -65,6 +70,14 @@ class Link:
 
     def call(self, work: Callable[[Connection], T], deadline_s: float, key: str | None = None) -> T:
         """Run `work`. While a call with the same `key` is overdue, fail at once."""
+        result = self.start(work, key)
+        if not wait([result], deadline_s).done:
+            self.give_up(result, key)
+            raise OverdueError(f"libvirt did not answer within {deadline_s:.0f} s")
+        return result.result()
+
+    def start(self, work: Callable[[Connection], T], key: str | None = None) -> Future[T]:
+        """`call` without the wait. A caller that stops waiting must `give_up`."""
         with self._lock:
             self._overdue = [pair for pair in self._overdue if not pair[1].done()]
             if key is not None and any(key == other for other, _ in self._overdue):
@@ -74,11 +87,12 @@ class Link:
         result: Future[T] = Future()
         # Not a thread pool: its threads are joined at exit, and these may never end.
         threading.Thread(target=self._run, args=(work, result), name="libvirt", daemon=True).start()
-        if not wait([result], deadline_s).done:
-            with self._lock:
-                self._overdue.append((key, result))
-            raise OverdueError(f"libvirt did not answer within {deadline_s:.0f} s")
-        return result.result()
+        return result
+
+    def give_up(self, result: Future[Any], key: str | None = None) -> None:
+        """Count a call as overdue until it ends."""
+        with self._lock:
+            self._overdue.append((key, result))
 
     def guest(self, id: str, work: Callable[[Domain], T], deadline_s: float, lane: str = "") -> T:
         """Run `work` on a guest. Calls in different lanes do not wait for each other."""
@@ -131,10 +145,21 @@ class Link:
     def close(self) -> None:
         with self._lock:
             self._closed, idle, self._idle = True, self._idle, []
-        # Closing is a call too, and hangs with libvirtd.
-        closer = threading.Thread(target=lambda: [*map(_close, idle)], daemon=True)
-        closer.start()
-        closer.join(1.0)
+        close_all(idle)
+
+
+def close_all(connections: list[Connection], first: Callable[[], object] = bool) -> None:
+    """Closing is a call too, and hangs with libvirtd, so this waits only for a moment."""
+
+    def close() -> None:
+        with contextlib.suppress(libvirt.libvirtError):
+            first()
+        for connection in connections:
+            _close(connection)
+
+    closer = threading.Thread(target=close, daemon=True)
+    closer.start()
+    closer.join(1.0)
 
 
 def _close(connection: Connection) -> None:

@@ -1,0 +1,192 @@
+"""One real guest that fills its cache, reboots, and migrates between two real libvirtds."""
+
+import contextlib
+import time
+
+import pytest
+
+from evrm.config.libvirt import LibvirtConfig
+from evrm.config.schema import Config
+from evrm.core.contracts import Target
+from evrm.core.resources import CPU, MEMORY, MIB
+from evrm.daemon.journal import Journal
+from evrm.daemon.ledger import Ledger
+from evrm.daemon.restore import restore_folder
+from tests.lab.base import Namespace, wait_for
+from tests.lab.libvirt import LibvirtLab, libvirt
+
+if libvirt:
+    from evrm.executor.libvirt.executor import LibvirtExecutor
+    from evrm.monitor.libvirt import LibvirtMonitor
+
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
+
+FULL_BYTES, SMALL_BYTES = 512 * MIB, 300 * MIB
+RECORD_URI = "urn:evrm:owner:1"
+LABELS = {"evrm.class": "latency"}
+DISK = """
+<disk type='file'>
+  <driver name='qemu' type='raw'/><source file='{}'/><target dev='vda' bus='virtio'/><readonly/>
+</disk>
+"""
+
+
+class Host:
+    """A libvirtd, and the parts of an EVRM on it, driven by hand."""
+
+    def __init__(self, stack, lab):
+        self.lab, config = lab, LibvirtConfig(url=lab.url)
+        (state_dir := lab.directory / "state").mkdir()
+        self.journal, self.monitor, self.executor = (
+            stack.enter_context(contextlib.closing(part))
+            for part in (Journal(state_dir), LibvirtMonitor(config), LibvirtExecutor(config))
+        )
+
+    @property
+    def instance(self):
+        return wait_for(self.monitor.instances, 20, "the guest to be listed")[0]
+
+    def sample(self):
+        return self.monitor.sample(self.instance)
+
+    def manage(self):
+        """Take the guest on afresh."""
+        self.ledger = Ledger("libvirt", self.executor, self.journal, self.instance.id, "mover")
+        self.ledger.audit()
+        return self.ledger.view
+
+    def give(self, amounts, **options):
+        target = Target(amounts, amounts, **options)
+        self.ledger.apply(self.instance, target, self.ledger.refresh())
+
+    def wait_for_figures(self):
+        self.give({})
+        wait_for(lambda: self.sample().need_bytes > 0, 60, lambda: self.instance.refusals)
+
+
+@pytest.fixture(scope="module")
+def hosts(namespace, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        here = stack.enter_context(LibvirtLab(namespace, tmp_path_factory.mktemp("here")))
+        with (disk := here.directory / "data").open("wb") as file:
+            file.truncate(200 * MIB)
+        more = {"devices": DISK.format(disk), "modules": ["virtio_blk"], "on_reboot": "restart"}
+        guest = here.boot("mover", labels=LABELS, memory_mib=512, wait=False, **more)
+        elsewhere = stack.enter_context(Namespace())
+        there = stack.enter_context(LibvirtLab(elsewhere, tmp_path_factory.mktemp("there")))
+        guest.wait()
+        yield Host(stack, here), Host(stack, there)
+
+
+@pytest.fixture
+def host(hosts):
+    """The one that has the guest, which it manages and has figures of."""
+    (host,) = (host for host in hosts if host.lab.guests)
+    host.manage()
+    host.wait_for_figures()
+    return host
+
+
+def wait_for_size(guest, size_bytes):
+    def arrived():
+        return abs(guest.balloon_bytes() - size_bytes) <= 4096
+
+    wait_for(arrived, 30, lambda: f"{size_bytes} bytes, not {guest.balloon_bytes()}")
+
+
+def test_cache_is_told_from_need_and_only_reads_without_room_are_refaults(host):
+    (guest,), idle = host.lab.guests, host.sample()
+    guest.spawn("exec sleep 600 </dev/vda")  # a device's cache goes when its last user does
+    guest.sh("dd if=/dev/vda of=/dev/null bs=1M count=150")
+    wait_for(lambda: host.sample().cache_bytes > idle.cache_bytes + 100 * MIB, 20, host.sample)
+    cached = host.monitor.glance(host.instance)
+    assert cached.need_bytes < idle.need_bytes + 40 * MIB
+    assert cached.need_bytes + cached.cache_bytes < FULL_BYTES - 100 * MIB
+    assert cached.refault_bytes == 0
+    assert cached.backed_bytes == pytest.approx(min(guest.host_resident_bytes(), FULL_BYTES), 0.05)
+
+    host.give({MEMORY: 256 * MIB})
+    wait_for_size(guest, 256 * MIB)
+
+    def refaulted():
+        guest.sh("dd if=/dev/vda of=/dev/null bs=1M")
+        return host.sample().refault_bytes > 100 * MIB
+
+    wait_for(refaulted, 30, host.sample)
+    assert host.sample().backed_bytes <= 256 * MIB
+    guest.sh("killall sleep")
+
+
+def test_a_reboot_is_seen_at_once_and_the_size_restored_while_it_boots(host):
+    (guest,), before = host.lab.guests, host.instance
+    host.lab.restart()  # the subscription to events must come back too
+    heard_at = guest.domain.memoryStats()["last_update"]
+    wait_for(lambda: guest.domain.memoryStats()["last_update"] > heard_at + 1, 20, "reports")
+    wait_for(lambda: host.monitor.fault is None, 20, "the reconnection")
+    host.give({MEMORY: SMALL_BYTES})
+    wait_for_size(guest, SMALL_BYTES)
+    assert host.instance.started_at_s == before.started_at_s
+    stamp, asked_at_s = guest.domain.memoryStats()["last_update"], time.time()
+    guest.spawn("usleep 200000; reboot -f")
+    wait_for(lambda: host.instance.started_at_s != before.started_at_s, 20, "the reboot")
+    print(f"seen {time.time() - asked_at_s:.1f} s after the command")
+    rebooted, sample = host.instance, host.sample()
+    # Its new driver has not reported yet, so this came from libvirt's event.
+    assert guest.domain.memoryStats()["last_update"] <= max(stamp, rebooted.started_at_s)
+    assert (rebooted.id, rebooted.started_at_s > asked_at_s) == (before.id, True)
+    assert (sample.resident_bytes, sample.need_bytes > 0) == (FULL_BYTES, False)
+
+    assert host.ledger.restore() == []
+    assert host.manage().owner_limits.memory_bytes == FULL_BYTES
+    host.wait_for_figures()
+    wait_for_size(guest, FULL_BYTES)
+    assert int(guest.sh("grep MemTotal /proc/meminfo").split()[1]) * 1024 > 400 * MIB
+    view = host.ledger.refresh()
+    assert (view.owner_limits.memory_bytes, view.owner_changes) == (FULL_BYTES, 0)
+    assert host.instance.started_at_s == rebooted.started_at_s
+
+
+def test_the_owners_values_arrive_with_a_live_migration(hosts, host, tmp_path):
+    (guest,), (other,) = host.lab.guests, set(hosts) - {host}
+    weight = guest.weight()
+    guest.set_quota(0.9)
+    host.give({CPU: 0.7, MEMORY: SMALL_BYTES}, weight=4)
+    guest.set_quota(0.8)  # the owner's later word
+    host.give({CPU: 0.7, MEMORY: SMALL_BYTES}, weight=4)
+    wait_for_size(guest, SMALL_BYTES)
+
+    def limits():
+        return guest.quota_cores(), guest.weight(), guest.balloon_bytes()
+
+    def owners(view):
+        return (
+            view.owner_limits.cpu_cores,
+            view.original["cpu_shares"],
+            view.original["balloon_bytes"],
+        )
+
+    guest.migrate(other.lab)
+    assert limits() == (0.7, 4 * weight, SMALL_BYTES)
+    assert (host.ledger.restore(), host.journal.entries()) == ([], [])
+    assert owners(other.manage()) == (0.8, weight, FULL_BYTES)
+    assert other.instance.labels == LABELS
+    other.give({CPU: 0.6}, weight=2)
+
+    # Back to a host where no daemon runs.
+    guest.migrate(host.lab)
+    config = Config(backends=["libvirt"], libvirt={"url": host.lab.url})
+    (outcome,), _ = restore_folder(tmp_path, config)
+    assert (outcome.name, outcome.left_different) == ("mover", [])
+    wait_for(lambda: limits() == (0.8, weight, FULL_BYTES), 30, limits)
+    assert RECORD_URI not in guest.domain.XMLDesc()
+    assert "<stats period" not in guest.domain.XMLDesc()
+    assert restore_folder(tmp_path, config) == ([], [])
+    assert guest.oom_kills() == 0
+
+    # The definition has kept our limits and the record. The owner changes one, and starts it.
+    assert RECORD_URI in guest.stored_xml()
+    guest.domain.destroy()
+    wait_for(lambda: not host.monitor.instances(), 20, "it to leave the list")
+    guest.domain.setSchedulerParametersFlags({"cpu_shares": 77}, libvirt.VIR_DOMAIN_AFFECT_CONFIG)
+    guest.domain.create()
+    assert owners(host.manage()) == (0.8, 77, FULL_BYTES)
