@@ -15,14 +15,16 @@ from xml.sax.saxutils import escape, quoteattr
 
 from evrm.core.errors import EngineError, EvrmError
 from evrm.core.resources import MIB
+from evrm_bench import cached_reads
 from evrm_bench.images import Kernel, build_initramfs
 from evrm_bench.scenario import UNLIMITED, Contender, Job, Scenario, Tenant
 from evrm_bench.stage import Interruption, Options, Outcome, Reading
 
 _BOOT_S = 120
-_INIT = r"""
+_INIT = rf"""
 mount -t tmpfs -o size=1t tmpfs /tmp
 until mkswap /dev/vda; do usleep 50000; done; swapon /dev/vda
+{cached_reads.HOLD_OPEN}
 exec 3<>/dev/ttyS1; stty raw -echo <&3
 while read -r mark line <&3; do
     said=$(eval "$line" 2>&1 3>&-); echo "$mark $?" $said >&3
@@ -61,12 +63,17 @@ _DOMAIN = """
     <disk type='file'>
       <driver name='qemu' type='raw'/><source file={swap}/><target dev='vda' bus='virtio'/>
     </disk>
+    {data_disk}
     <serial type='null'><target port='0'/></serial>
     <serial type='unix'><source mode='bind' path={shell}/><target port='1'/></serial>
     <memballoon model='virtio'><stats period='1'/></memballoon>
   </devices>
 </domain>
 """
+
+
+def _reads(tenant: Tenant) -> cached_reads.Reads | None:
+    return next((job.reads for job in tenant.jobs if job.reads), None)
 
 
 def _find_kernel(image: Path | None) -> Kernel:
@@ -99,8 +106,9 @@ class Guests:
         self._folder, self._options, self._stop = folder, options, stop
         self._kernel = _find_kernel(options.guest_kernel)
         modules = ["virtio_pci", "virtio_blk", "virtio_balloon"]
+        programs = {"bin/work": _WORK, "bin/reread": cached_reads.SCRIPT}
         self._initramfs = build_initramfs(
-            self._kernel, folder / "initramfs", _INIT, modules, {"bin/work": _WORK}
+            self._kernel, folder / "initramfs", _INIT, modules, programs
         )
         self._domains: dict[str, Any] = {}
         self._shells: dict[str, socket.socket] = {}
@@ -144,7 +152,9 @@ class Guests:
         with (swap := self._folder / f"{tenant.name}.swap").open("wb") as file:
             file.truncate(2 * size_bytes)
         resource = f"<resource><partition>{escape(partition or '')}</partition></resource>"
+        reads = _reads(tenant)
         return _DOMAIN.format(
+            data_disk=reads.make_disk(self._folder / f"{tenant.name}.data") if reads else "",
             kind="qemu" if self._options.emulate else "kvm",
             name=f"{self._prefix}-{tenant.name}",
             size=size_bytes,
@@ -191,6 +201,9 @@ class Guests:
 
         if not self._stop.wait(60, arrived):
             raise EvrmError("the guests' balloons do not reach their sizes; enlarge the pool")
+        for tenant in filter(_reads, tenants):
+            if self._shell(tenant.name, cached_reads.WARM_UP, self._scenario.timeout)[0]:
+                raise EvrmError(f"guest {tenant.name} cannot read its data; raise disk_speed")
         self._harm_before = self._harm()
         try:
             yield
@@ -199,9 +212,16 @@ class Guests:
 
     def tool(self, job: Job) -> str:
         how = "emulated" if self._options.emulate else "KVM"
-        return f"tmpfs filler in a busybox guest ({how}, Linux {self._kernel.version})"
+        what = "disk reader" if job.reads else "tmpfs filler"
+        return f"{what} in a busybox guest ({how}, Linux {self._kernel.version})"
 
     def run(self, tenant: Tenant, job: Job, seed: int) -> Outcome:
+        if job.reads:
+            line = job.reads.command(self._options.scale)
+            status, output = self._shell(tenant.name, line, math.inf)
+            if status:
+                return Outcome(output, f"it exited with {status}")
+            return Outcome(output, seconds=cached_reads.seconds_a_pass(output))
         assert job.memory
         size_mib, growth_mib_s = job.memory.size // MIB, max(job.memory.growth // MIB, 1)
         hold_cs = round(100 * job.memory.hold * self._options.scale)
