@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_serializer, model_validator
 
 from evrm.calculator.policy.catalogue import make_policy
 from evrm.config.base import Seconds, Section
@@ -16,6 +16,7 @@ from evrm.config.schema import Config, SomeBytes, SomeCores, SomeRate
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CLASSES, GIB, MIB, ServiceClass
 from evrm.core.units import parse_bytes
+from evrm_bench.cached_reads import Reads
 
 STATIC, UNLIMITED = "static", "unlimited"
 OWNER, CONTROL = "owner", "control"  # for mixes; both are the owners' settings
@@ -75,11 +76,20 @@ class Job(Section):
     requests: Requests | None = None
     spin: Spin | None = None
     memory: Memory | None = None
+    reads: Reads | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_first_stored(self, dump: Any) -> dict[str, Any]:
+        """Results name their workload by a digest, which a later kind of job must not change."""
+        return {key: value for key, value in dump(self).items() if key != "reads" or value}
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Job":
-        if sum(map(bool, (self.java, self.fetch, self.requests, self.spin, self.memory))) != 1:
-            raise ValueError("a job needs exactly one of java, fetch, requests, spin and memory")
+        kinds = (self.java, self.fetch, self.requests, self.spin, self.memory, self.reads)
+        if sum(map(bool, kinds)) != 1:
+            raise ValueError(
+                "a job needs exactly one of java, fetch, requests, spin, memory and reads"
+            )
         return self
 
 
@@ -151,10 +161,13 @@ class Scenario(Section):
                 raise ValueError(f"{tenant.name}: {tenant.after} spins to the end; remove after")
             if any(job.spin for job in tenant.jobs[:-1]):
                 raise ValueError(f"{tenant.name}: spin lasts to the end, so put it last")
-            kinds = {tenant.guest_size is not None, *(bool(job.memory) for job in tenant.jobs)}
-            if kinds != {self.guests}:
+            if len({(j.reads.size, j.reads.disk_speed) for j in tenant.jobs if j.reads}) > 1:
+                raise ValueError(f"{tenant.name}: give its reads jobs one size and disk_speed")
+            in_guest = (bool(job.memory or job.reads) for job in tenant.jobs)
+            if {tenant.guest_size is not None, *in_guest} != {self.guests}:
                 raise ValueError(
-                    f"{tenant.name}: give all tenants a guest_size and memory jobs, or none"
+                    f"{tenant.name}: give all tenants a guest_size and memory or reads jobs,"
+                    " or none"
                 )
             earlier[tenant.name] = tenant
         if all(job.spin for job in self.jobs):

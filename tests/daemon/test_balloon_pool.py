@@ -1,6 +1,7 @@
 """The loop on two guests whose balloons are read late, as real ones are."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 import pytest
@@ -27,10 +28,14 @@ class Guests(Monitor, Executor):
         self.size, self.read_size, self.wanted = (dict(self.target) for _ in range(3))
         self.used = {"a": 300, "b": 150}
         self.growth = {"a": 0, "b": 0}
+        self.booted_at_s = {"a": 0, "b": 0}
 
     def instances(self):
         guest = Instance("", "", {"evrm.enable": "true"}, maximums={MEMORY: GIB}, balloon=True)
-        return [replace(guest, id=name, name=name, refusals={CPU: "none"}) for name in "ab"]
+        return [
+            replace(guest, id=name, name=name, started_at_s=at_s, refusals={CPU: "none"})
+            for name, at_s in self.booted_at_s.items()
+        ]
 
     def sample(self, instance):
         return Sample(
@@ -146,3 +151,13 @@ def test_a_raise_that_was_seen_is_free_as_soon_as_the_balloon_has_closed(guests)
     guests.settle()
     guests.tick(b=600)
     assert guests.size == {"a": 700, "b": 600}
+
+
+def test_a_shrunken_guest_that_reboots_gets_its_owners_size_at_once(guests):
+    for _ in range(4):
+        guests.tick(a=500)
+        guests.settle()
+    assert guests.size["a"] < 550
+    guests.booted_at_s["a"], guests.used["a"] = 5, math.nan
+    guests.tick()
+    assert guests.size["a"] == 800

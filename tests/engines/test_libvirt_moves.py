@@ -19,7 +19,7 @@ if libvirt:
     from evrm.executor.libvirt.executor import LibvirtExecutor
     from evrm.monitor.libvirt import LibvirtMonitor
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = pytest.mark.engine
 
 FULL_BYTES, SMALL_BYTES = 512 * MIB, 300 * MIB
 RECORD_URI = "urn:evrm:owner:1"
