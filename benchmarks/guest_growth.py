@@ -49,6 +49,7 @@ def main():
     options = parse_arguments()
     # Quick shrinking only shortens the wait between two fills.
     config = f'[refinement]\nreserve = "{options.reserve}MiB"\nmemory_shrink_step = 0.5\n'
+    config += "lend_spare = false\n"  # the guest has only its reserve, as in a short pool
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         namespace = stack.enter_context(Namespace())

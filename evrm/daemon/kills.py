@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _SHOWN_S = 600.0  # among the warnings of `evrm status`
 _YOUNG_S = 10.0
-_SAME_KILL_S = 5.0  # an engine tells of a kill after its counter has
+_SAME_KILL_S = 10.0  # an engine tells of a kill after its counter has
 
 
 class Kills:

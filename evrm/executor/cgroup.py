@@ -26,7 +26,7 @@ class CgroupExecutor(GroupExecutor):
         found = UNSET | files.read_knobs(paths_of(folder), (*UNSET, BURST), writable=False)
         if found[CPUSET] == files.every_cpu() and expected.get(CPUSET) != found[CPUSET]:
             found[CPUSET] = []
-        found[KERNEL] = read_kernel(folder)
+        found[KERNEL] = read_kernel(folder, expected)
         self._check_id(id, folder)  # last, so that all of this was read from the same folder
         return found
 

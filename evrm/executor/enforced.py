@@ -22,10 +22,10 @@ class Enforced:
     parent_cpu_cores: float  # the least among the groups above it
     parent_memory_bytes: float
     parent_reservation_bytes: float  # memory.low protects no more than this
-    oom_scores: frozenset[int] = frozenset()  # of its processes, if it has a memory limit
+    oom_scores: frozenset[int] = frozenset()  # of its processes, if it can be or has been marked
 
 
-def read_enforced(cgroup: CgroupPaths) -> Enforced:
+def read_enforced(cgroup: CgroupPaths, expected: Settings) -> Enforced:
     own = read_knobs(cgroup, (QUOTA, LIMIT, SWAP), writable=False)
     levels = [own]
     if cgroup.outer:
@@ -38,6 +38,7 @@ def read_enforced(cgroup: CgroupPaths) -> Enforced:
     above_cpu = list(_ancestors(cgroup.scope, "cpu", (QUOTA,)))
     above_memory = list(_ancestors(cgroup.scope, "memory", (LIMIT, RESERVATION)))
     lows = [each[RESERVATION] for each in above_memory if each.get(RESERVATION, -1) >= 0]
+    may_be_marked = own.get(LIMIT) or victims.SCORE in expected
     return Enforced(
         cgroup.v2,
         _least_cores(levels) if QUOTA in own else None,
@@ -46,7 +47,7 @@ def read_enforced(cgroup: CgroupPaths) -> Enforced:
         _least_cores(above_cpu),
         _least_bytes(above_memory),
         min(lows, default=math.inf) if cgroup.v2 else math.inf,
-        victims.read_scores(cgroup) if own.get(LIMIT) else frozenset(),
+        victims.read_scores(cgroup) if may_be_marked else frozenset(),
     )
 
 

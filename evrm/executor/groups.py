@@ -26,10 +26,10 @@ class Kernel:
     high_bytes: float  # the owner's memory.high, which is never changed
 
 
-def read_kernel(folder: Path) -> Kernel:
+def read_kernel(folder: Path, expected: Settings) -> Kernel:
     cgroup = paths_of(folder)
     high = cgroup.read("memory.high") or "max"
-    return Kernel(cgroup, read_enforced(cgroup), math.inf if high == "max" else int(high))
+    return Kernel(cgroup, read_enforced(cgroup, expected), math.inf if high == "max" else int(high))
 
 
 class GroupExecutor(Executor):

@@ -51,7 +51,9 @@ class Meter:
             pressure.append(_ratio(stall_s / elapsed_s / FULL_STALL))
         growth = sample.growth_bytes_s
         if math.isnan(growth):
-            growth = (sample.least_bytes - last.least_bytes) / elapsed_s
+            # What comes back from swap has fitted before.
+            returned_bytes = max(0.0, last.offloaded_bytes - sample.offloaded_bytes)
+            growth = (sample.least_bytes - last.least_bytes - returned_bytes) / elapsed_s
         cpu_stall = _rise(last.cpu_stall_s, sample.cpu_stall_s) / elapsed_s
         parts = _parts(last, sample, elapsed_s)
         return Figures(usage, pressure, growth if growth > 0 else 0.0, cpu_stall, sample, parts)

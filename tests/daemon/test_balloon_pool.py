@@ -66,7 +66,9 @@ class Guests(Monitor, Executor):
 
     def propose(self, state, history):
         proposal = state.share.copy()
-        proposal[0, MEMORY] = [mib * MIB for mib in self.wanted.values()]
+        proposal[0, MEMORY] = [
+            self.wanted[key[-1]] * MIB for key in self.controller.allocator.seats
+        ]
         return proposal
 
     def tick(self, **wanted):

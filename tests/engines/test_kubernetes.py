@@ -410,6 +410,17 @@ def test_a_restore_never_cuts_memory_below_what_is_in_use(lab, backend):
     assert 44 * MIB <= lab.memory_limit_bytes(full) < 50 * MIB
 
 
+def test_a_kill_that_ends_a_container_is_told_once(lab, backend):
+    hog = "trap 'exec dd if=/dev/zero bs=64M' USR1; sleep 3600 & while :; do wait; done"
+    (doomed,) = lab.start(pod("doomed", container(command=hog, memory=("16Mi", "32Mi"))))
+    instance = backend.instance("default/doomed/main")
+    assert not backend.monitor.oom_ended()
+    lab.signal(doomed, signal.SIGUSR1)
+    (ended,) = until(backend.monitor.oom_ended, "the kill")
+    assert (ended.id, ended.started_at_s) == (instance.id, instance.started_at_s)
+    assert not backend.monitor.oom_ended()
+
+
 def test_what_must_be_left_alone_says_why(lab, backend):
     def owned(name):
         made = pod(f"{name}-abc-1", container(**SMALL), namespace="scaled")

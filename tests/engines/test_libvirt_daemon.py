@@ -92,6 +92,7 @@ def test_by_default_a_light_guest_is_favoured_and_nobody_gets_a_quota(evrm, gues
 
         def favoured():
             assert [guest.quota_cores() for guest in guests] == [None, None]
+            assert [guest.balloon_bytes() for guest in guests] == [GIB, GIB]
             # One vCPU does not fill the host, so the favour depends on how much `light` uses.
             return light.weight() > 2 * owners[0] and busy.weight() == owners[1]
 
@@ -154,6 +155,7 @@ def test_bandwidth_is_shaped_both_ways_and_a_crash_is_undone(lab, evrm, guests):
     guest, bystander = guests
     before, untouched = limits(guest), bystander.live_settings()
     config = '[[instances]]\nmatch = "one"\nnet_in.max = "12Mbit"\nnet_out.max = "6Mbit"\n'
+    config += 'memory.max = "900MiB"\n'
 
     def qdiscs():
         return lab.namespace.run(["tc", "qdisc", "show", "dev", guest.tap()]).stdout
@@ -189,8 +191,8 @@ def test_a_dry_run_changes_nothing(evrm, guests):
 def test_faults_of_other_guests_and_of_libvirtd_disturb_nobody(lab, evrm, guests):
     good, paused = guests
     bare, doomed = (guest.wait() for guest in lab.guests[2:])
-    # A pool smaller than the host, so that every guest has a quota to watch.
-    with evrm("--manage=*", "--pool=cpu=1.5,memory=8GiB") as daemon:
+    # A pool smaller than the host and the guests, so that each has a quota and a moving balloon.
+    with evrm("--manage=*", "--pool=cpu=1.5,memory=2GiB") as daemon:
 
         def names():
             return {instance["name"] for instance in daemon.status()["instances"]}
@@ -209,8 +211,7 @@ def test_faults_of_other_guests_and_of_libvirtd_disturb_nobody(lab, evrm, guests
         try:
             wait_for(lambda: daemon.instance("two")["on_hold"] == "paused", 30, "the hold")
             held = limits(paused)
-            size_bytes = doomed.balloon_bytes()
-            wait_for(lambda: doomed.balloon_bytes() != size_bytes, 60, "the balloon to move", 0.01)
+            wait_for(lambda: doomed.balloon_bytes() < 2 * GIB, 60, "the balloon to move", 0.01)
             doomed.domain.destroy()
             wait_for(lambda: names() == {"one", "two", "bare"}, 30, "it to be dropped")
             still_managed()

@@ -67,7 +67,7 @@ class DockerExecutor(Executor):
         settings = self._stored(stored)
         if cgroup := find_cgroup(pid, id, self._proc):
             settings |= self._read_files(cgroup, settings, expected)
-            settings[KERNEL] = read_enforced(cgroup)
+            settings[KERNEL] = read_enforced(cgroup, expected)
             settings |= victims.knob(settings[KERNEL].oom_scores)
             # A quota that is neither the engine's nor ours is the owner's, and no drift.
             by_engine = _has_quota(settings) or "cpu" in expected

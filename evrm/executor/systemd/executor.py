@@ -49,11 +49,11 @@ class SystemdExecutor(GroupExecutor):
         self._changing = threading.RLock()  # a unit shares its drop-ins with one it has replaced
 
     def _read(self, id: str, expected: Settings) -> Settings:
-        settings = self._read_once(id)
+        settings = self._read_once(id, expected)
         # A reload between the properties and the files looks like drift, once.
-        return self._read_once(id) if DRIFT in settings else settings
+        return self._read_once(id, expected) if DRIFT in settings else settings
 
-    def _read_once(self, id: str) -> Settings:
+    def _read_once(self, id: str, expected: Settings) -> Settings:
         unit, drop_ins = name_in(id), DropIns(self._run, id)
         settings = {name: self._get(unit, name) for name in _PROPERTIES.values()}
         settings[_HELD] = drop_ins.held_bytes()
@@ -67,7 +67,7 @@ class SystemdExecutor(GroupExecutor):
             self._clear_up(unit, drop_ins, settings)
             raise GoneError(f"{unit} has ended")
         if running:
-            kernel = settings[KERNEL] = read_kernel(self._mount / group[1:])
+            kernel = settings[KERNEL] = read_kernel(self._mount / group[1:], expected)
             found = _read_files(kernel.cgroup)
             if not settings["MemoryLow"]:  # it may have its slice's DefaultMemoryLow
                 settings["MemoryLow"] = _as_property(RESERVATION, found[RESERVATION])
