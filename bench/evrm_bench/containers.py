@@ -99,6 +99,7 @@ class Containers:
             ["/bin/sh", "-c", script],
             [self._folder, *(path for job in self._java.values() for path in job.mounts)],
             environment=None,
+            user=None,
             cpuset_cpus=",".join(map(str, self._cpus)),
             network_mode=self._prefix,
             **({} if contender.policy == UNLIMITED else limits),

@@ -69,6 +69,7 @@ class Engine:
         command: Sequence[str],
         folders: Iterable[Path],
         environment: dict[str, str] | None = None,
+        user: str | None = None,
         **host_config: Any,
     ) -> Started:
         """The container sees the host's programs and `folders`, read-only."""
@@ -84,6 +85,7 @@ class Engine:
                 name=f"{self._prefix}-{name}",
                 hostname="localhost",
                 environment=environment,
+                user=user,
                 labels={_LABEL: "1"},
                 host_config=self._api.create_host_config(mounts=mounts, **host_config),
             )["Id"]

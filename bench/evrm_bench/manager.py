@@ -14,13 +14,13 @@ from evrm.core.errors import EvrmError
 from evrm.daemon.control import NotRunningError, ask
 from evrm_bench.drawn_mix import Mix
 from evrm_bench.engine import Engine
-from evrm_bench.scenario import Contender, Scenario
+from evrm_bench.scenario import Contender, Scenario, StackScenario
 from evrm_bench.stage import Interruption, Stage
 
 _START_S = 90
 
 
-def config_text(scenario: Scenario | Mix, contender: Contender, prefix: str) -> str:
+def config_text(scenario: Scenario | Mix | StackScenario, contender: Contender, prefix: str) -> str:
     # Tenants stand for instances that have long been running, so they get no start-up head-room.
     settings = {"refinement.startup": "0s", **contender.settings}
     settings |= {f"pool.{key}": size for key, size in scenario.pool_sizes.items()}
@@ -52,15 +52,23 @@ class Manager:
             return {}
         return {each["name"].removeprefix(f"{self._prefix}-"): each for each in instances}
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def cpu_s(self) -> float:
-        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
-        user_ticks, system_ticks = map(int, fields[11:13])
-        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+        return process_cpu_s(self.pid)
+
+
+def process_cpu_s(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    user_ticks, system_ticks = map(int, fields[11:13])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager
 def managing(
-    scenario: Scenario | Mix,
+    scenario: Scenario | Mix | StackScenario,
     contender: Contender,
     stage: Stage | Engine,
     prefix: str,

@@ -12,6 +12,7 @@ import numpy as np
 from evrm.views import pages, plot
 from evrm_bench.mixes import tables
 from evrm_bench.results import Run
+from evrm_bench.stack import tables as stack_tables
 from evrm_bench.summary import METRICS, Summary, by_scenario, notes_of, summarise, table_of
 
 RunsByPolicy = dict[str, list[Run]]
@@ -27,6 +28,8 @@ def write_report(folder: Path, runs: Sequence[Run]) -> Summary:
         "bench.html",
         summary=summary,
         tables=tables,
+        stack_tables=stack_tables,
+        stack_charts=_stack_charts,
         table_of=table_of,
         notes_of=notes_of,
         good_runs=partial(_good_runs, by_scenario(runs)),
@@ -55,6 +58,22 @@ def _latency_chart(policies: RunsByPolicy) -> plot.Chart:
         series.append(plot.Series(name, cores, latencies, colour, "points"))
     axes = plot.Axis("cores reserved", low=None), plot.Axis(heading, log=True, low=None)
     return plot.Chart("Every run", series, *axes, height_px=280)
+
+
+def _stack_charts(run: Run) -> Iterator[plot.Chart]:
+    if not (track := run.stack):
+        return
+    whole = {"occupied": track.host["memory_bytes"], "store": track.host["store_bytes"]}
+    resident, swapped = (
+        {name: own[key] for name, own in track.services.items()}
+        for key in ("memory_bytes", "swap_bytes")
+    )
+    for title, lines in (("stack", whole), ("resident", resident), ("in swap", swapped)):
+        series = [
+            plot.Series(name, track.time_s, sizes, colour)
+            for (name, sizes), colour in zip(lines.items(), cycle(plot.COLOURS))
+        ]
+        yield plot.Chart(title, series, plot.Axis("seconds"), plot.amount_axis("memory"))
 
 
 def _run_charts(run: Run) -> Iterator[plot.Chart]:

@@ -45,6 +45,15 @@ class MemberRecord(Record):
     over_quota: bool
 
 
+class StackTrack(Record):
+    """A stack over time, by figure. Those that are not sizes are counters."""
+
+    time_s: list[float] = []
+    phases: dict[str, int] = {}  # the index of each one's first sample
+    host: dict[str, list[float]] = {}
+    services: dict[str, dict[str, list[float]]] = {}
+
+
 class Measures(Record):
     """A run with a problem has no figures."""
 
@@ -57,6 +66,7 @@ class Measures(Record):
     time_s: list[float] = []
     tracks: dict[str, dict[str, Track]] = {}
     members: list[MemberRecord] = []
+    stack: StackTrack | None = None
 
 
 class Setting(Record):
@@ -64,12 +74,16 @@ class Setting(Record):
 
     scenario: str
     about: str
-    metric: Literal["seconds", "p99_s", "short_s", "time_ratio"]
+    metric: Literal["seconds", "p99_s", "short_s", "time_ratio", "memory_bytes"]
     workload: str  # a digest of the scenario, less its list of policies
     scale: float
     tools: list[str]
     host: str
     mix: int = 0  # counted from 1; each mix is a scenario of its own, named FAMILY/MIX
+
+    @property
+    def of_stack(self) -> bool:
+        return self.metric == "memory_bytes"
 
     @property
     def family(self) -> str:

@@ -1,6 +1,7 @@
 """A scenario file: tenants, their jobs, the pool, and the policies to compare."""
 
 import os
+import shlex
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,8 @@ from evrm.core.units import parse_bytes
 
 STATIC, UNLIMITED = "static", "unlimited"
 OWNER, CONTROL = "owner", "control"  # for mixes; both are the owners' settings
-_WITHOUT_EVRM = (STATIC, UNLIMITED, OWNER, CONTROL)
+ROOMY, SMALLER, OUTSIDE = "roomy", "smaller", "outside"  # for stacks
+_WITHOUT_EVRM = (STATIC, UNLIMITED, OWNER, CONTROL, ROOMY, SMALLER, OUTSIDE)
 # Settings that cannot widen what the daemon manages.
 _SETTINGS = ("objective", "interval", "refinement.", "guard.", "docker.cpu_writes")
 
@@ -192,6 +194,70 @@ class MixScenario(Section):
         return self.mixes.rounds
 
 
+class Service(Section):
+    name: Name
+    program: Literal["postgres", "redis", "java", "nginx", "python"]
+    records: Annotated[int, Field(ge=100, le=1_000_000_000)]  # rows, orders or files
+    limit: SomeBytes
+    rate: Annotated[float, Field(gt=0, le=100_000)]  # requests a second
+    role: Literal["active", "idle", "waking"] = "active"  # a waking one is idle until the end
+
+
+class Stack(Section):
+    skew: Annotated[float, Field(ge=0, le=3)] = 1.0
+    warm_up: Span = 20.0  # once, after the services start
+    act: Span = 60.0
+    latency: Annotated[Span, Field(ge=1)] = 16.0
+    throughput: Annotated[Span, Field(ge=1)] = 8.0
+    wake: Annotated[Span, Field(ge=1)] = 5.0
+
+
+class StackScenario(Section):
+    """Services that hold data, under their owners' limits. The pool is the daemon's default."""
+
+    baselines: ClassVar = (ROOMY, SMALLER, OUTSIDE)
+    rounds: ClassVar = 5
+
+    version: Literal[1] = 1
+    about: str = ""
+    policies: Annotated[tuple[str, ...], Field(min_length=1)]
+    settings: tuple[str, ...] = ()
+    stack: Stack
+    services: Annotated[tuple[Service, ...], Field(min_length=1, max_length=64)]
+
+    @property
+    def pool_sizes(self) -> dict[str, float]:
+        return {}
+
+    @property
+    def opted_in(self) -> dict[str, dict[str, Any]]:
+        return {service.name: {"memory.offload": True} for service in self.services}
+
+    @property
+    def longest_s(self) -> float:
+        stack = self.stack
+        return 2 * (stack.act + stack.latency + stack.throughput + stack.wake) + 60
+
+    def scaled(self, scale: float) -> "StackScenario":
+        times = {key: value * scale for key, value in self.stack if key != "skew"}
+        return self.model_copy(update={"stack": self.stack.model_copy(update=times)})
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "StackScenario":
+        names, roles = [s.name for s in self.services], [s.role for s in self.services]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two services are named {twice[0]}; rename one")
+        if "active" not in roles or roles.count("waking") != 1:
+            raise ValueError("a stack needs an active service, and exactly one that is waking")
+        for policy in self.policies:
+            if policy.strip().startswith((SMALLER, OUTSIDE)):
+                raise ValueError(f"{policy_name(policy)} runs only when named; give it as --policy")
+        return self
+
+
+AnyScenario = Scenario | MixScenario | StackScenario
+
+
 @dataclass(frozen=True)
 class Contender:
     """A policy and the config that goes with it, as in `captain:target=0.02 guard.enable=false`."""
@@ -200,6 +266,8 @@ class Contender:
     policy: str
     settings: dict[str, Any]  # by dotted key
     service_class: str | None = None  # for all tenants, in place of their own
+    smaller_by: float = 0.0  # the part of a stack's memory that its host lacks
+    command: tuple[str, ...] = ()  # an outside program, with {cgroup} to be filled in
 
     @property
     def managed(self) -> bool:
@@ -211,16 +279,17 @@ def policy_name(label: str) -> str:
     return label.split()[0].partition(":")[0]
 
 
-def parse_contender(
-    text: str, scenario: Scenario | MixScenario, model: Path | None = None
-) -> Contender:
+def parse_contender(text: str, scenario: AnyScenario, model: Path | None = None) -> Contender:
     policy, *words = text.split() or [""]
-    if policy in _WITHOUT_EVRM:
-        if policy not in scenario.baselines:
-            raise EvrmError(f"this scenario has no {policy}; use {' or '.join(scenario.baselines)}")
+    name, _, argument = policy.partition(":")
+    if policy in _WITHOUT_EVRM or name in (SMALLER, OUTSIDE):
+        if name not in scenario.baselines:
+            raise EvrmError(f"this scenario has no {name}; use {' or '.join(scenario.baselines)}")
+        if name == OUTSIDE:
+            return _outside(text.strip())
         if words:
             raise EvrmError(f"{policy} runs without EVRM; remove {words[0]}")
-        return Contender(policy, policy, {})
+        return Contender(policy, name, {}, smaller_by=_part(argument) if name == SMALLER else 0.0)
     make_policy(policy, model)
     settings, nested, service_class = {}, dict[str, Any](), None
     for word in (*scenario.settings, *words):
@@ -245,6 +314,23 @@ def parse_contender(
     return Contender(" ".join([policy, *words]), policy, settings, service_class)
 
 
+def _outside(text: str) -> Contender:
+    try:
+        command = tuple(shlex.split(text)[1:])
+    except ValueError as error:
+        raise EvrmError(f"{OUTSIDE}: {str(error).lower()}; check the command's quotes") from None
+    if not any("{cgroup}" in word for word in command):
+        raise EvrmError(f"{OUTSIDE} needs a command; write '{OUTSIDE}:NAME PROGRAM {{cgroup}} ...'")
+    return Contender(text, OUTSIDE, {}, command=command)
+
+
+def _part(text: str) -> float:
+    part = _value(text) if text else 1 / 3
+    if isinstance(part, float) and 0 < part <= 0.9:
+        return part
+    raise EvrmError(f"{SMALLER}:{text} is not a part of the memory; give above 0 and up to 0.9")
+
+
 def _value(text: str) -> bool | float | str:
     try:
         value = tomllib.loads(f"v = {text}")["v"]
@@ -261,7 +347,7 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def load_scenario(name: str) -> tuple[str, Scenario | MixScenario]:
+def load_scenario(name: str) -> tuple[str, AnyScenario]:
     """A shipped scenario by its name, or a file."""
     path = shipped().get(name, Path(name))
     if not os.access(path, os.F_OK):  # `exists` raises for a closed folder or a long name
@@ -269,7 +355,7 @@ def load_scenario(name: str) -> tuple[str, Scenario | MixScenario]:
             f"there is no scenario {name!r}; name a file, or one of {', '.join(shipped())}"
         )
     data = read_toml(path, "the scenario's name")
-    kind = MixScenario if "mixes" in data else Scenario
+    kind = MixScenario if "mixes" in data else StackScenario if "stack" in data else Scenario
     try:
         return path.stem, kind.model_validate(data)
     except ValidationError as error:

@@ -34,13 +34,17 @@ from evrm_bench.results import (
 )
 from evrm_bench.scenario import (
     OWNER,
+    AnyScenario,
     Contender,
     MixScenario,
     Scenario,
+    StackScenario,
     load_scenario,
     parse_contender,
     policy_name,
 )
+from evrm_bench.stack.host import describe_swap
+from evrm_bench.stack.stage import StackStage
 from evrm_bench.stage import Interruption, Options
 from evrm_bench.summary import describe_run
 from evrm_bench.trial import Trial
@@ -49,7 +53,7 @@ from evrm_bench.trial import Trial
 @dataclass(frozen=True)
 class _Plan:
     setting: Setting
-    stage: Containers | Guests | MixStage
+    stage: Containers | Guests | MixStage | StackStage
     measure: Callable[[Contender, int, Path], Measures]  # of a round, with a folder for logs
     missing: list[tuple[int, Contender]]
 
@@ -101,8 +105,8 @@ def run_session(
     return 0
 
 
-def _scenarios(names: Sequence[str]) -> dict[str, Scenario | MixScenario]:
-    scenarios: dict[str, Scenario | MixScenario] = {}
+def _scenarios(names: Sequence[str]) -> dict[str, AnyScenario]:
+    scenarios: dict[str, AnyScenario] = {}
     for name, scenario in map(load_scenario, names):
         if scenarios.setdefault(name, scenario) != scenario:
             raise EvrmError(f"two different scenarios are named {name}; rename one file")
@@ -118,12 +122,14 @@ class _Planner:
     options: Options
     stop: Interruption
 
-    def plans(self, scenarios: dict[str, Scenario | MixScenario]) -> Iterator[_Plan]:
-        if self.options.mixes and all(isinstance(s, Scenario) for s in scenarios.values()):
+    def plans(self, scenarios: dict[str, AnyScenario]) -> Iterator[_Plan]:
+        if self.options.mixes and not any(isinstance(s, MixScenario) for s in scenarios.values()):
             raise EvrmError("--mix needs a scenario that draws mixes; name one, such as mixes")
         for name, scenario in scenarios.items():
             if isinstance(scenario, Scenario):
                 yield self._tenants(name, scenario)
+            elif isinstance(scenario, StackScenario):
+                yield self._stack(name, scenario)
             else:
                 yield from self._mixes(name, scenario)
 
@@ -135,7 +141,7 @@ class _Planner:
             scenario=name,
             about=scenario.about,
             metric=scenario.metric,
-            workload=digest(scenario.model_dump_json(exclude={"policies", "about"}).encode()),
+            workload=_workload(scenario),
             scale=options.scale,
             tools=list(dict.fromkeys(map(stage.tool, scenario.jobs))),
             host=_describe_host(),
@@ -145,6 +151,20 @@ class _Planner:
             return Trial(scenario, contender, stage, prefix, options, number, logs, stop).run()
 
         return _Plan(setting, stage, measure, self._missing(setting, contenders, scenario.rounds))
+
+    def _stack(self, name: str, scenario: StackScenario) -> _Plan:
+        contenders = self._contenders(scenario)
+        stage = StackStage(scenario, self._place()[0], self.options, self.stop)
+        setting = Setting(
+            scenario=name,
+            about=scenario.about,
+            metric="memory_bytes",
+            workload=_workload(scenario),
+            scale=self.options.scale,
+            tools=[describe_swap()],
+            host=_describe_host(),
+        )
+        return _Plan(setting, stage, stage.run, self._missing(setting, contenders, scenario.rounds))
 
     def _mixes(self, name: str, scenario: MixScenario) -> Iterator[_Plan]:
         # Every figure is a ratio to the owners' settings, so they are always run.
@@ -172,7 +192,7 @@ class _Planner:
             order = contenders[::-1] if number // 2 % 2 else contenders
             yield _Plan(setting, stage, stage.run, self._missing(setting, order, scenario.rounds))
 
-    def _contenders(self, scenario: Scenario | MixScenario, *always: str) -> list[Contender]:
+    def _contenders(self, scenario: AnyScenario, *always: str) -> list[Contender]:
         texts = (*always, *(self.policies or scenario.policies))
         parsed = [parse_contender(text, scenario, self.options.model) for text in texts]
         return list({contender.label: contender for contender in parsed}.values())
@@ -206,6 +226,10 @@ def _run(
         started_unix_s=started_unix_s,
         wall_s=time.time() - started_unix_s,
     )
+
+
+def _workload(scenario: Scenario | StackScenario) -> str:
+    return digest(scenario.model_dump_json(exclude={"policies", "about"}).encode())
 
 
 def _learns(contender: Contender) -> bool:

@@ -25,6 +25,7 @@ class Options:
     guest_partition: str | None = None
     emulate: bool = False
     mixes: tuple[int, ...] = ()  # none stands for all
+    whole_host: bool = False  # its swap may be emptied, and its memory squeezed
 
 
 @dataclass

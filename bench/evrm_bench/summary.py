@@ -11,6 +11,7 @@ from evrm.core.resources import show
 from evrm_bench.mixes.verdict import summarise_mixes
 from evrm_bench.results import Run
 from evrm_bench.scenario import STATIC, UNLIMITED, policy_name
+from evrm_bench.stack.summary import summarise_stack
 from evrm_bench.statistics import spread
 
 Summary = dict[str, Any]
@@ -26,16 +27,19 @@ def by_scenario(runs: Sequence[Run]) -> dict[str, dict[str, list[Run]]]:
 
 
 def summarise(runs: Sequence[Run]) -> Summary:
-    scenarios = []
+    scenarios, stacks = [], []
     for policies in by_scenario([run for run in runs if not run.setting.mix]).values():
         setting = next(iter(policies.values()))[0].setting
+        if setting.of_stack:
+            stacks.append(summarise_stack(policies))
+            continue
         first = {STATIC: 0, UNLIMITED: 1}
         order = sorted(policies, key=lambda name: (first.get(name, 2), name[:4] == "ddpg", name))
         rows = [_policy_summary(name, policies, setting.metric) for name in order]
         rivalry = {"cpu_vs_captain_at_same_p99": at_same_p99(rows, "captain")}
         scenarios.append(setting.model_dump(exclude={"mix"}) | {"policies": rows} | rivalry)
     mixes = summarise_mixes([run for run in runs if run.setting.mix])
-    return {"version": 1, "scenarios": scenarios, "mixes": mixes}
+    return {"version": 1, "scenarios": scenarios, "mixes": mixes, "stacks": stacks}
 
 
 def _policy_summary(name: str, policies: dict[str, list[Run]], metric: str) -> Summary:
@@ -142,6 +146,9 @@ def describe_run(run: Run) -> str:
         return f"failed: {run.problem}"
     if run.members:
         return f"{sum(each.cores for each in run.members):.2f} cores used"
+    if run.setting.of_stack:
+        start, window = (show("memory", run.figures[k]) for k in ("start_bytes", "memory_bytes"))
+        return f"{window} occupied, from {start}"
     heading, factor = METRICS[run.setting.metric]
     name, _, unit = heading.partition(", ")
     return f"{name} {_rounded(run.figures[run.setting.metric] * factor)} {unit}"

@@ -44,7 +44,9 @@ def run(
     ] = None,
     repeat: Annotated[
         int | None,
-        typer.Option(min=1, max=1000, help="Runs of each policy. By default 3, and 5 for mixes."),
+        typer.Option(
+            min=1, max=1000, help="Runs of each policy. By default 3, or 5 for mixes and stacks."
+        ),
     ] = None,
     mix: Annotated[
         list[int] | None,
@@ -75,9 +77,15 @@ def run(
         str | None, typer.Option(metavar="NAME", help="The guests' libvirt resource partition.")
     ] = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run guests without KVM.")] = False,
+    whole_host: Annotated[
+        bool, typer.Option("--whole-host", help="Let a stack empty swap and squeeze the host.")
+    ] = False,
+    no_report: Annotated[bool, typer.Option("--no-report", help="Only store the runs.")] = False,
     format: FormatOption = Format.table,
 ) -> None:
-    """Run scenarios under each policy in turn. Only what it makes itself is changed.
+    """Run scenarios under each policy in turn.
+
+    Without --whole-host, only what it makes itself is changed.
 
     \b
     evrm bench taking-turns all-busy --dacapo dacapo-23.11-chopin.jar
@@ -91,7 +99,7 @@ def run(
         raise EvrmError(f"--scale is {scale:g}; give a number from 0.001 to 100")
     budget_s = parse_duration(budget, "--budget")
     tools = (dacapo, java, http_load, traces, guest_kernel, guest_partition, emulate)
-    options = Options(scale, model, *tools, tuple(mix or ()))
+    options = Options(scale, model, *tools, tuple(mix or ()), whole_host)
     try:
         missing = run_session(scenarios, policy or (), repeat, out, options, budget_s)
     except KeyboardInterrupt:
@@ -101,7 +109,8 @@ def run(
         raise EvrmError(f"{error}; check --out and the free space") from None
     if missing:
         print(f"evrm: {missing} runs are left; the same command goes on", file=sys.stderr)
-    report(out, format)
+    if not no_report:
+        report(out, format)
 
 
 @app.command()
@@ -113,6 +122,7 @@ def report(
     from evrm_bench.mixes import tables
     from evrm_bench.report import write_report
     from evrm_bench.results import load_runs
+    from evrm_bench.stack import tables as stack_tables
     from evrm_bench.summary import notes_of, table_of
 
     runs = load_runs(folder)
@@ -136,6 +146,12 @@ def report(
                 print()
                 print_table(*tables.instances(worse))
             print(*map(printable, tables.notes(mixes)), "", sep="\n")
+        for stack in summary["stacks"]:
+            print(printable(stack["scenario"]))
+            print_table(*stack_tables.memory(stack))
+            print()
+            print_table(*stack_tables.speed(stack))
+            print(*map(printable, stack_tables.notes(stack)), "", sep="\n")
         print(printable(f"Charts: {folder / 'report.html'}"))
     if failed := sum(bool(run.problem) for run in runs):
         raise EvrmError(f"{failed} of {len(runs)} runs failed; see {folder / 'logs'}")

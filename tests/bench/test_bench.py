@@ -53,7 +53,7 @@ def make_run(policy, round=1, problem=None, model=None, metric="seconds", scale=
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped()) - {"short", "mixes"}))
+@pytest.mark.parametrize("name", sorted(set(shipped()) - {"short", "mixes", "memory-stack"}))
 def test_shipped_scenarios_compare_with_every_baseline(name):
     _, scenario = load_scenario(name)
     policies = {parse_contender(t, scenario).policy.partition(":")[0] for t in scenario.policies}

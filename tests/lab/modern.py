@@ -7,6 +7,7 @@ It has no network device, and its disk forgets everything when it stops. By hand
     python -m tests.lab.modern down
 
 `run` first copies the checkout to /opt/evrm/src if it has changed, and starts its command there.
+With --stack, each acts on a second guest, which has zram and the memory-stack benchmark's programs.
 """
 
 import argparse
@@ -22,12 +23,38 @@ import tempfile
 import time
 from pathlib import Path
 
+from evrm_bench.scenario import load_scenario
+from evrm_bench.stack import data
 from tests.lab.base import require, run, wait_for
 from tests.lab.kernel import CACHE, kvm_works
-from tests.lab.modern_image import CHECKOUT, build_image, program
+from tests.lab.modern_image import CHECKOUT, STACK_PACKAGES, build_image, cached, program
 
 SOURCE = ["evrm", "envs", "bench", "tests", "benchmarks", "configs", "deploy", "pyproject.toml"]
 TIMED_OUT = 124  # the status that timeout(1) gives
+STACK_SETUP = """set -e
+mount -m /dev/vdb /var/cache/evrm-bench
+modprobe zram
+zramctl --size 4G /dev/zram0
+mkswap /dev/zram0
+swapon /dev/zram0
+# As is usual with zram: no read-ahead, and swapping costs no more than dropping cache.
+sysctl vm.page-cluster=0 vm.swappiness=100
+systemctl start docker
+# The store is counted against the stack, so nothing else may fill it.
+for unit in docker containerd lab-jobs systemd-journald; do
+    systemctl set-property --runtime $unit MemorySwapMax=0
+done
+"""
+# Mounts and servers stay in namespaces of their own. Arguments: ROOT FOLDER CODE DATA_SET...
+MAKE_DATA = """set -e
+root=$1 folder=$2 code=$3; shift 3
+mount --rbind /dev "$root/dev"
+mount -t proc proc "$root/proc"
+mount -t tmpfs tmpfs "$root/tmp"
+mount --bind "$folder" "$root/mnt"
+cp -r "$code" "$root/tmp/code"
+chroot "$root" env -i PATH=/usr/bin python3 -I /tmp/code/data.py /mnt "$@"
+"""
 
 
 class ModernHost:
@@ -47,9 +74,9 @@ class ModernHost:
                 return pid
         return None
 
-    def start(self, memory_mib=4096):
+    def start(self, memory_mib=4096, extra_packages=(), second_disk=None):
         require(os.geteuid() == 0, "a lab needs root")
-        image, tools = build_image(), CACHE / "kubernetes"
+        image, tools = build_image(extra_packages), CACHE / "kubernetes"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.share.mkdir(parents=True)
         (self.folder / "debian").symlink_to(image.root)
@@ -64,7 +91,8 @@ class ModernHost:
         argv += ["-accel", "kvm", "-cpu", "host"] if accelerated else ["-cpu", "Nehalem"]
         argv += ["-kernel", image.kernel.image, "-initrd", image.folder / "initramfs", "-append"]
         argv += ["console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0"]
-        argv += ["-drive", f"file={image.folder}/disk,format=raw,if=virtio,snapshot=on"]
+        for disk in filter(None, (image.folder / "disk", second_disk)):
+            argv += ["-drive", f"file={disk},format=raw,if=virtio,snapshot=on"]
         argv += ["-serial", f"file:{self.folder}/console", "-device", "virtio-serial"]
         argv += ["-chardev", f"pipe,id=jobs,path={self.folder}/jobs"]
         argv += ["-device", "virtserialport,chardev=jobs"]
@@ -147,6 +175,37 @@ class ModernHost:
         self.stop()
 
 
+class StackHost(ModernHost):
+    """The variant for `evrm bench memory-stack`, with the shipped scenario's data on a disk."""
+
+    def start(self):
+        root, services = build_image(STACK_PACKAGES).root, load_scenario("memory-stack")[1].services
+        sets = [f"{each.name}:{each.program}:{each.records}" for each in services]
+        made = cached("stack-data", [root, data.recipe(), sets], lambda f: _data(root, sets, f))
+        super().start(3072, STACK_PACKAGES, made / "disk")
+        status, output = self.run(STACK_SETUP, 300)
+        if status:
+            self.stop()
+        assert status == 0, output
+
+
+def _data(root, sets, folder):
+    """Made by the guest's programs but outside it, which is some twenty times as fast."""
+    (tree := folder / "tree").mkdir(parents=True)
+    private = ["unshare", "--mount", "--net", "--ipc", "--pid", "--fork", "--kill-child"]
+    run(
+        [*private, "sh", "-c", MAKE_DATA, "sh", root, tree, data.PROGRAMS.parent, *sets],
+        timeout=900,
+    )
+    run(["mke2fs", "-t", "ext4", "-d", tree, folder / "disk", "4G"], timeout=600)
+    shutil.rmtree(tree)
+
+
+def checkouts_guest(stack=False):
+    kind, name = (StackHost, "stack") if stack else (ModernHost, "modern")
+    return kind(CACHE / f"{name}-guest-{hashlib.sha256(bytes(CHECKOUT)).hexdigest()[:12]}")
+
+
 def _export(folder, tag, readonly):
     options = f"security_model=none,multidevs=remap,readonly={readonly}"
     return ["-virtfs", f"local,path={folder},mount_tag={tag},{options}"]
@@ -157,10 +216,11 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("action", choices=["up", "run", "down"])
+    parser.add_argument("--stack", action="store_true")
     parser.add_argument("--timeout", type=int, default=300, metavar="SECONDS")
     parser.add_argument("script", nargs="?", help="bash commands; by default, standard input")
     arguments = parser.parse_intermixed_args()
-    host = ModernHost(CACHE / f"modern-guest-{hashlib.sha256(bytes(CHECKOUT)).hexdigest()[:12]}")
+    host = checkouts_guest(arguments.stack)
     if arguments.action == "down":
         return host.stop()
     if arguments.action == "up":

@@ -33,6 +33,8 @@ LIBRARIES = [
     *("docker", "gymnasium", "jeepney", "kubernetes", "numpy", "prometheus-client"),
     *("pydantic", "pyroute2", "rich", "safetensors", "typer"),
 ]
+# Only in the variant that runs the memory-stack benchmark, which the tests never build.
+STACK_PACKAGES = ["postgresql", "redis-server", "nginx", "default-jdk-headless", "gcc", "libc6-dev"]
 RUNC = "runc=1.4"
 INIT = "mkdir /new; mount -o nobarrier /dev/vda /new; exec switch_root /new /sbin/init"
 MODULES = ["virtio_pci", "virtio_blk", "virtio_console", "crc32c_generic", "ext4"]
@@ -55,16 +57,18 @@ def program(root, name):
     return [*loader, root / "usr/bin" / name]
 
 
-def build_image():
+def build_image(extra_packages=()):
     require(platform.machine() == "x86_64", "the modern host is an x86-64 guest")
     require_programs("mmdebstrap", "micromamba", "mke2fs", "busybox", "modprobe")
-    root = _cached("modern-debian", [RELEASE, PACKAGES, RUNC], _bootstrap)
+    packages = [*PACKAGES, *extra_packages]
+    root = cached("modern-debian", [RELEASE, packages, RUNC], lambda new: _bootstrap(new, packages))
     recipe = [path.read_bytes() for path in [Path(__file__), *sorted(FILES.iterdir())]]
-    folder = _cached("modern-disk", [recipe, _requirements()], lambda new: _disk(root, new))
+    inputs = [recipe, _requirements(), packages]
+    folder = cached("modern-disk", inputs, lambda new: _disk(root, new))
     return Image(root, folder)
 
 
-def _cached(name, inputs, build):
+def cached(name, inputs, build):
     folder = CACHE / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]}"
     CACHE.mkdir(exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
@@ -78,13 +82,14 @@ def _cached(name, inputs, build):
     return folder
 
 
-def _bootstrap(root):
+def _bootstrap(root, packages):
     mirrors = run(["apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian"]).stdout
     require(mirrors, "apt knows no Debian mirror; run apt-get update")
     settings = run(["apt-config", "dump", "--no-empty", "Acquire"]).stdout.splitlines()
     options = [f"--aptopt={line}" for line in settings if "Proxy" in line or "::Check-" in line]
     options += [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "man", "locale")]
-    options += ["--variant=apt", f"--include={','.join(PACKAGES)}"]
+    options.append("--dpkgopt=path-include=/usr/share/man/man[1-8]")  # Java links into these
+    options += ["--variant=apt", f"--include={','.join(packages)}"]
     source = f"deb {mirrors.split()[0]} {RELEASE} main"
     # INITRD=No: ours is far smaller than the one that Debian would make.
     run(["env", "INITRD=No", "mmdebstrap", *options, RELEASE, root, source], timeout=1200)

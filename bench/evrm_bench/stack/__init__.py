@@ -1,0 +1,1 @@
+"""A stack of real services, and the memory that it occupies under each contender."""

@@ -1,0 +1,61 @@
+"""The kernel's figures for the host and each service, over a run."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from evrm_bench.results import StackTrack
+from evrm_bench.stack import host
+
+
+class Tracker:
+    def __init__(self, cgroups: Mapping[str, Path]) -> None:
+        self._cgroups, self._start_s = cgroups, time.monotonic()
+        self.track = StackTrack(services={name: {} for name in cgroups})
+
+    def now_s(self) -> float:
+        return time.monotonic() - self._start_s
+
+    def mark(self, phase: str) -> None:
+        """Take a sample, which is the first of `phase` and the last of the phase before."""
+        self.track.phases[phase] = len(self.track.time_s)
+        self.sample()
+
+    def sample(self) -> float:
+        """Returns the memory occupied."""
+        readings = {name: _read(cgroup) for name, cgroup in self._cgroups.items()}
+        store_bytes = host.store_bytes()
+        occupied_bytes = store_bytes + sum(each["memory_bytes"] for each in readings.values())
+        whole = {"memory_bytes": occupied_bytes, "store_bytes": store_bytes, "cpu_s": host.busy_s()}
+        self.track.time_s.append(round(self.now_s(), 3))
+        _append(self.track.host, whole)
+        for name, reading in readings.items():
+            _append(self.track.services[name], reading)
+        return occupied_bytes
+
+
+def _append(series: dict[str, list[float]], reading: Mapping[str, float]) -> None:
+    for key, value in reading.items():
+        series.setdefault(key, []).append(value)
+
+
+def _read(cgroup: Path) -> dict[str, float]:
+    def words(name: str) -> list[bytes]:
+        with open(f"{cgroup}/{name}", "rb", buffering=0) as file:  # noqa: PTH123, pathlib is slow
+            return file.read().split()
+
+    def stat(key: bytes) -> int:
+        return int(stats[stats.index(key) + 1])
+
+    stats = words("memory.stat")
+    return {
+        "memory_bytes": int(words("memory.current")[0]),
+        "anon_bytes": stat(b"anon"),
+        "file_bytes": stat(b"file"),
+        "shmem_bytes": stat(b"shmem"),  # a part of file, but it leaves by swap
+        "swap_bytes": int(words("memory.swap.current")[0]),
+        "cpu_s": int(words("cpu.stat")[1]) / 1e6,
+        "stall_s": int(words("memory.pressure")[4].removeprefix(b"total=")) / 1e6,
+        "anon_refaults": stat(b"workingset_refault_anon"),
+        "file_refaults": stat(b"workingset_refault_file"),
+    }

@@ -1,0 +1,90 @@
+"""One run on a stack that has been reset: act, latency, throughput, wake."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from evrm.core.errors import GoneError
+from evrm_bench.scenario import Stack
+from evrm_bench.stack import measure
+from evrm_bench.stack.client import FLAT_OUT, Served
+from evrm_bench.stack.services import Running
+from evrm_bench.stack.track import Tracker
+from evrm_bench.stage import Interruption
+
+_SAMPLE_S = 2.0
+_TURN_S = 0.2
+_REPLAY_S = 1.0
+
+Steer = Callable[[float, float], None]  # given the part of `act` gone by, and the bytes occupied
+
+
+class StackTrial:
+    def __init__(
+        self, stack: Sequence[Running], times: Stack, round: int, stop: Interruption
+    ) -> None:
+        self._stack, self._times, self._stop = stack, times, stop
+        self._active = [each for each in stack if each.service.role == "active"]
+        self._waking = next(each for each in stack if each.service.role == "waking")
+        self._seed = 100_000 * round  # every contender of a round gets the same requests
+        self.tracker = Tracker({each.service.name: each.cgroup for each in stack})
+        self.tracker.mark("start")
+        self.figures: dict[str, float] = {}
+        self.failed_requests = 0
+
+    def play(self, steer: Steer | None = None) -> None:
+        self._paced(steer)
+        self._in_turns()
+        self.tracker.mark("wake")
+        self._waking.client.order(FLAT_OUT, self._times.wake, self._seed)
+        self._watch(self._times.wake)
+        self._woken = self._counted(self._waking.client.collect())
+        self.tracker.mark("end")
+
+    def finish(self) -> None:
+        """With the contender gone, the same requests again show the waking service's full speed."""
+        replays = [self._waking.client.flat_out(_REPLAY_S, self._seed) for _ in range(3)]
+        if not (full_per_s := measure.requests_per_s(replays[1:], _REPLAY_S)):
+            raise GoneError(f"{self._waking.service.name} no longer answers")
+        self.figures |= measure.wake_figures(self._woken, full_per_s, self._times.wake)
+        self.figures |= measure.window_figures(self.tracker.track)
+
+    def _paced(self, steer: Steer | None) -> None:
+        times = self._times
+        self.tracker.mark("act")
+        for number, each in enumerate(self._stack, 1):
+            each.client.order(each.service.rate, times.act + times.latency, self._seed + number)
+        self._watch(times.act, steer)
+        self.tracker.mark("latency")
+        self._watch(times.latency)
+        self.tracker.mark("throughput")
+        for each in self._stack:
+            served = self._counted(each.client.collect())
+            if each in self._active:
+                self._note(each, measure.latency_figures(served, times.act))
+
+    def _in_turns(self) -> None:
+        """One service at a time, so that none competes for CPU, and often, so drift hits all."""
+        turns: dict[Running, list[Served]] = {each: [] for each in self._active}
+        for number in range(math.ceil(self._times.throughput / _TURN_S / len(turns))):
+            for each, own in turns.items():
+                own.append(self._counted(each.client.flat_out(_TURN_S, self._seed + 100 + number)))
+            self._stop.wait(0)
+            self.tracker.sample()
+        for each, own in turns.items():
+            self._note(each, {"requests_per_s": measure.requests_per_s(own, _TURN_S)})
+
+    def _watch(self, seconds: float, steer: Steer | None = None) -> None:
+        end_s = self.tracker.now_s() + seconds
+        while end_s - self.tracker.now_s() > 1.1 * _SAMPLE_S:
+            self._stop.wait(_SAMPLE_S)
+            occupied_bytes = self.tracker.sample()
+            if steer:
+                steer(1 - (end_s - self.tracker.now_s()) / seconds, occupied_bytes)
+        self._stop.wait(end_s - self.tracker.now_s())
+
+    def _counted(self, served: Served) -> Served:
+        self.failed_requests += served.failed
+        return served
+
+    def _note(self, each: Running, figures: dict[str, float]) -> None:
+        self.figures |= {f"{each.service.name}.{key}": value for key, value in figures.items()}
