@@ -206,10 +206,10 @@ class Service(Section):
 class Stack(Section):
     skew: Annotated[float, Field(ge=0, le=3)] = 1.0
     warm_up: Span = 20.0  # once, after the services start
-    act: Span = 60.0
-    latency: Annotated[Span, Field(ge=1)] = 16.0
+    act: Span = 55.0
+    latency: Annotated[Span, Field(ge=1)] = 20.0
     throughput: Annotated[Span, Field(ge=1)] = 8.0
-    wake: Annotated[Span, Field(ge=1)] = 5.0
+    wake: Annotated[Span, Field(ge=1)] = 4.0
 
 
 class StackScenario(Section):

@@ -100,9 +100,7 @@ def test_an_outside_program_is_ended_and_its_limit_undone(tmp_path):
 
 
 def test_spare_memory_leaves_out_watermarks_and_reserves():
-    zone = (
-        "  pages free  {}\n  min 1\n  low 2\n  high  {}\n  protection: (0, {})\n high: 99\n"
-    )
+    zone = "  pages free  {}\n  min 1\n  low 2\n  high  {}\n  protection: (0, {})\n high: 99\n"
     zoneinfo = zone.format(100, 10, 500) + zone.format(1000, 30, 70) + zone.format(50, 40, 0)
     assert host.spare_bytes(zoneinfo) == 910 * host.PAGE_BYTES
 

@@ -29,6 +29,10 @@ class Client:
         self._name, pipe = service.name, subprocess.PIPE
         self._process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, start_new_session=True)
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def order(self, rate: float, seconds: float, seed: int) -> None:
         assert self._process.stdin
         if self._process.poll() is None:  # `collect` reports one that has ended

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from evrm_bench.stack import host
 from evrm_bench.stack.services import Running
 
-_READ_IN_CGROUP = 'echo 0 > "$0/cgroup.procs" && exec find "$1" -type f -exec cat {} +'
+_READ_IN_CGROUP = 'echo 0 > "$0/cgroup.procs" && cd "$1" && find . -type f | xargs -P4 -n500 cat'
 
 
 def reset(stack: Sequence[Running]) -> None:

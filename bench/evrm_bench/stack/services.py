@@ -41,6 +41,10 @@ class Running:
     client: Client
 
     @property
+    def pids(self) -> list[int]:
+        return [self.client.pid, *map(int, (self.cgroup / "cgroup.procs").read_text().split())]
+
+    @property
     def cached(self) -> Path | None:
         name = _READ_FROM.get(self.service.program)
         return self.folder / name if name else None

@@ -11,7 +11,7 @@ from evrm_bench.images import find_program
 from evrm_bench.manager import managing, process_cpu_s
 from evrm_bench.results import Measures
 from evrm_bench.scenario import Contender, StackScenario
-from evrm_bench.stack import host
+from evrm_bench.stack import cpus, host
 from evrm_bench.stack.ballast import Ballast
 from evrm_bench.stack.client import FLAT_OUT
 from evrm_bench.stack.outside import outside
@@ -22,7 +22,7 @@ from evrm_bench.stage import Interruption, Options
 
 _DATA = Path("/var/cache/evrm-bench")
 _OWNERS_FILES = ("memory.low", "memory.high", "memory.max", "memory.swap.max", "cpu.max")
-_REWARM_S = 1.5  # after a reset, which also evicts the programs' code
+_REWARM_S = 2.0  # after a reset, which also evicts the programs' code
 
 
 class StackStage:
@@ -83,6 +83,7 @@ class StackStage:
     def _run(self, contender: Contender, round: int, logs: Path) -> Measures:
         owners, began_s = self._settings(), time.monotonic()
         reset(self._stack)
+        cpus.pin([pid for each in self._stack for pid in each.pids], cpus.SERVING)
         self._warm(self._stack, _REWARM_S)
         trial = StackTrial(self._stack, self._scenario.stack, round, self._stop)
         trial.figures["reset_s"] = time.monotonic() - began_s
@@ -113,7 +114,7 @@ class StackStage:
         elif contender.smaller_by:
             _play_squeezed(trial, contender.smaller_by)
         else:
-            trial.play()
+            _play_beside(trial, [])
         return []
 
     def _settings(self) -> dict[str, str]:
@@ -126,7 +127,8 @@ class StackStage:
 
 def _play_beside(trial: StackTrial, pids: Sequence[int]) -> None:
     began_s, before_s = time.monotonic(), sum(map(process_cpu_s, pids))
-    trial.play()
+    with cpus.managing_from(pids):
+        trial.play()
     used_s = sum(map(process_cpu_s, pids)) - before_s
     trial.figures["daemon_cores"] = used_s / (time.monotonic() - began_s)
 
@@ -138,5 +140,5 @@ def _play_squeezed(trial: StackTrial, smaller_by: float) -> None:
     def steer(part: float, occupied_bytes: float) -> None:
         ballast.leave(whole_bytes * (1 - smaller_by * min(2 * part, 1)), occupied_bytes)
 
-    with ballast.held():
+    with cpus.managing_from([]), ballast.held():
         trial.play(steer)

@@ -13,7 +13,7 @@ from evrm_bench.stage import Interruption
 
 _SAMPLE_S = 2.0
 _TURN_S = 0.2
-_REPLAY_S = 1.0
+_REPLAY_S = 0.7
 
 Steer = Callable[[float, float], None]  # given the part of `act` gone by, and the bytes occupied
 

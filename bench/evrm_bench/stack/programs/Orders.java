@@ -1,14 +1,21 @@
-import com.sun.net.httpserver.HttpExchange;
-import com.sun.net.httpserver.HttpServer;
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import java.io.BufferedReader;
 import java.io.IOException;
-import java.net.InetSocketAddress;
-import java.nio.charset.StandardCharsets;
+import java.io.InputStreamReader;
+import java.io.UncheckedIOException;
+import java.net.InetAddress;
+import java.net.ServerSocket;
+import java.net.Socket;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.Map;
 
-/** Keeps a table of orders on the heap, and serves GET /NUMBER as JSON. Arguments: FILE PORT. */
+/**
+ * Keeps a table of orders on the heap, and serves GET /NUMBER as JSON. Arguments: FILE PORT.
+ * The JDK's own HTTP server takes minutes to warm up in an emulated guest.
+ */
 public class Orders {
     private static final Map<Integer, String[]> orders = new HashMap<>();
     private static String[] columns;
@@ -20,24 +27,34 @@ public class Orders {
                 orders.put(orders.size(), line.split("\t"));
             }
         }
-        // Headers and body are written apart, and the body would wait for a delayed ACK.
-        System.setProperty("sun.net.httpserver.nodelay", "true");
-        var address = new InetSocketAddress("127.0.0.1", Integer.parseInt(arguments[1]));
-        var server = HttpServer.create(address, 0);
-        server.createContext("/", Orders::serve);
-        server.start();
+        int port = Integer.parseInt(arguments[1]);
+        try (var listener = new ServerSocket(port, 0, InetAddress.getLoopbackAddress())) {
+            while (true) {
+                var client = listener.accept();
+                new Thread(() -> serve(client)).start();
+            }
+        }
     }
 
-    private static void serve(HttpExchange exchange) throws IOException {
-        String[] order = orders.get(Integer.valueOf(exchange.getRequestURI().getPath().substring(1)));
+    private static void serve(Socket client) {
+        try (client) {
+            var lines = new BufferedReader(new InputStreamReader(client.getInputStream(), UTF_8));
+            for (String request; (request = lines.readLine()) != null; ) {
+                while (!lines.readLine().isEmpty()) {} // headers
+                String body = json(orders.get(Integer.valueOf(request.split(" ")[1].substring(1))));
+                String head = "HTTP/1.1 200 OK\r\nContent-Length: " + body.length() + "\r\n\r\n";
+                client.getOutputStream().write(head.concat(body).getBytes(UTF_8));
+            }
+        } catch (IOException error) {
+            throw new UncheckedIOException(error);
+        }
+    }
+
+    private static String json(String[] order) {
         var json = new StringBuilder();
         for (int n = 0; n < columns.length; n++) {
             json.append(n == 0 ? "{\"" : ",\"").append(columns[n]).append("\":").append(order[n]);
         }
-        byte[] body = json.append('}').toString().getBytes(StandardCharsets.UTF_8);
-        exchange.sendResponseHeaders(200, body.length);
-        try (var out = exchange.getResponseBody()) {
-            out.write(body);
-        }
+        return json.append('}').toString();
     }
 }
