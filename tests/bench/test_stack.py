@@ -28,7 +28,7 @@ TRACK = StackTrack(
     host={
         "memory_bytes": [900, 600, 600, 700, 800],
         "store_bytes": [0, 50, 50, 50, 10],
-        "cpu_s": [0, 5, 6, 10, 11],
+        "serving_idle_s": [0, 5, 6.5, 10, 11],
     },
     services={"db": {"memory_bytes": [9] * 5, "swap_bytes": [0] * 5, "stall_s": [0, 3, 4, 5, 9]}},
 )
@@ -107,7 +107,7 @@ def test_spare_memory_leaves_out_watermarks_and_reserves():
 
 def test_figures_cover_only_the_window():
     figures = measure.window_figures(TRACK)
-    assert (figures["memory_bytes"], figures["db.stall_s"], figures["busy_cores"]) == (625, 2, 0.5)
+    assert [figures[k] for k in ("memory_bytes", "db.stall_s", "serving_busy")] == [625, 2, 0.25]
     served = Served(0, np.array([1.0, 11.0, 12.0]), np.array([9.0, 0.002, 0.002]))
     assert measure.latency_figures(served, 10) == {"p50_s": 0.002, "p99_s": 0.002, "samples": 2}
 

@@ -62,8 +62,3 @@ def spare_bytes(zoneinfo: str) -> int:
 def oom_kills() -> int:
     """The host's count, since a cgroup's goes when its container ends."""
     return int(re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.M)[0])
-
-
-def busy_s() -> float:
-    user, nice, system, _, _, irq, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
-    return (user + nice + system + irq + soft) / os.sysconf("SC_CLK_TCK")

@@ -24,9 +24,9 @@ def window_figures(track: StackTrack) -> dict[str, float]:
     figures = {key: figure(key, series) for key, series in track.host.items()}
     for name, own in track.services.items():
         figures |= {f"{name}.{key}": figure(key, series) for key, series in own.items()}
-    paced, cpu_s = track.phases["throughput"], track.host["cpu_s"]
-    busy_cores = (cpu_s[paced] - cpu_s[first]) / (track.time_s[paced] - time_s[0])
-    return figures | {"busy_cores": busy_cores, "start_bytes": track.host["memory_bytes"][0]}
+    paced, idle_s = track.phases["throughput"], track.host["serving_idle_s"]
+    busy = 1 - (idle_s[paced] - idle_s[first]) / (track.time_s[paced] - time_s[0])
+    return figures | {"serving_busy": busy, "start_bytes": track.host["memory_bytes"][0]}
 
 
 def latency_figures(served: Served, from_s: float) -> dict[str, float]:
@@ -41,6 +41,12 @@ def requests_per_s(turns: Sequence[Served], turn_s: float) -> float:
     """A turn lasts until its last answer, however late."""
     seconds = sum(turn.ends_s.max(initial=turn_s) for turn in turns)
     return float(sum(len(turn.ends_s) for turn in turns) / seconds)
+
+
+def flat_out_figures(turns: Sequence[Served], turn_s: float) -> dict[str, float]:
+    latencies_s = np.concatenate([turn.latencies_s for turn in turns])
+    tail = {"flat_out_p99_s": float(np.percentile(latencies_s, 99))} if len(latencies_s) else {}
+    return {"requests_per_s": requests_per_s(turns, turn_s)} | tail
 
 
 def wake_figures(served: Served, full_per_s: float, longest_s: float) -> dict[str, float]:

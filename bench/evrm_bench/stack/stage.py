@@ -1,6 +1,7 @@
 """A stack's containers, which stay up for all its runs, and each contender's part in a run."""
 
 import contextlib
+import fcntl
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ class StackStage:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        with self._engine.open(240), self._undo:
+        with _alone(), self._engine.open(240), self._undo:
             yield
 
     def run(self, contender: Contender, round: int, logs: Path) -> Measures:
@@ -123,6 +124,18 @@ class StackStage:
             for each in self._stack
             for name in _OWNERS_FILES
         }
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Two stacks would share their data, and empty each other's swap."""
+    _DATA.mkdir(exist_ok=True)
+    with (_DATA / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise EvrmError("another stack is running on this host; wait for it to end") from None
+        yield
 
 
 def _play_beside(trial: StackTrial, pids: Sequence[int]) -> None:

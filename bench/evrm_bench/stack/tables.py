@@ -5,6 +5,7 @@ from evrm_bench.scenario import OUTSIDE, ROOMY, policy_name
 from evrm_bench.stack.summary import Summary
 
 Table = tuple[list[str], list[list[str]]]
+_SATURATED = 0.7
 
 
 def _name(row: Summary) -> str:
@@ -70,6 +71,8 @@ def notes(summary: Summary) -> list[str]:
         lines += [f"{name} failed: {problem}" for problem in row["problems"]]
         others = set(row["decided_by"]) - {policy_name(name)}
         lines += [f"{name}: {other} took over at times" for other in sorted(others)]
+        if (busy := row["figures"].get("serving_busy")) and busy["high"] > _SATURATED:
+            lines.append(f"{name}: CPUs were up to {busy['high']:.0%} busy, so p99 shows queues")
         if count := row["never_woke"]:
             lines.append(f"{name}: in {count} of its runs, wake-up ended before full speed")
     return lines

@@ -4,8 +4,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from evrm.platform.host import busy_cpu_s, idle_cpu_s
 from evrm_bench.results import StackTrack
-from evrm_bench.stack import host
+from evrm_bench.stack import cpus, host
 
 
 class Tracker:
@@ -26,7 +27,9 @@ class Tracker:
         readings = {name: _read(cgroup) for name, cgroup in self._cgroups.items()}
         store_bytes = host.store_bytes()
         occupied_bytes = store_bytes + sum(each["memory_bytes"] for each in readings.values())
-        whole = {"memory_bytes": occupied_bytes, "store_bytes": store_bytes, "cpu_s": host.busy_s()}
+        whole = {"memory_bytes": occupied_bytes, "store_bytes": store_bytes, "cpu_s": busy_cpu_s()}
+        idle_s = idle_cpu_s()
+        whole["serving_idle_s"] = sum(idle_s[cpu] for cpu in cpus.SERVING) / len(cpus.SERVING)
         self.track.time_s.append(round(self.now_s(), 3))
         _append(self.track.host, whole)
         for name, reading in readings.items():

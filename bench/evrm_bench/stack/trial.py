@@ -71,7 +71,7 @@ class StackTrial:
             self._stop.wait(0)
             self.tracker.sample()
         for each, own in turns.items():
-            self._note(each, {"requests_per_s": measure.requests_per_s(own, _TURN_S)})
+            self._note(each, measure.flat_out_figures(own, _TURN_S))
 
     def _watch(self, seconds: float, steer: Steer | None = None) -> None:
         end_s = self.tracker.now_s() + seconds
