@@ -220,9 +220,9 @@ class Stack(Section):
     skew: Annotated[float, Field(ge=0, le=3)] = 1.0
     warm_up: Span = 20.0  # once, after the services start
     act: Span = 55.0
-    latency: Annotated[Span, Field(ge=1)] = 20.0
+    latency: Annotated[Span, Field(ge=1)] = 15.0
     throughput: Annotated[Span, Field(ge=1)] = 8.0
-    wake: Annotated[Span, Field(ge=1)] = 4.0
+    wake: Annotated[Span, Field(ge=1)] = 6.0
 
 
 class StackScenario(Section):
@@ -249,7 +249,7 @@ class StackScenario(Section):
     @property
     def longest_s(self) -> float:
         stack = self.stack
-        return 2 * (stack.act + stack.latency + stack.throughput + stack.wake) + 60
+        return 2 * (stack.act + stack.latency) + 4 * (stack.throughput + stack.wake) + 60
 
     def scaled(self, scale: float) -> "StackScenario":
         times = {key: value * scale for key, value in self.stack if key != "skew"}

@@ -101,7 +101,10 @@ def add_memory(state: HostState, seats: Sequence[Seat], hard_shrink: bool, dry_r
     """Say by what means each one's memory is managed, and how much it may still hold."""
     ceiling, seen = state.ceiling[MEMORY_ROW], [seat.seen for seat in seats]
     state.balloon[0, 0] = [each.instance.balloon for each in seen]
-    state.can_borrow[0, 0] = [each.limits.first_victim is not None for each in seen]
+    # Where its owner has given a process the first place, the others' scores could not be put back.
+    state.can_borrow[0, 0] = [
+        each.limits.first_victim is not None and not each.owner.first_victim for each in seen
+    ]
     state.offload[0, 0] = [each.offload for each in seen]
     state.swap_limit_bytes[0, 0] = [each.limits.swap_bytes for each in seen]
     state.hard_memory = (state.balloon | hard_shrink) & (ceiling < np.inf)

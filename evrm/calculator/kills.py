@@ -44,9 +44,9 @@ def explain(seat: Seat, state: HostState, settings: Refinement, at: Circumstance
         return Verdict(why, f"{_HIGHER_LIMIT} of {limit}")
     if at.limit_bytes < seen.owner.memory_bytes:
         why = f"hard_shrink had lowered its limit to {limit}"
-        return Verdict(why, "set refinement.hard_shrink = false, or give it a memory.min")
+        return Verdict(why, "set refinement.hard_shrink = false, or give it evrm.memory.min")
     if at.limit_bytes > state.maximum[slot] - MIB:
-        return Verdict(f"it had reached its max of {limit}", "raise its memory.max")
+        return Verdict(f"it had reached its max of {limit}", "raise its evrm.memory.max")
     if _ceiling_if_short(state, slot, settings) > at.limit_bytes:
         cure = _HIGHER_LIMIT if at.guard else f"set guard.enable = true, or {_HIGHER_LIMIT}"
         return Verdict(f"it passed {limit} faster than the limit could be raised", cure)

@@ -4,12 +4,11 @@ import math
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from evrm.config.schema import Config
 from evrm.core.contracts import Target, View
-from evrm.core.resources import CPU
+from evrm.core.resources import CPU, MEMORY
 from evrm.daemon.member import Member
 from evrm.daemon.writer import Job, Kind, Writer
 from evrm.executor.scheduler import COARSE
@@ -25,7 +24,7 @@ def write(
         if view is None or member.decided_on is None:
             continue
         if member.on_hold:
-            jobs += _end_of_favour(member, target, view, writer, now_s)
+            jobs += _despite_hold(member, target, view, writer, now_s)
             continue
         if target is member.target and view is member.settled_on and not member.backoff.fault:
             continue
@@ -43,24 +42,35 @@ def write(
             apply = partial(member.ledger.apply, member.instance, target, member.decided_on)
             jobs.append(Job(member.key, kind, partial(member.attempt, apply)))
         else:
-            jobs += _end_of_favour(member, target, view, writer, now_s)
+            jobs += _despite_hold(member, target, view, writer, now_s)
     writer.submit(jobs)
 
 
-def _end_of_favour(
+def _despite_hold(
     member: Member, target: Target, view: View, writer: Writer, now_s: float
 ) -> list[Job]:
-    """A raised weight comes down even while all else waits: it was given for being light."""
-    in_force = view.limits.weight / view.owner_limits.weight
-    weight, last = max(target.weight, 1.0), member.target
+    """What we gave on a condition is kept to it, even while all else waits.
+
+    A weight was raised for being light, and a memory limit for being the first victim.
+    """
+    last, weight = member.target, max(target.weight, 1.0)
     unreachable = member.instance.on_hold or member.backend.monitor.fault
-    waiting = writer.busy(member.key) or not member.read_backoff.ready(now_s)
-    if not last or CPU not in last.share or weight * COARSE > in_force or unreachable or waiting:
+    if not last or unreachable or writer.busy(member.key) or not member.read_backoff.ready(now_s):
         return []
-    share, ceiling = {CPU: last.share[CPU]}, {CPU: view.limits.cpu_cores}
-    lighter = replace(last, share=share, ceiling=ceiling, weight=weight, needs_quota=True)
-    apply = partial(member.ledger.apply, member.instance, lighter, view)
+    due = {
+        CPU: weight * COARSE <= view.limits.weight / view.owner_limits.weight,
+        MEMORY: _marks(target, view),
+    }
+    if not (share := {r: amount for r, amount in last.share.items() if due.get(r)}):
+        return []
+    ceiling = {resource: view.limits.ceiling(resource) for resource in share}
+    least = Target(share, ceiling, last.rank, weight, last.cpus, first_victim=due[MEMORY])
+    apply = partial(member.ledger.apply, member.instance, least, view)
     return [Job(member.key, Kind.SHRINK, partial(member.attempt, apply, reading=True))]
+
+
+def _marks(target: Target, view: View) -> bool:
+    return target.first_victim and view.limits.first_victim is False
 
 
 def _followed(member: Member, target: Target, view: View) -> bool:
@@ -81,8 +91,7 @@ def _differs(member: Member, target: Target, view: View) -> bool:
 
 def _kind(target: Target, view: View, rescue: bool) -> Kind:
     rises = {r: ceiling - view.limits.ceiling(r) for r, ceiling in target.ceiling.items()}
-    marks = target.first_victim and view.limits.first_victim is False
-    if marks or any(rise > 0 for resource, rise in rises.items() if resource.kind.space):
+    if _marks(target, view) or any(rise > 0 for r, rise in rises.items() if r.kind.space):
         return Kind.MEMORY_GROWTH
     lighter = target.weight * view.owner_limits.weight * COARSE < view.limits.weight
     # A limit that the engine does not hold, such as tc's, shows as none there.

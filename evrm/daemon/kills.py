@@ -30,12 +30,15 @@ class Kills:
         before = member.counted
         if not (sample and sample.oom_kills >= 0) or (before and sample.time_s <= before.time_s):
             return
+        if before and sample.oom_kills == before.oom_kills:
+            return  # `limit_ooms` rises just before a kill, so it is compared from kill to kill
         member.counted = sample
         young = member.instance.started_at_s > max(self._began_unix_s, time.time() - _YOUNG_S)
         if not (before or young):
             return
         if (count := int(sample.oom_kills - (before.oom_kills if before else 0))) > 0:
-            verdict = self._explain(member, config, by_host=sample.limit_ooms == 0)
+            by_host = sample.limit_ooms == (before.limit_ooms if before else 0)
+            verdict = self._explain(member, config, by_host)
             self._tell(member.instance, member.backend.name, count, verdict)
 
     def ended(

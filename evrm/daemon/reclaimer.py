@@ -56,10 +56,10 @@ class Reclaimer:
     def _refusal(self, member: Member) -> str | None:
         if member.instance.balloon:
             return "a guest gives its memory back through its balloon"
-        if member.view.limits.swap_bytes == 0:
-            return "its owner has forbidden it to swap"
-        if why := reclaim.obstacle(_folder(member)):
+        if why := reclaim.obstacle(folder := _folder(member)):
             return why
+        if folder and not reclaim.may_swap(folder):
+            return "its owner has forbidden it to swap"
         if (sample := member.meter.figures.sample) and math.isnan(sample.memory_stall_s):
             return "the kernel reports no stalls to steer by; boot with psi=1"
         if not self._store.kinds:
@@ -80,11 +80,11 @@ class Reclaimer:
         for member in members:
             key = member.key
             if (key in drops or key in offloads) and (folder := _folder(member)):
-                if key in drops and not reclaim.obstacle(folder):
-                    calls.append((member, partial(_drop, folder, drops[key])))
-                if key in offloads:
-                    record = self._records[key]
-                    calls.append((member, partial(_offload, folder, offloads[key], record)))
+                most = _unprotected_bytes(member)
+                if (amount := min(drops.get(key, 0), most)) and not reclaim.obstacle(folder):
+                    calls.append((member, partial(_drop, folder, amount)))
+                elif amount := min(offloads.get(key, 0), most):
+                    calls.append((member, partial(_offload, folder, amount, self._records[key])))
 
         def run() -> None:
             for member, call in calls:
@@ -96,6 +96,13 @@ class Reclaimer:
 
 def _folder(member: Member) -> Path | None:
     return member.backend.monitor.cgroup_folders(member.instance).get("")
+
+
+def _unprotected_bytes(member: Member) -> int:
+    """The kernel honours a cgroup's own reservation only when something else asks for memory."""
+    sample = member.meter.figures.sample
+    resident_bytes = sample.resident_bytes if sample and sample.resident_bytes > 0 else 0
+    return int(max(resident_bytes - member.view.owner_limits.reservation_bytes, 0))
 
 
 def _drop(folder: Path, amount_bytes: int) -> None:

@@ -1,6 +1,7 @@
 """Giving every owner's settings back: at a stop, and from the journal alone after a crash."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from evrm.daemon import devices, systemd
 from evrm.daemon.journal import Journal, JournalError
 from evrm.daemon.ledger import Ledger
 from evrm.daemon.locks import Claims, FolderLock
+
+log = logging.getLogger(__name__)
 
 _SLOW_S = 3.0  # a failure that took this long was a time-out
 _SILENCE_S = 20.0
@@ -99,8 +102,9 @@ def _restore_arrivals(
                 if not journal.get(backend, id) and claims.take(f"{backend}/{id}")
             ]
             return _restore(entries, executor, _WhereWritable(journal), claims, backend)
-    except EvrmError as error:
-        return [Outcome(backend, backend, [str(error)])]
+    except EvrmError as error:  # nothing is known to be left, so this is no failure
+        log.warning("cannot look for arrivals", extra={"backend": backend, "reason": str(error)})
+        return []
 
 
 def _can(backend: str) -> Capabilities:

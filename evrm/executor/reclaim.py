@@ -22,6 +22,11 @@ def obstacle(folder: Path | None) -> str | None:
     return None
 
 
+def may_swap(folder: Path) -> bool:
+    """A ban may be on a slice or pod above it, which its engine does not tell of."""
+    return all(read_text(each / "memory.swap.max") != "0" for each in (folder, *folder.parents))
+
+
 def move_out(folder: Path, amount_bytes: int) -> bool:
     """Take its coldest pages of any kind. False if it had fewer to give."""
     return _ask(folder, str(amount_bytes))
@@ -29,7 +34,7 @@ def move_out(folder: Path, amount_bytes: int) -> bool:
 
 def drop_cache(folder: Path, amount_bytes: int, host_has_swap: bool) -> None:
     """Take file cache alone. Before Linux 6.11 that can be done only where nothing can swap."""
-    can_swap = host_has_swap and read_text(folder / "memory.swap.max") != "0"
+    can_swap = host_has_swap and may_swap(folder)
     _ask(folder, f"{amount_bytes} swappiness=0" if can_swap else str(amount_bytes))
 
 

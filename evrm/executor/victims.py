@@ -1,7 +1,7 @@
 """Making an instance the first that the kernel kills when the whole host runs out of memory.
 
-The knob is the highest `oom_score_adj` among its processes. Only those that have it are changed,
-so a process that the owner has ranked lower, such as PostgreSQL's postmaster, keeps its place.
+The knob is the `oom_score_adj` that its processes have in common. A process that the owner has
+protected with a negative score, such as PostgreSQL's postmaster, is left out and keeps its place.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ def read_scores(cgroup: CgroupPaths) -> frozenset[int]:
 
 
 def knob(scores: frozenset[int]) -> Settings:
-    """None where its processes are out of reach, or its owner has protected them all."""
-    return {SCORE: max(scores)} if scores and max(scores) >= 0 else {}
+    """None for processes out of reach, all protected, or in an order that a mark would erase."""
+    return {SCORE: max(scores)} if len(scores) == 1 or _FIRST in scores else {}
 
 
 def is_first(settings: Settings) -> bool | None:
@@ -35,7 +35,7 @@ def plan(target: Target, original: Settings, now: Settings, scores: frozenset[in
     if SCORE not in now or MEMORY not in target.share:
         return {}
     if target.first_victim:  # again whenever a process has joined, as with `docker exec`
-        unmarked = now[SCORE] != _FIRST or original[SCORE] in scores - {_FIRST}
+        unmarked = original[SCORE] != _FIRST and bool({now[SCORE], *scores} - {_FIRST})
         return {SCORE: _FIRST} if unmarked else {}
     return {SCORE: original[SCORE]} if now[SCORE] != original[SCORE] else {}
 
@@ -58,19 +58,18 @@ def writing(cgroup: CgroupPaths | None, changes: Settings, now: Settings) -> Ite
 
 
 def _write(cgroup: CgroupPaths, score: int) -> None:
-    found = _by_file(cgroup)
-    highest = max(set(found.values()) - {_FIRST}, default=None) if score == _FIRST else _FIRST
     # A child that is forked meanwhile has its parent's old score, so look until none is left.
     for _ in range(3):
-        for path in [path for path, value in found.items() if value == highest]:
+        found = _by_file(cgroup).items()
+        if not (paths := [path for path, old in found if (old == _FIRST) != (score == _FIRST)]):
+            return
+        for path in paths:
             try:
                 path.write_text(str(score))
             except (FileNotFoundError, ProcessLookupError):
                 continue
             except OSError as error:
                 raise EngineError(f"cannot set its {SCORE} to {score}: {error.strerror}") from None
-        if highest not in (found := _by_file(cgroup)).values():
-            return
 
 
 def _by_file(cgroup: CgroupPaths) -> dict[Path, int]:
@@ -79,6 +78,6 @@ def _by_file(cgroup: CgroupPaths) -> dict[Path, int]:
         for pid in (read_text(Path(folder, "cgroup.procs")) or "").split():
             # A process outside our PID namespace is listed as 0, and has no such file.
             path = Path("/proc", pid, SCORE)
-            if (text := read_text(path)) and os.access(path, os.W_OK):
+            if (text := read_text(path)) and int(text) >= 0 and os.access(path, os.W_OK):
                 scores[path] = int(text)
     return scores

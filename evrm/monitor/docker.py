@@ -178,10 +178,10 @@ class DockerMonitor(Monitor):
     def _died_of_oom(self, event: dict[str, Any]) -> bool:
         """Podman has no event for it, and either engine may have removed the container by now."""
         id, oom_at_ns = event["Actor"]["ID"], self._oom_at_ns.pop(event["Actor"]["ID"], None)
+        if oom_at_ns:  # whatever its exit code, since the victim may have been a child
+            return bool(event["timeNano"] - oom_at_ns < _OOM_TO_END_NS)
         if (event["Actor"].get("Attributes") or {}).get("exitCode") != _KILLED:
             return False
-        if oom_at_ns:
-            return bool(event["timeNano"] - oom_at_ns < _OOM_TO_END_NS)
         with contextlib.suppress(EvrmError), engine_errors(self._url):
             return bool(self._client.inspect_container(id)["State"].get("OOMKilled"))
         return False

@@ -20,10 +20,11 @@ class Store:
 
 
 def read_store(proc: Path = Path("/proc"), sys: Path = Path("/sys")) -> Store:
-    kinds, size_bytes, used_bytes, room_bytes = set(), 0.0, 0.0, 0.0
+    kinds, size_bytes, used_bytes = set(), 0.0, 0.0
+    rooms: dict[int, float] = {}  # by priority
     original_bytes = compressed_bytes = 0.0
     for line in (read_text(proc / "swaps") or "").splitlines()[1:]:
-        name, _, size_kib, used_kib, _ = line.split()
+        name, _, size_kib, used_kib, priority = line.split()
         size, used = int(size_kib) * _KIB, int(used_kib) * _KIB
         room = _FULL * size - used
         zram = read_text(sys / "block" / Path(name).name / "mm_stat")
@@ -34,7 +35,8 @@ def read_store(proc: Path = Path("/proc"), sys: Path = Path("/sys")) -> Store:
             room = min(room, _FULL * limit - taken) if limit else room
         kinds.add("zram" if zram else "disk")
         size_bytes, used_bytes = size_bytes + size, used_bytes + used
-        room_bytes += max(room, 0)
+        rooms[int(priority)] = rooms.get(int(priority), 0) + max(room, 0)
+    room_bytes = rooms[max(rooms)] if rooms else 0  # the kernel fills the highest to the brim first
     if kinds and read_text(sys / "module/zswap/parameters/enabled") == "Y":
         kinds.add("zswap")
         kib = dict(line.split()[:2] for line in (proc / "meminfo").read_text().splitlines())

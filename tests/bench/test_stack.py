@@ -112,11 +112,21 @@ def test_figures_cover_only_the_window():
     assert measure.latency_figures(served, 10) == {"p50_s": 0.002, "p99_s": 0.002, "samples": 2}
 
 
-@pytest.mark.parametrize(("full_per_s", "wake_s", "woke"), [(1000, 1.95, 1), (2000, 5, 0)])
-def test_wake_up_ends_when_speed_is_back(full_per_s, wake_s, woke):
-    ends_s = np.concatenate([np.arange(0, 2, 0.01), np.arange(2, 5, 0.001)])
-    figures = measure.wake_figures(Served(0, ends_s, ends_s), full_per_s, 5)
-    assert (figures["wake_s"], figures["woke"]) == (pytest.approx(wake_s), woke)
+def turn(first_ms, again_ms):
+    sides = (np.full(int(100 / ms), ms / 1000) for ms in (first_ms, again_ms))
+    return measure.Turn(*(Served(0, each.cumsum(), each) for each in sides))
+
+
+def test_speed_is_against_the_same_requests_again_whatever_the_drift():
+    figures = measure.flat_out_figures([turn(2, 1), turn(10, 5)], 0.1)
+    expected = {"requests_per_s": 300, "speed": 0.5, "tail": 2, "distinct_requests": 120}
+    assert figures == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("later_ms", "wake_s", "woke"), [(1, 1.9, 1), (2, 5, 0)])
+def test_wake_up_ends_when_speed_is_back(later_ms, wake_s, woke):
+    figures = measure.wake_figures([turn(10, 1)] * 20 + [turn(later_ms, 1)] * 30, 0.1)
+    assert figures == pytest.approx({"wake_s": wake_s, "woke": woke, "wake_speed": 0.1})
 
 
 def test_ratios_pair_runs_by_round(tmp_path):

@@ -138,7 +138,7 @@ def test_a_borrower_is_first_victim_only_while_it_needs_more_than_its_owners_lim
 @pytest.mark.parametrize(
     ("tenant", "neighbours_need", "circumstances", "words"),
     [
-        (Tenant(128, 250), 10, {}, "reached its max of 256MiB; raise its memory.max"),
+        (Tenant(128, 250), 10, {}, "reached its max of 256MiB; raise its evrm.memory.max"),
         (Tenant(128, 20), 10, {}, "passed 128MiB faster than"),
         (Tenant(128, 20), 10, {"guard": False}, "guard.enable = true"),
         (Tenant(128, 120), 1000, {}, "had no memory free; raise pool.memory"),
@@ -160,6 +160,16 @@ def test_a_guest_keeps_its_memory_beside_idle_limits_that_claim_the_whole_pool()
     lone = Tenant(65_536, need=10_240, guest=True)
     Host(100_000, lone, Tenant(100_000, need=10)).run(40)
     assert lone.changes == 0
+
+
+@pytest.mark.parametrize("borrows", [True, False])
+def test_a_raised_limit_never_keeps_a_guest_from_its_owners_size(borrows):
+    vm, container = Tenant(4096, need=1024, guest=True), Tenant(2048, need=1500, borrows=borrows)
+    host = Host(6144, vm, container).run(5).run(65, container, 30).run(40)
+    assert container.limit == (4096 if borrows else 2048)
+    for _ in range(100):
+        host.run(1, vm, 25)
+        assert vm.limit > vm.need + 25
 
 
 def test_a_short_pool_takes_cold_memory_then_unused_cache_and_gives_both_back():

@@ -181,7 +181,11 @@ def test_memory_grows_only_into_what_is_seen_free(case):
         return np.maximum(state.pool[MEMORY_ROW] - total(np.where(limited, taken, need)), 0) + 1
 
     occupied = np.where(state.hard_memory, most, np.minimum(need, owner) + most - owner)
-    assert (total(np.maximum(after - most, 0)) <= free(occupied)).all()
+    # A guest's need may also take back what first victims have borrowed.
+    lent = np.maximum(before - owner, 0) * (state.can_borrow & ~state.hard_memory)
+    owed = total(np.maximum(np.minimum(after, owner) - most, 0) * state.hard_memory)
+    grown = total(np.maximum(after - most, 0))
+    assert (grown <= free(occupied) + np.minimum(total(lent), owed)).all()
     # One that cannot be made the first victim gets only what no limit could ever claim.
     unprotected = np.maximum(after - np.maximum(most, owner), 0) * ~state.can_borrow
     assert rules.overcommit or (total(unprotected) <= free(most)).all()

@@ -66,12 +66,27 @@ def test_a_borrower_is_rescued_as_first_victim_and_a_crash_is_undone(docker_lab,
     assert (scores(lab, borrower), lab.limits(borrower).memory_bytes) == ({200}, 128 * MIB)
 
 
+def test_a_raised_container_is_marked_even_while_paused(docker_lab, tmp_path):
+    lab, hold = docker_lab, "dd if=/dev/zero of=/dev/shm/$((++n)) bs=1M count=$((n > 1 ? 40 : 110))"
+    script = f"trap '{hold}' USR1; sleep 3600 & while :; do wait; done"
+    borrower = lab.run("borrower", script, labels=OPT_IN, shm_size="256m", **SMALL)
+    with start(lab, tmp_path) as daemon:
+        go(borrower)
+        until(lambda: lab.limits(borrower).memory_bytes > 160 * MIB, "a raise")
+        until(lambda: scores(lab, borrower) == {0}, "its growth to have ended")
+        assert daemon.cli("pause").returncode == 0
+        raised = lab.limits(borrower)
+        go(borrower)
+        until(lambda: scores(lab, borrower) == {1000}, "the mark")
+        assert lab.limits(borrower) == raised
+
+
 def test_every_kill_is_told_once_even_if_it_ends_the_container(docker_lab, tmp_path):
     lab, capped = docker_lab, OPT_IN | {"evrm.memory.max": "64MiB"}
     tiny = {"labels": capped, "mem_limit": "64m", "memswap_limit": "64m"}
     idle, hog = "sleep 3600 & while :; do wait; done", "dd if=/dev/zero of=/dev/null bs=100M"
     leaker = lab.run("leaker", f"trap '{hog}; {hog}; {hog}' USR1; {idle}", **tiny)
-    dier = lab.run("dier", f"trap 'exec {hog}' USR1; {idle}", **tiny)
+    dier = lab.run("dier", f"trap '{hog} || exit 1' USR1; {idle}", **tiny)
     stopped = lab.run("stopped", **tiny)
     with start(lab, tmp_path, "--listen", "9477") as daemon:
         for name in ("leaker", "dier", "stopped"):

@@ -32,6 +32,12 @@ def tree(root, **changes):
     [
         ({}, ("zram",), 700, 30),
         ({"sys/block/zram0/mm_stat": f"0 0 {32 * MIB} {50 * MIB} 0"}, ("zram",), 8, 0),
+        (
+            {"proc/swaps": READY["proc/swaps"] + "/swap file 999999 0 -2\n"},
+            ("disk", "zram"),
+            700,
+            30,
+        ),
         ({"proc/swaps": SWAPS, "sys/module/zswap/parameters/enabled": "Y"}, (), 0, 0),
         (
             {
@@ -76,6 +82,14 @@ def test_a_drop_of_cache_never_swaps(tmp_path, host_has_swap, swap_max, asked):
     (tmp_path / "memory.swap.max").write_text(swap_max)
     reclaim.drop_cache(tmp_path, 4096, host_has_swap)
     assert (tmp_path / "memory.reclaim").read_text() == asked
+
+
+def test_a_ban_on_swap_holds_for_the_groups_below(tmp_path):
+    (unit := tmp_path / "a.slice/b.service").mkdir(parents=True)
+    (unit / "memory.swap.max").write_text("max\n")
+    assert reclaim.may_swap(unit)
+    (unit.parent / "memory.swap.max").write_text("0\n")
+    assert not reclaim.may_swap(unit)
 
 
 def test_a_kill_in_a_removed_cgroup_is_found_in_its_parents_count(tmp_path):

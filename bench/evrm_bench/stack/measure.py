@@ -1,14 +1,24 @@
 """A run's figures, from its track and its requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evrm_bench.results import StackTrack
 from evrm_bench.stack.client import Served
 
 FULL_SPEED = 0.9
-_SPAN_S = 0.5  # that a waking service's speed is taken over
+_SPAN_S = 1.0  # that a waking service's speed is taken over
+_REFAULTS = ("anon_refaults", "file_refaults")
+
+
+class Turn(NamedTuple):
+    """The same requests twice in a row. The second time, all that they touch is in memory."""
+
+    first: Served
+    again: Served
 
 
 def window_figures(track: StackTrack) -> dict[str, float]:
@@ -43,19 +53,50 @@ def requests_per_s(turns: Sequence[Served], turn_s: float) -> float:
     return float(sum(len(turn.ends_s) for turn in turns) / seconds)
 
 
-def flat_out_figures(turns: Sequence[Served], turn_s: float) -> dict[str, float]:
-    latencies_s = np.concatenate([turn.latencies_s for turn in turns])
-    tail = {"flat_out_p99_s": float(np.percentile(latencies_s, 99))} if len(latencies_s) else {}
-    return {"requests_per_s": requests_per_s(turns, turn_s)} | tail
+def flat_out_figures(turns: Sequence[Turn], turn_s: float) -> dict[str, float]:
+    figures = {"requests_per_s": requests_per_s([turn.first for turn in turns], turn_s)}
+    first_s, again_s = _paired(turns)
+    if not len(first_s):
+        return figures
+    return figures | {
+        "speed": speed(turns),
+        "tail": float(np.percentile(first_s, 99) / np.percentile(again_s, 99)),
+        "distinct_requests": sum(max(len(each.ends_s) for each in turn) for turn in turns),
+    }
 
 
-def wake_figures(served: Served, full_per_s: float, longest_s: float) -> dict[str, float]:
-    """`wake_s` is when the first span at full speed begins, or `longest_s` if there is none."""
-    starts_s = np.arange(0, longest_s - _SPAN_S + 1e-9, 0.05)
-    before, after = (np.searchsorted(served.ends_s, at) for at in (starts_s, starts_s + _SPAN_S))
-    fast_s = starts_s[after - before >= FULL_SPEED * full_per_s * _SPAN_S]
+def speed(turns: Sequence[Turn]) -> float:
+    """As a part of its speed with nothing missing."""
+    first_s, again_s = _paired(turns)
+    return float(again_s.sum() / first_s.sum()) if len(first_s) else 0.0
+
+
+def _paired(turns: Sequence[Turn]) -> list[NDArray[np.float64]]:
+    """The latencies of the requests that were made both times."""
+    counts = [min(len(each.ends_s) for each in turn) for turn in turns]
+    return [
+        np.concatenate([each.latencies_s[:n] for each, n in zip(side, counts, strict=True)])
+        for side in zip(*turns, strict=True)
+    ]
+
+
+def wake_figures(turns: Sequence[Turn], turn_s: float) -> dict[str, float]:
+    """`wake_s` is when the first span at full speed begins, or the whole time if there is none."""
+    span = round(_SPAN_S / turn_s)
+    speeds = [speed(turns[start : start + span]) for start in range(max(len(turns) - span, 0) + 1)]
+    fast = next((start for start, each in enumerate(speeds) if each >= FULL_SPEED), None)
     return {
-        "wake_s": float(fast_s[0]) if len(fast_s) else longest_s,
-        "woke": float(len(fast_s) > 0),
-        "wake_speed": requests_per_s([served], longest_s) / full_per_s,
+        "wake_s": turn_s * (len(turns) if fast is None else fast),
+        "woke": float(fast is not None),
+        "wake_speed": speeds[0],
+    }
+
+
+def miss_figures(track: StackTrack, figures: Mapping[str, float]) -> dict[str, float]:
+    """Pages brought back for each request, which no drift in the host's speed affects."""
+    first, last = track.phases["throughput"], track.phases["wake"]
+    return {
+        f"{name}.misses": sum(own[key][last] - own[key][first] for key in _REFAULTS) / requests
+        for name, own in track.services.items()
+        if (requests := figures.get(f"{name}.distinct_requests"))
     }

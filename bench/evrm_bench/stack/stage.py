@@ -93,7 +93,6 @@ class StackStage:
         for file, text in self._settings().items():
             if text != owners[file]:
                 raise GoneError(f"{file} was left at {text}, not {owners[file]}")
-        trial.finish()
         return Measures(
             figures=trial.figures,
             failed_requests=trial.failed_requests,

@@ -46,7 +46,8 @@ def memory(summary: Summary) -> Table:
 def speed(summary: Summary) -> Table:
     keys = (key for row in summary["policies"] for key in row["figures"])
     active = dict.fromkeys(key.partition(".")[0] for key in keys if key.endswith(".requests_per_s"))
-    return ["service", "policy", "requests/s", f"/{ROOMY}", "p99, ms", f"/{ROOMY}"], [
+    raw = ["requests/s", f"/{ROOMY}", "p99, ms", f"/{ROOMY}"]
+    return ["service", "policy", *raw, "speed", "tail", "misses"], [
         [
             service,
             _name(row),
@@ -54,6 +55,7 @@ def speed(summary: Summary) -> Table:
             _ratio(row, f"{service}.requests_per_s"),
             _median(row, f"{service}.p99_s", 2, 0.001),
             _ratio(row, f"{service}.p99_s"),
+            *(_median(row, f"{service}.{key}", 2) for key in ("speed", "tail", "misses")),
         ]
         for service in active
         for row in summary["policies"]
@@ -62,6 +64,7 @@ def speed(summary: Summary) -> Table:
 
 def notes(summary: Summary) -> list[str]:
     lines = ["MiB includes the compressed store; cores is the contender's own CPU"]
+    lines += ["speed and tail (p99) are ratios to the same requests again; misses are pages each"]
     lines += [f"ran: {tool}" for tool in summary["tools"]]
     if summary["scale"] != 1:
         lines.append(f"scaled by {summary['scale']:g}")

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 
-from evrm.core.errors import GoneError
 from evrm_bench.scenario import Stack
 from evrm_bench.stack import measure
-from evrm_bench.stack.client import FLAT_OUT, Served
+from evrm_bench.stack.client import Served
 from evrm_bench.stack.services import Running
 from evrm_bench.stack.track import Tracker
 from evrm_bench.stage import Interruption
 
 _SAMPLE_S = 2.0
-_TURN_S = 0.2
-_REPLAY_S = 0.7
+_TURN_S = 0.1
 
 Steer = Callable[[float, float], None]  # given the part of `act` gone by, and the bytes occupied
 
@@ -35,18 +33,12 @@ class StackTrial:
         self._paced(steer)
         self._in_turns()
         self.tracker.mark("wake")
-        self._waking.client.order(FLAT_OUT, self._times.wake, self._seed)
-        self._watch(self._times.wake)
-        self._woken = self._counted(self._waking.client.collect())
+        count = math.ceil(self._times.wake / _TURN_S)
+        turns = [self._turn(self._waking, number) for number in range(count)]
         self.tracker.mark("end")
-
-    def finish(self) -> None:
-        """With the contender gone, the same requests again show the waking service's full speed."""
-        replays = [self._waking.client.flat_out(_REPLAY_S, self._seed) for _ in range(3)]
-        if not (full_per_s := measure.requests_per_s(replays[1:], _REPLAY_S)):
-            raise GoneError(f"{self._waking.service.name} no longer answers")
-        self.figures |= measure.wake_figures(self._woken, full_per_s, self._times.wake)
+        self.figures |= measure.wake_figures(turns, _TURN_S)
         self.figures |= measure.window_figures(self.tracker.track)
+        self.figures |= measure.miss_figures(self.tracker.track, self.figures)
 
     def _paced(self, steer: Steer | None) -> None:
         times = self._times
@@ -64,14 +56,18 @@ class StackTrial:
 
     def _in_turns(self) -> None:
         """One service at a time, so that none competes for CPU, and often, so drift hits all."""
-        turns: dict[Running, list[Served]] = {each: [] for each in self._active}
+        turns: dict[Running, list[measure.Turn]] = {each: [] for each in self._active}
         for number in range(math.ceil(self._times.throughput / _TURN_S / len(turns))):
             for each, own in turns.items():
-                own.append(self._counted(each.client.flat_out(_TURN_S, self._seed + 100 + number)))
-            self._stop.wait(0)
+                own.append(self._turn(each, number))
             self.tracker.sample()
         for each, own in turns.items():
             self._note(each, measure.flat_out_figures(own, _TURN_S))
+
+    def _turn(self, each: Running, number: int) -> measure.Turn:
+        self._stop.wait(0)
+        seed = self._seed + 100 + number
+        return measure.Turn(*(self._counted(each.client.flat_out(_TURN_S, seed)) for _ in range(2)))
 
     def _watch(self, seconds: float, steer: Steer | None = None) -> None:
         end_s = self.tracker.now_s() + seconds

@@ -74,7 +74,7 @@ def _within_pool(space: Space, need: Array, wants: _Wants) -> tuple[Array, Array
     """
     present = Claims(space, need, whole_limits=False)
     worst_case = Claims(space, need, whole_limits=not space.overcommit)
-    certain = worst_case.fit([*wants.needs, *wants.caches, *wants.cold], space.pool)
+    certain = _certain(space, worst_case, [*wants.needs, *wants.caches, *wants.cold])
     harmless = np.where(space.can_borrow, np.inf, space.owner_limit)
     most = np.maximum(certain, harmless)
     # While such an instance is beyond its owner's limit, guests' spare memory pays for that.
@@ -87,7 +87,30 @@ def _within_pool(space: Space, need: Array, wants: _Wants) -> tuple[Array, Array
 
     urgent = [wants.needs[0], wants.needs[2], needed]
     allowed = np.maximum(worst_case.grow_into_free([*urgent, fitted]), harmless)
-    return fitted, present.grow_into_free([*urgent, np.minimum(fitted, allowed)])
+    granted = present.grow_into_free([*urgent, np.minimum(fitted, allowed)])
+    granted = _repay_guests(space, present, granted, wants.needs[1])
+    return np.maximum(fitted, granted), granted
+
+
+def _certain(space: Space, worst_case: Claims, tiers: list[Array]) -> Array:
+    """Guests share their owners' sizes with each other, but a limit does not come out of those."""
+    certain = worst_case.fit(tiers, space.pool)
+    if space.overcommit or space.hard.all() or not space.hard.any():
+        return certain
+    whole = [np.maximum(tier, space.owner_limit * space.hard) for tier in tiers]
+    return np.where(space.hard, certain, worst_case.fit(whole, space.pool))
+
+
+def _repay_guests(space: Space, claims: Claims, granted: Array, reserves: Array) -> Array:
+    """What is lent counts as free for a guest's need: a full host kills the borrower first."""
+    borrowers = space.can_borrow & ~space.hard & (space.owner_limit > 0)
+    lent = total(np.where(borrowers, np.maximum(space.ceiling - space.owner_limit, 0), 0))
+    owed = np.maximum(granted, np.minimum(reserves, space.owner_limit) * (lent > 0))
+    if (owed == granted).all():
+        return granted
+    seen = np.maximum(np.maximum(space.ceiling, space.held), granted)
+    free = np.maximum(space.pool + lent - total(claims.of(seen)), 0)
+    return claims.fit([granted, owed], total(claims.of(granted)) + free)
 
 
 def _divide_spare(space: Space, claims: Claims, needed: Array, spare: list[Array]) -> Array:
