@@ -80,8 +80,12 @@ def touches_s(kind, squeezed, cores):
 def simulated(roomy, squeezed, seconds):
     """By second and service: the bytes resident, and the pages that have come back."""
     cores = (roomy["cpu_s"][-1] - roomy["cpu_s"][0]) / seconds
-    stall_s, pages = (np.ptp(squeezed[key], axis=0).sum() for key in ("stall_s", "anon_refaults"))
-    traits = {"file_bytes": roomy["file_bytes"][0], "swap_in_s": stall_s / pages, "read_s": 0}
+    grown = {key: (values[-1] - values[0]).sum() for key, values in squeezed.items()}
+    traits = {
+        "file_bytes": roomy["file_bytes"][0],
+        "swap_in_s": grown["stall_s"] / grown["anon_refaults"],
+        "read_s": grown["io_stall_s"] / grown["file_refaults"],
+    }
     traits["heap_touches_s"], traits["file_touches_s"] = (
         touches_s(kind, squeezed, cores) for kind in KINDS
     )

@@ -222,7 +222,7 @@ class Stack(Section):
     act: Span = 55.0
     latency: Annotated[Span, Field(ge=1)] = 15.0
     throughput: Annotated[Span, Field(ge=1)] = 8.0
-    wake: Annotated[Span, Field(ge=1)] = 6.0
+    wake: Annotated[Span, Field(ge=1)] = 16.0
 
 
 class StackScenario(Section):

@@ -51,7 +51,7 @@ def add_parts(state: HostState, figures: Sequence[Figures]) -> None:
     state.need_bytes = np.where(np.isnan(need), np.inf, need)
     cache, cold, state.offloaded_bytes, *rates = (np.fmax(values, 0) for values in others)
     state.cache_bytes, state.cold_bytes = cache, cold
-    state.refault_bytes_s, state.swap_in_bytes_s = rates
+    state.refault_bytes_s, state.swap_in_bytes_s, state.io_stall = rates
 
 
 def _columns(seat: Seat, layout: Layout) -> Array:

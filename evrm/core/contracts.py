@@ -97,6 +97,7 @@ class Sample:
     refault_bytes: float = UNKNOWN  # a running total of cache that was dropped and read again
     swap_in_bytes: float = UNKNOWN  # a running total of what came back from being offloaded
     memory_stall_s: float = UNKNOWN
+    io_stall_s: float = UNKNOWN
     oom_kills: float = UNKNOWN
     limit_ooms: float = UNKNOWN  # how often it ran out of memory under its own limit
     growth_bytes_s: float = UNKNOWN  # only where memory figures come in steps, as a guest's do

@@ -22,6 +22,7 @@ class Parts(NamedTuple):
     offloaded_bytes: float = UNKNOWN
     refault_bytes_s: float = UNKNOWN
     swap_in_bytes_s: float = UNKNOWN
+    io_stall: float = UNKNOWN  # the part of the time that it waits for a disk
 
 
 class Figures(NamedTuple):

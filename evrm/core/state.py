@@ -84,6 +84,7 @@ class HostState:
     offloaded_bytes: Array
     refault_bytes_s: Array
     swap_in_bytes_s: Array
+    io_stall: Array  # the part of the time spent waiting for a disk
     # Offload.
     offload: Mask  # it has opted in, and nothing stands in the way
     swap_limit_bytes: Array  # its owner's
@@ -123,6 +124,7 @@ class HostState:
             offloaded_bytes=np.zeros(each),
             refault_bytes_s=np.zeros(each),
             swap_in_bytes_s=np.zeros(each),
+            io_stall=np.zeros(each),
             offload=np.zeros(each, bool),
             swap_limit_bytes=np.full(each, np.inf),
             store_room_bytes=np.zeros((hosts, 1, 1)),

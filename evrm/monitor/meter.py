@@ -73,6 +73,7 @@ def _parts(last: Sample, sample: Sample, elapsed_s: float) -> Parts:
         sample.offloaded_bytes,
         _rise(last.refault_bytes, sample.refault_bytes) / elapsed_s,
         _rise(last.swap_in_bytes, sample.swap_in_bytes) / elapsed_s,
+        _rise(last.io_stall_s, sample.io_stall_s) / elapsed_s,
     )
 
 

@@ -232,6 +232,7 @@ class CgroupReader:
             ),
             refault_bytes=_field(stat, prefix + b"workingset_refault_file") * mmap.PAGESIZE,
             swap_in_bytes=_field(stat, prefix + b"workingset_refault_anon") * mmap.PAGESIZE,
+            io_stall_s=_stall_s(self._text("io.pressure")),
         )
         limit = self._text("memory.max" if self._v2 else "memory.limit_in_bytes")
         self._full = limit[:1].isdigit() and resident_bytes >= _FULL * int(limit)

@@ -24,6 +24,7 @@ class Tenant:
     need: float
     files: float = 0
     reads_s: float = 0  # of its files, over and over
+    swaps_in_s: float = 0
     pressure: float = 0
     guest: bool = False
     borrows: bool = True
@@ -45,7 +46,7 @@ class Tenant:
         cache = min(self.files, max(self.limit - self.need, 0))
         refaults = self.reads_s * (1 - cache / self.files) if self.files else 0
         cold = (self.limit - self.need - cache) * self.guest
-        parts = Parts(*(MIB * mib for mib in (self.need, cache, cold, 0, refaults, 0)))
+        parts = Parts(*(MIB * n for n in (self.need, cache, cold, 0, refaults, self.swaps_in_s)))
         usage = MIB * (self.need + cache * (not self.guest))
         figures = Figures(
             [0.5, usage, math.nan, math.nan],
@@ -92,6 +93,12 @@ def test_cache_and_the_stalls_of_streaming_through_it_raise_no_limit():
     streamer = Tenant(128, need=1, files=900, pressure=0.8)
     Host(4096, streamer).run(30)
     assert streamer.changes == 0
+
+
+def test_the_stalls_of_waking_from_offload_raise_no_limit():
+    waking = Tenant(256, need=26, swaps_in_s=5, pressure=0.8)
+    Host(4096, waking).run(5)
+    assert waking.changes == 0
 
 
 def test_refaults_earn_a_raise_which_stays_while_it_helps():

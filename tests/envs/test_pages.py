@@ -76,6 +76,13 @@ def test_offload_stops_at_once_when_an_idle_service_wakes():
     assert (np.diff(resident[101:]) >= 0).all()
 
 
+@pytest.mark.parametrize(("io_stall", "goes_on"), [(0.004, True), (0.006, False)])
+def test_waits_for_the_disk_count_as_harm(io_stall, goes_on):
+    hosts = host(offload=Pace(), heap_touches_s=0)
+    hosts.state.io_stall[...] = io_stall
+    assert (play(hosts, ticks=20)[0][-1] < 1000) == goes_on
+
+
 def test_the_rule_after_senpai_takes_a_hundredth_every_six_ticks():
     resident, _, _ = play(host(offload=Pace(), heap_touches_s=0), "senpai", ticks=60)
     assert resident[-1] == pytest.approx(1024 * 0.99**10, abs=1)

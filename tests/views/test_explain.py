@@ -43,6 +43,7 @@ def test_it_tells_the_whole_story(evrm, tmp_path):
         "    engine    confirmed 1.50 within 1 s\n\n"
         "memory   share 200MiB, ceiling 512MiB (owner's limit 512MiB, pool 4GiB)\n"
         "  seen      use 100MiB\n"
+        "  parts     need 60MiB, cache 40MiB, cold 30MiB, offloaded 20MiB\n"
         "  proposed  200MiB\n"
         "  engine    reports a limit of 512MiB\n"
         "  reason    no recorded change led to this\n\n"

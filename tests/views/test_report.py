@@ -122,13 +122,13 @@ def test_limits_to_paste_keep_names_as_names(evrm, tmp_path):
     record(tmp_path, [snapshot(NOON + i, HOSTILE, backend=b) for i, b in enumerate(backends)])
     paste, names = as_json(evrm)["paste"], sorted(map(printable, HOSTILE))
     services = yaml.safe_load(paste["Compose"])["services"]
-    assert services == {name: {"cpus": 0.65, "mem_limit": "144m"} for name in names}
+    assert services == {name: {"cpus": 0.65, "mem_limit": "160m"} for name in names}
     pods = list(yaml.safe_load_all(paste["Kubernetes"]))
-    assert pods == [{"resources": {"limits": {"cpu": "650m", "memory": "144Mi"}}}] * len(names)
+    assert pods == [{"resources": {"limits": {"cpu": "650m", "memory": "160Mi"}}}] * len(names)
     script = 'virsh() { printf "%s\\n" "$4"; }\n' + paste["virsh"]
     said = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     assert said.splitlines()[::2] == [f"--domain={name}" for name in names]
-    assert shlex.split(paste["virsh"].splitlines()[2])[-2:] == ["--size", "304MiB"]
+    assert shlex.split(paste["virsh"].splitlines()[2])[-2:] == ["--size", "320MiB"]
 
 
 def test_one_row_and_unknown_use_still_make_a_page(evrm, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -86,7 +87,9 @@ class StackStage:
         reset(self._stack)
         cpus.pin([pid for each in self._stack for pid in each.pids], cpus.SERVING)
         self._warm(self._stack, _REWARM_S)
-        trial = StackTrial(self._stack, self._scenario.stack, round, self._stop)
+        # With the same requests, PostgreSQL's buffers would still hold what the last run read.
+        seed = zlib.crc32(f"{contender.label} {round}".encode())
+        trial = StackTrial(self._stack, self._scenario.stack, seed, self._stop)
         trial.figures["reset_s"] = time.monotonic() - began_s
         logs.mkdir(parents=True, exist_ok=True)
         deciders = self._contend(contender, trial, logs)

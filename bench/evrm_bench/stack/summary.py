@@ -8,7 +8,7 @@ from evrm_bench.scenario import ROOMY
 from evrm_bench.statistics import spread
 
 Summary = dict[str, Any]
-_COMPARED = ("memory_bytes", "requests_per_s", "p50_s", "p99_s")
+_COMPARED = ("memory_bytes", "requests_per_s", "p50_s", "p99_s", ".speed", ".tail")
 
 
 def summarise_stack(policies: dict[str, list[Run]]) -> Summary:

@@ -55,7 +55,9 @@ def speed(summary: Summary) -> Table:
             _ratio(row, f"{service}.requests_per_s"),
             _median(row, f"{service}.p99_s", 2, 0.001),
             _ratio(row, f"{service}.p99_s"),
-            *(_median(row, f"{service}.{key}", 2) for key in ("speed", "tail", "misses")),
+            _ratio(row, f"{service}.speed"),
+            _ratio(row, f"{service}.tail"),
+            _median(row, f"{service}.misses", 2),
         ]
         for service in active
         for row in summary["policies"]
@@ -64,7 +66,7 @@ def speed(summary: Summary) -> Table:
 
 def notes(summary: Summary) -> list[str]:
     lines = ["MiB includes the compressed store; cores is the contender's own CPU"]
-    lines += ["speed and tail (p99) are ratios to the same requests again; misses are pages each"]
+    lines += [f"speed and tail are free of drift, and over {ROOMY}'s; misses are pages a request"]
     lines += [f"ran: {tool}" for tool in summary["tools"]]
     if summary["scale"] != 1:
         lines.append(f"scaled by {summary['scale']:g}")

@@ -12,18 +12,19 @@ from evrm_bench.stage import Interruption
 
 _SAMPLE_S = 2.0
 _TURN_S = 0.1
+_WAKE_TURNS = 20  # between two looks at its speed
 
 Steer = Callable[[float, float], None]  # given the part of `act` gone by, and the bytes occupied
 
 
 class StackTrial:
     def __init__(
-        self, stack: Sequence[Running], times: Stack, round: int, stop: Interruption
+        self, stack: Sequence[Running], times: Stack, seed: int, stop: Interruption
     ) -> None:
         self._stack, self._times, self._stop = stack, times, stop
         self._active = [each for each in stack if each.service.role == "active"]
         self._waking = next(each for each in stack if each.service.role == "waking")
-        self._seed = 100_000 * round  # every contender of a round gets the same requests
+        self._seed = seed
         self.tracker = Tracker({each.service.name: each.cgroup for each in stack})
         self.tracker.mark("start")
         self.figures: dict[str, float] = {}
@@ -33,10 +34,8 @@ class StackTrial:
         self._paced(steer)
         self._in_turns()
         self.tracker.mark("wake")
-        count = math.ceil(self._times.wake / _TURN_S)
-        turns = [self._turn(self._waking, number) for number in range(count)]
+        self._wake()
         self.tracker.mark("end")
-        self.figures |= measure.wake_figures(turns, _TURN_S)
         self.figures |= measure.window_figures(self.tracker.track)
         self.figures |= measure.miss_figures(self.tracker.track, self.figures)
 
@@ -63,6 +62,14 @@ class StackTrial:
             self.tracker.sample()
         for each, own in turns.items():
             self._note(each, measure.flat_out_figures(own, _TURN_S))
+
+    def _wake(self) -> None:
+        turns: list[measure.Turn] = []
+        while not self.figures.get("woke") and len(turns) * _TURN_S < self._times.wake:
+            turns += [
+                self._turn(self._waking, len(turns) + number) for number in range(_WAKE_TURNS)
+            ]
+            self.figures |= measure.wake_figures(turns, _TURN_S)
 
     def _turn(self, each: Running, number: int) -> measure.Turn:
         self._stop.wait(0)

@@ -31,21 +31,24 @@ class Pace:
     """Speeds up while nothing is missed, and then rests until the harm is paid for.
 
     Harm is counted in seconds of tolerance, so its mean over time stays within the tolerance. The
-    kernel counts a stall only for pages that it knew to be in use, so what comes back counts too.
+    kernel counts a memory stall only for pages that it knew to be in use, and soon forgets which
+    files it has dropped. So waits for the disk count too, and so does the amount that comes back.
     """
 
     tolerance: float = TOLERANCES["balanced"]
 
     def offload(self, state: HostState, history: History, tick_s: float) -> Array:
         debt_s, step = (history.kept(f"offload.{key}")[MEMORY_ROW] for key in ("debt_s", "step"))
-        slowdown = state.memory_stall / np.fmax(state.usage[CPU_ROW], _IDLE_CORES)
+        stall = np.maximum(state.memory_stall, state.io_stall)
+        slowdown = stall / np.fmax(state.usage[CPU_ROW], _IDLE_CORES)
         size = np.fmax(state.resident_bytes + state.offloaded_bytes, 1)
         comeback = (state.refault_bytes_s + state.swap_in_bytes_s) / size / _COMEBACK
         harm = np.maximum(slowdown, comeback) / self.tolerance * state.offload
         debt_s[...] = np.clip(debt_s + (harm - 1) * tick_s, 0, _LONGEST_REST_S)
-        faster = np.clip(step * (1 + (_SPEED_UP - 1) * (1 - harm)), _FIRST_STEP, _LARGEST_STEP)
-        step[...] = np.where(state.offload & (debt_s == 0), faster, 0)
-        amount: Array = step * min(tick_s, 1 / _LARGEST_STEP / 4) * state.resident_bytes
+        going = state.offload & (debt_s == 0)
+        change = np.where(going, 1 + (_SPEED_UP - 1) * (1 - harm), 1 / _SPEED_UP)
+        step[...] = np.clip(step * change, _FIRST_STEP, _LARGEST_STEP)
+        amount: Array = going * step * min(tick_s, 1 / _LARGEST_STEP / 4) * state.resident_bytes
         return amount
 
 

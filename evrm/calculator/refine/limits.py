@@ -37,7 +37,8 @@ def lowest_limit(space: Space, need: Array) -> Array:
 
 
 def _is_stalled(space: Space) -> Mask:
-    """One that streams through files stalls at any limit, while the kernel drops their cache."""
-    stalls = space.state.pressure[space.row] >= _HIGH_PRESSURE
+    """Streaming through files, or waking from offload, stalls it at any limit."""
+    waking = space.swaps_in & (space.need < NEAR_LIMIT * space.ceiling)
+    stalls = (space.state.pressure[space.row] >= _HIGH_PRESSURE) & ~waking
     stalled: Mask = stalls & (space.droppable < (1 - NEAR_LIMIT) * space.ceiling)
     return stalled
