@@ -16,7 +16,7 @@ from evrm.calculator.policy.catalogue import make_policy
 from evrm.calculator.policy.offload import Pace
 from evrm.core.resources import CPU, GIB, MEMORY, MIB
 from evrm_bench.results import load_runs
-from evrm_bench.scenario import ROOMY
+from evrm_bench.scenario import ROOMY, SMALLER
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 
@@ -77,15 +77,18 @@ def touches_s(kind, squeezed, cores):
     return rate
 
 
-def simulated(roomy, squeezed, seconds):
+def waits_s(smaller):
+    """For a page from the store, and for one from its file. `memory.high` would add stalls."""
+    grown = {key: values[-1] - values[0] for key, values in smaller.items()}
+    pages = np.array([grown[f"{kind}_refaults"] for kind in KINDS]).T
+    return np.linalg.lstsq(pages, np.maximum(grown["stall_s"], grown["io_stall_s"]))[0]
+
+
+def simulated(roomy, squeezed, smaller, seconds):
     """By second and service: the bytes resident, and the pages that have come back."""
     cores = (roomy["cpu_s"][-1] - roomy["cpu_s"][0]) / seconds
-    grown = {key: (values[-1] - values[0]).sum() for key, values in squeezed.items()}
-    traits = {
-        "file_bytes": roomy["file_bytes"][0],
-        "swap_in_s": grown["stall_s"] / grown["anon_refaults"],
-        "read_s": grown["io_stall_s"] / grown["file_refaults"],
-    }
+    traits = {"file_bytes": roomy["file_bytes"][0]}
+    traits["swap_in_s"], traits["read_s"] = waits_s(smaller)
     traits["heap_touches_s"], traits["file_touches_s"] = (
         touches_s(kind, squeezed, cores) for kind in KINDS
     )
@@ -108,10 +111,11 @@ def main(folder):
     first, seconds = int(from_s - began_s), int(end_s - began_s)
     roomy = mean([run for run in runs if run.policy == ROOMY], seconds)
     squeezed = mean([run for run in runs if run.policy != ROOMY and not run.deciders], seconds)
+    smaller = mean([run for run in runs if run.policy.startswith(SMALLER)], seconds)
     real = mean([run for run in runs if run.policy == "ddpg"], seconds)
     sides = [
         tuple(sum(real[f"{kind}_{key}"] for kind in KINDS) for key in ("bytes", "refaults")),
-        simulated(roomy, squeezed, seconds),
+        simulated(roomy, squeezed, smaller, seconds),
     ]
     start_mib = (roomy["anon_bytes"][0] + roomy["file_bytes"][0]) / MIB
     mib = [resident_bytes[first:].mean(0) / MIB for resident_bytes, _ in sides]
