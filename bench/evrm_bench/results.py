@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -105,6 +106,19 @@ class Run(Measures):
         if self.figures if self.problem else not measured:
             raise ValueError("a run has either a problem or a figure for its metric")
         return self
+
+
+def outcomes(runs: Sequence[Run]) -> dict[str, object]:
+    """How one policy's runs went, whatever they measured."""
+    return {
+        "model": runs[0].model,
+        "runs": len(runs),
+        "good_runs": sum(not run.problem for run in runs),
+        "problems": sorted({run.problem for run in runs if run.problem}),
+        "decided_by": sorted({decider for run in runs for decider in run.deciders}),
+        "oom_kills": sum(run.oom_kills for run in runs),
+        "failed_requests": sum(run.failed_requests for run in runs),
+    }
 
 
 def digest(data: bytes) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from evrm.core.resources import show
 from evrm_bench.mixes.verdict import summarise_mixes
-from evrm_bench.results import Run
+from evrm_bench.results import Run, outcomes
 from evrm_bench.scenario import STATIC, UNLIMITED, policy_name
 from evrm_bench.stack.summary import summarise_stack
 from evrm_bench.statistics import spread
@@ -54,13 +54,7 @@ def _policy_summary(name: str, policies: dict[str, list[Run]], metric: str) -> S
     keys = dict.fromkeys(key for run in runs for key in run.figures)
     return {
         "policy": name,
-        "model": runs[0].model,
-        "runs": len(runs),
-        "good_runs": sum(not run.problem for run in runs),
-        "problems": sorted({run.problem for run in runs if run.problem}),
-        "decided_by": sorted({decider for run in runs for decider in run.deciders}),
-        "oom_kills": sum(run.oom_kills for run in runs),
-        "failed_requests": sum(run.failed_requests for run in runs),
+        **outcomes(runs),
         "vs_static": ratio_to(STATIC),
         "vs_unlimited": ratio_to(UNLIMITED),
         "figures": {k: spread([r.figures[k] for r in runs if k in r.figures]) for k in keys},

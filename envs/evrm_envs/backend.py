@@ -96,6 +96,8 @@ class SimMonitor(Monitor):
                 throttled_periods=pressed[CPU] * _PERIODS_A_SECOND,
                 memory_bytes=memory_bytes,
                 resident_bytes=held_bytes if instance.balloon else memory_bytes,
+                cache_bytes=0.0,  # its programs read no files, and are not offloaded
+                offloaded_bytes=0.0,
                 memory_stall_s=pressed[MEMORY],
                 oom_kills=float(self._kills[slot]),
                 used={NET_IN: used[NET_IN], NET_OUT: used[NET_OUT]},

@@ -37,7 +37,7 @@ class Recorder:
         self._headers: dict[str, bytes] = {}  # by suffix
         self._stamp, self._hour, self._size_bytes = "", 0, 0
         self._told: dict[str, object] = {}  # what this part already says of each instance
-        self._parts_told: dict[str, Parts] = {}
+        self._parts_told: dict[tuple[str, str], Parts] = {}
         self._archiving = threading.Lock()
         self._archiver: threading.Thread | None = None
         self._backoff, self._faults = Backoff(), Faults()
@@ -151,12 +151,12 @@ class Recorder:
     def _parts(self, snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         before, self._parts_told = self._parts_told, {}
         for row in snapshot.rows:
-            told = before.get(row.id)
+            told = before.get(key := (row.backend, row.id))
             if row.parts.cache_bytes >= 0 and (not told or _moved(told, row.parts)):
-                who = {"time": snapshot.time_unix_s, "kind": "memory"}
+                who = {"time": snapshot.time_unix_s, "kind": "memory", "backend": row.backend}
                 yield who | {"instance": printable(row.name)} | parts_to_json(told := row.parts)
             if told:
-                self._parts_told[row.id] = told
+                self._parts_told[key] = told
 
 
 def _moved(before: Parts, now: Parts) -> bool:

@@ -191,11 +191,11 @@ def summarise(
 
 
 def _add_events(summary: Summary, events: Iterable[Event]) -> None:
-    kills, uses = [], {instance.name: instance.use(MEMORY) for instance in summary.instances}
+    kills, uses = [], {(each.name, each.backend): each.use(MEMORY) for each in summary.instances}
     for event in events:
         if event["kind"] == "oom_kill":
             kills.append(event)
-        elif event["offloaded"] and (use := uses.get(event["instance"])):
+        elif event["offloaded"] and (use := uses.get((event["instance"], event["backend"]))):
             # Without EVRM it would all be in memory, so a fixed limit must hold it.
             use.peak = max(use.peak, event["need"] + event["cache"] + event["offloaded"])
     summary.kills = group_kills(kills)

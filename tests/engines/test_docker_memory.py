@@ -75,10 +75,10 @@ def test_a_raised_container_is_marked_even_while_paused(docker_lab, tmp_path):
         until(lambda: lab.limits(borrower).memory_bytes > 160 * MIB, "a raise")
         until(lambda: scores(lab, borrower) == {0}, "its growth to have ended")
         assert daemon.cli("pause").returncode == 0
-        raised = lab.limits(borrower)
+        raised_bytes = lab.limits(borrower).memory_bytes
         go(borrower)
         until(lambda: scores(lab, borrower) == {1000}, "the mark")
-        assert lab.limits(borrower) == raised
+        assert lab.limits(borrower).memory_bytes == raised_bytes
 
 
 def test_every_kill_is_told_once_even_if_it_ends_the_container(docker_lab, tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from evrm_bench.results import Run
+from evrm_bench.results import Run, outcomes
 from evrm_bench.scenario import ROOMY
 from evrm_bench.statistics import spread
 
@@ -27,13 +27,7 @@ def _policy_summary(runs: Sequence[Run], roomy: dict[int, dict[str, float]]) -> 
     keys = dict.fromkeys(key for run in runs for key in run.figures)
     return {
         "policy": runs[0].policy,
-        "model": runs[0].model,
-        "runs": len(runs),
-        "good_runs": sum(not run.problem for run in runs),
-        "problems": sorted({run.problem for run in runs if run.problem}),
-        "decided_by": sorted({decider for run in runs for decider in run.deciders}),
-        "oom_kills": sum(run.oom_kills for run in runs),
-        "failed_requests": sum(run.failed_requests for run in runs),
+        **outcomes(runs),
         "never_woke": sum(run.figures.get("woke") == 0 for run in runs),
         "vs_roomy": {key: ratio(key) for key in keys if key.endswith(_COMPARED)},
         "figures": {k: spread([r.figures[k] for r in runs if k in r.figures]) for k in keys},
