@@ -15,18 +15,20 @@ import numpy as np
 from evrm.calculator.policy.catalogue import make_policy
 from evrm.calculator.policy.offload import Pace
 from evrm.core.resources import CPU, GIB, MEMORY, MIB
-from evrm_bench.results import load_runs
+from evrm.core.state import Array
+from evrm_bench.results import Run, load_runs
 from evrm_bench.scenario import ROOMY, SMALLER
 from evrm_envs.generate import generate
 from evrm_envs.host import Control, Hosts
 
+Series = dict[str, Array]
 PAGE_BYTES = 4096
 KINDS = ("anon", "file")
 # The load's own skew, and the least that a kernel knows, as after the benchmark's reset.
 ASSUMED = {"heap_used": 1, "files_used": 1, "skew": 1, "at_random": 0.3}
 
 
-def by_second(run, seconds):
+def by_second(run: Run, seconds: int) -> Series:
     """The kernel's figures under the paced load, as {key: [second, service]}."""
     track = run.stack
     time_s = np.array(track.time_s) - track.time_s[track.phases["act"]]
@@ -41,12 +43,17 @@ def by_second(run, seconds):
     return series
 
 
-def mean(runs, seconds):
+def mean(runs: list[Run], seconds: int) -> Series:
     each = [by_second(run, seconds) for run in runs]
     return {key: np.mean([one[key] for one in each], 0) for key in each[0]}
 
 
-def host(heap_bytes, cores, traits, offload=None):
+def host(
+    heap_bytes: Array | float,
+    cores: Array,
+    traits: dict[str, Array | float],
+    offload: Pace | None = None,
+) -> Hosts:
     count = len(cores)
     workload = generate(0, 1, count, 1000, guests=0, churn=0, reuse=True)
     demand = np.full_like(workload.demand, 1e6)
@@ -60,7 +67,7 @@ def host(heap_bytes, cores, traits, offload=None):
     return hosts
 
 
-def touches_s(kind, squeezed, cores):
+def touches_s(kind: str, squeezed: Series, cores: Array) -> Array:
     """The rate at which one kind of page, taken as in the real runs, comes back as often."""
     resident_bytes, refaults = squeezed[f"{kind}_bytes"], squeezed[f"{kind}_refaults"]
     heap_bytes, file_bytes = (resident_bytes[0] if each == kind else 1 for each in KINDS)
@@ -77,14 +84,16 @@ def touches_s(kind, squeezed, cores):
     return rate
 
 
-def waits_s(smaller):
+def waits_s(smaller: Series) -> Array:
     """For a page from the store, and for one from its file. `memory.high` would add stalls."""
     grown = {key: values[-1] - values[0] for key, values in smaller.items()}
     pages = np.array([grown[f"{kind}_refaults"] for kind in KINDS]).T
     return np.linalg.lstsq(pages, np.maximum(grown["stall_s"], grown["io_stall_s"]))[0]
 
 
-def simulated(roomy, squeezed, smaller, seconds):
+def simulated(
+    roomy: Series, squeezed: Series, smaller: Series, seconds: int
+) -> tuple[Array, Array]:
     """By second and service: the bytes resident, and the pages that have come back."""
     cores = (roomy["cpu_s"][-1] - roomy["cpu_s"][0]) / seconds
     traits = {"file_bytes": roomy["file_bytes"][0]}
@@ -102,7 +111,7 @@ def simulated(roomy, squeezed, smaller, seconds):
     return resident_bytes, pages.cumsum(0)
 
 
-def main(folder):
+def main(folder: str) -> None:
     runs = [run for run in load_runs(Path(folder)) if run.stack and not run.problem]
     track = runs[0].stack
     began_s, from_s, end_s = (

@@ -28,10 +28,11 @@ class Kills:
     def count(self, member: Member, sample: Sample | None, config: Config) -> None:
         """Call it before the sample is decided on. Kills from before we came are not told."""
         before = member.counted
-        if not (sample and sample.oom_kills >= 0) or (before and sample.time_s <= before.time_s):
+        if not (sample and sample.oom_kills >= 0):
             return
-        if before and sample.oom_kills == before.oom_kills:
-            return  # `limit_ooms` rises just before a kill, so it is compared from kill to kill
+        # `limit_ooms` rises just before a kill, so it is compared from kill to kill.
+        if before and (sample.time_s <= before.time_s or sample.oom_kills == before.oom_kills):
+            return
         member.counted = sample
         young = member.instance.started_at_s > max(self._began_unix_s, time.time() - _YOUNG_S)
         if not (before or young):
