@@ -58,7 +58,7 @@ class Reclaimer:
             return "a guest gives its memory back through its balloon"
         if why := reclaim.obstacle(folder := _folder(member)):
             return why
-        if folder and not reclaim.may_swap(folder):
+        if member.view.limits.swap_bytes == 0 or (folder and not reclaim.may_swap(folder)):
             return "its owner has forbidden it to swap"
         if (sample := member.meter.figures.sample) and math.isnan(sample.memory_stall_s):
             return "the kernel reports no stalls to steer by; boot with psi=1"
