@@ -11,6 +11,7 @@ from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.refine.decision import Refinement
 from evrm.core.contracts import Capabilities, Instance, Limits, ResourceTerms, Terms
 from evrm.core.errors import EvrmError
+from evrm.core.latency import LatencyReading, LatencyTarget
 from evrm.core.observation import Figures, Observation, Parts
 from evrm.core.resources import CLASSES, CPU, MEMORY, Objective, ServiceClass, is_known
 from evrm.core.state import Layout
@@ -34,6 +35,9 @@ class Reading:
     balloon: bool = False  # a guest, which gives up memory when the pool is short
     cache_bytes: float = 0.0  # a part of a container's memory use, and beside a guest's
     refault_bytes_s: float = 0.0  # cache that it had to read again
+    latency_target_s: float = math.inf
+    latency_s: float = math.nan  # its p99 in this tick
+    waits: Amounts = field(default_factory=dict)  # for "cpu" and "disk": the part of its time
 
 
 @dataclass(frozen=True)
@@ -116,17 +120,19 @@ class Calculator:
         )
         need_bytes = usage[MEMORY] - (0 if reading.balloon else min(cache_bytes, usage[MEMORY]))
         growth_bytes_s = need_bytes - last_bytes if need_bytes > last_bytes else 0
-        parts = Parts(need_bytes, cache_bytes, refault_bytes_s=refault_bytes_s)
+        target, latency, cpu_stall, io_stall = _latency(reading)
+        parts = Parts(need_bytes, cache_bytes, refault_bytes_s=refault_bytes_s, io_stall=io_stall)
         return Observation(
             reading.name,
             "",
             Capabilities(),
             Instance(reading.name, reading.name, maximums=maximums, balloon=reading.balloon),
-            Terms(CLASSES.index(reading.service_class), 0, bounds),
-            Figures(usage, [min(p, 1) for p in pressure], growth_bytes_s, parts=parts),
+            Terms(CLASSES.index(reading.service_class), 0, bounds, latency=target),
+            Figures(usage, [min(p, 1) for p in pressure], growth_bytes_s, cpu_stall, parts=parts),
             self._limits(in_force),
             self._limits(limit),
             self._undivided,
+            latency=latency,
         )
 
     def _limits(self, row: list[float]) -> Limits:
@@ -148,6 +154,28 @@ class Calculator:
                 raise EvrmError(f"{what} has {name}={value!r}; give a finite number, 0 or more")
             row[name] = default if math.isnan(value) else float(value)
         return list(row.values())
+
+
+def _latency(reading: Reading) -> tuple[LatencyTarget | None, LatencyReading, float, float]:
+    """Its target, its reading, and its waits for a CPU and for a disk."""
+    waits = {"cpu": math.nan, "disk": math.nan, **reading.waits}
+    try:
+        negative = any(value < 0 for value in (reading.latency_s, *waits.values()))
+        usable = reading.latency_target_s > 0 and len(waits) == 2 and not negative
+    except TypeError:
+        usable = False
+    if not usable:
+        raise EvrmError(
+            f"{reading.name!r} needs a latency_target_s above 0, and a latency_s and waits for"
+            ' "cpu" and "disk" of 0 or more'
+        )
+    target = (
+        LatencyTarget(reading.latency_target_s) if reading.latency_target_s < math.inf else None
+    )
+    latency = LatencyReading()
+    if target and math.isfinite(reading.latency_s):
+        latency = LatencyReading.of_quantile(reading.latency_s, target, news=1.0)
+    return target, latency, waits["cpu"], waits["disk"]
 
 
 def _allocation(plan: Plan, at: tuple[int, int, int]) -> Allocation:

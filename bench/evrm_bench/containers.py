@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import STANDARD
@@ -18,10 +19,11 @@ from evrm.executor.tc.shaper import Shaper
 from evrm.platform.cgroup import CgroupReader
 from evrm.platform.netdev import namespace_traffic
 from evrm.platform.netlink import host_veths
-from evrm_bench import java, web
+from evrm_bench import fio, java, web
+from evrm_bench.contender import Contender
 from evrm_bench.engine import Engine
 from evrm_bench.images import starting
-from evrm_bench.scenario import STATIC, UNLIMITED, Contender, Job, Scenario, Tenant
+from evrm_bench.scenario import STATIC, UNLIMITED, Job, Scenario, Tenant
 from evrm_bench.stage import Interruption, Options, Outcome, Reading
 
 _GRACE_S = 120  # beyond a run's timeout, after which a container ends by itself
@@ -62,12 +64,15 @@ class Containers:
             if job.requests:
                 self._web[job] = web.RequestsJob(job.requests, folder, options)
         self._server = web.server_script(folder, wanted) if self._web else ""
+        self._fio = fio.Fio(folder) if any(job.fio for job in scenario.jobs) else None
         self._running: dict[str, _Running] = {}
         self._clients: list[subprocess.Popen[str]] = []
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
+        if self._fio:
+            self._fio.prepare()
         with self._engine.open(self._scenario.timeout + _GRACE_S), self._engine.network():
             yield
 
@@ -87,11 +92,13 @@ class Containers:
 
     def _start(self, tenant: Tenant, contender: Contender) -> None:
         pool, count = self._scenario.pool, len(self._scenario.tenants)
-        limits = {
+        limits: dict[str, Any] = {
             "cpu_quota": max(round((pool.cpu or 0) / count * 100_000), 1000),
             "mem_limit": int(pool.memory / count),
             "memswap_limit": int(pool.memory / count),
         }
+        if self._fio and pool.disk and contender.policy == STATIC:
+            limits |= self._fio.caps(pool.disk / count)
         life_s = self._scenario.timeout + self._scenario.settle + _GRACE_S
         script = f"{self._server} & " * tenant.serves_web + f"exec sleep {life_s:.0f}"
         started = self._engine.start(
@@ -102,6 +109,7 @@ class Containers:
             user=None,
             cpuset_cpus=",".join(map(str, self._cpus)),
             network_mode=self._prefix,
+            binds=self._fio.binds if self._fio else [],
             **({} if contender.policy == UNLIMITED else limits),
         )
         pid = started.attrs["State"]["Pid"]
@@ -142,13 +150,17 @@ class Containers:
 
     def tool(self, job: Job) -> str:
         prepared = self._java.get(job) or self._web.get(job)
-        return prepared.tool if prepared else "busy loops"
+        return prepared.tool if prepared else fio.TOOL if job.fio else "busy loops"
 
     def run(self, tenant: Tenant, job: Job, seed: int) -> Outcome:
         if not (running := self._running.get(tenant.name)):
             raise GoneError("the container is gone")
         if job in self._web:
             return self._web[job].run(running.address, self._client, seed)
+        if job.fio and self._fio:
+            script = self._fio.script(self._scenario.timeout)
+            self._engine.execute(running.id, f"{script} >/dev/null 2>&1 &")
+            return Outcome()
         if job.spin:
             loop = "(while :; do :; done) >/dev/null 2>&1 & "
             self._engine.execute(running.id, loop * job.spin.loops)

@@ -16,8 +16,9 @@ from xml.sax.saxutils import escape, quoteattr
 from evrm.core.errors import EngineError, EvrmError
 from evrm.core.resources import MIB
 from evrm_bench import cached_reads
+from evrm_bench.contender import Contender
 from evrm_bench.images import Kernel, build_initramfs
-from evrm_bench.scenario import UNLIMITED, Contender, Job, Scenario, Tenant
+from evrm_bench.scenario import UNLIMITED, Job, Scenario, Tenant
 from evrm_bench.stage import Interruption, Options, Outcome, Reading
 
 _BOOT_S = 120

@@ -34,6 +34,15 @@ def starting(program: object) -> Iterator[None]:
         ) from None
 
 
+@contextlib.contextmanager
+def helped() -> Iterator[None]:
+    try:
+        yield
+    except subprocess.CalledProcessError as error:
+        said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
+        raise EvrmError(f"{error.cmd[0]} failed: {said}") from None
+
+
 def _busybox() -> Path:
     path = find_program("busybox", "busybox-static")
     if re.search(rb"/ld-(linux|musl)", path.read_bytes()[:4096]):

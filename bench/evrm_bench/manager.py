@@ -6,21 +6,34 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from evrm.client import push_latency
 from evrm.core.errors import EvrmError
 from evrm.daemon.control import NotRunningError, ask
-from evrm_bench.drawn_mix import Mix
+from evrm_bench.contender import Contender
 from evrm_bench.engine import Engine
-from evrm_bench.scenario import Contender, Scenario, StackScenario
 from evrm_bench.stage import Interruption, Stage
 
 _START_S = 90
 
 
-def config_text(scenario: Scenario | Mix | StackScenario, contender: Contender, prefix: str) -> str:
+class Managed(Protocol):
+    """What the daemon is told of a scenario."""
+
+    @property
+    def pool_sizes(self) -> dict[str, float]: ...
+
+    @property
+    def opted_in(self) -> dict[str, dict[str, Any]]: ...
+
+    @property
+    def longest_s(self) -> float: ...
+
+
+def config_text(scenario: Managed, contender: Contender, prefix: str) -> str:
     # Tenants stand for instances that have long been running, so they get no start-up head-room.
     settings = {"refinement.startup": "0s", **contender.settings}
     settings |= {f"pool.{key}": size for key, size in scenario.pool_sizes.items()}
@@ -52,6 +65,9 @@ class Manager:
             return {}
         return {each["name"].removeprefix(f"{self._prefix}-"): each for each in instances}
 
+    def push_latency(self, tenant: str, latencies_s: Sequence[float]) -> None:
+        push_latency(f"{self._prefix}-{tenant}", latencies_s, state_dir=self._state)
+
     @property
     def pid(self) -> int:
         return self._process.pid
@@ -68,7 +84,7 @@ def process_cpu_s(pid: int) -> float:
 
 @contextlib.contextmanager
 def managing(
-    scenario: Scenario | Mix | StackScenario,
+    scenario: Managed,
     contender: Contender,
     stage: Stage | Engine,
     prefix: str,
@@ -98,6 +114,7 @@ def managing(
         try:
             manager = Manager(process, state, log, prefix)
             pooled = ["net_out" if key == "net" else key for key in scenario.pool_sizes]
+            pooled = [key for key in pooled if key != "disk"]  # its name holds the device's
 
             def ready() -> bool:
                 try:

@@ -1,7 +1,8 @@
 """An open-loop web client: requests go out when they are due, however late the answers are.
 
 A program of its own, using only the standard library. It reads {"address", "path", "due_s"} as
-JSON, and writes each request's latency, counted from when it was due, or null if it failed.
+JSON, and writes each request's latency, counted from when it was due, or null if it failed. With
+"log", it also adds a line to that file as each one ends: when it was due, and its latency.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 
 TIMEOUT_S = 30
 _MOST_CONNECTIONS = 500
@@ -17,7 +19,9 @@ _MOST_CONNECTIONS = 500
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-async def replay(address: str, port: int, path: str, due_s: list[float]) -> list[float | None]:
+async def replay(
+    address: str, port: int, path: str, due_s: list[float], log: str = os.devnull
+) -> list[float | None]:
     request = f"GET {path} HTTP/1.1\r\nHost: bench\r\nAccept-Encoding: gzip\r\n\r\n".encode()
     idle: list[Connection] = []
     slots = asyncio.Semaphore(_MOST_CONNECTIONS)
@@ -45,11 +49,17 @@ async def replay(address: str, port: int, path: str, due_s: list[float]) -> list
                 writer.close()
             return None
 
+    async def logged(offset_s: float) -> float | None:
+        latency_s = await fetch(start_s + offset_s)
+        lines.write(f"{offset_s} {latency_s or TIMEOUT_S}\n")
+        return latency_s
+
     start_s, tasks = time.monotonic(), []
-    for offset_s in due_s:
-        await asyncio.sleep(start_s + offset_s - time.monotonic())
-        tasks.append(asyncio.create_task(fetch(start_s + offset_s)))
-    latencies_s = await asyncio.gather(*tasks)
+    with Path(log).open("w", buffering=1) as lines:
+        for offset_s in due_s:
+            await asyncio.sleep(start_s + offset_s - time.monotonic())
+            tasks.append(asyncio.create_task(logged(offset_s)))
+        latencies_s = await asyncio.gather(*tasks)
     for _, writer in idle:
         writer.close()
     return latencies_s

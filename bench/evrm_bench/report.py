@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from evrm.core.units import show_latency
 from evrm.views import pages, plot
 from evrm_bench.mixes import tables
 from evrm_bench.results import Run
 from evrm_bench.stack import tables as stack_tables
 from evrm_bench.summary import METRICS, Summary, by_scenario, notes_of, summarise, table_of
+from evrm_bench.targets import summary as target_tables
 
 RunsByPolicy = dict[str, list[Run]]
 _STYLES: dict[str, plot.Style] = {"use": "area", "share": "line", "ceiling": "dashed"}
@@ -29,6 +31,7 @@ def write_report(folder: Path, runs: Sequence[Run]) -> Summary:
         summary=summary,
         tables=tables,
         stack_tables=stack_tables,
+        target_tables=target_tables,
         stack_charts=_stack_charts,
         table_of=table_of,
         notes_of=notes_of,
@@ -86,4 +89,7 @@ def _run_charts(run: Run) -> Iterator[plot.Chart]:
             if resource in tracks
             for key, style in _STYLES.items()
         ]
-        yield plot.Chart(resource, series, plot.Axis("seconds"), plot.amount_axis(resource))
+        amounts = (
+            plot.Axis(show=show_latency) if resource == "p99_s" else plot.amount_axis(resource)
+        )
+        yield plot.Chart(resource.removesuffix("_s"), series, plot.Axis("seconds"), amounts)

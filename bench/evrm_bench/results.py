@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from evrm.core.errors import EvrmError
 from evrm_bench.drawn_mix import Member
 
+Metric = Literal["seconds", "p99_s", "short_s", "time_ratio", "memory_bytes", "attainment"]
+
 
 class Record(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
@@ -75,7 +77,7 @@ class Setting(Record):
 
     scenario: str
     about: str
-    metric: Literal["seconds", "p99_s", "short_s", "time_ratio", "memory_bytes"]
+    metric: Metric
     workload: str  # a digest of the scenario, less its list of policies
     scale: float
     tools: list[str]
@@ -85,6 +87,10 @@ class Setting(Record):
     @property
     def of_stack(self) -> bool:
         return self.metric == "memory_bytes"
+
+    @property
+    def of_target(self) -> bool:
+        return self.metric == "attainment"
 
     @property
     def family(self) -> str:

@@ -1,30 +1,26 @@
 """A scenario file: tenants, their jobs, the pool, and the policies to compare."""
 
 import os
-import shlex
-import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, model_serializer, model_validator
 
-from evrm.calculator.policy.catalogue import make_policy
 from evrm.config.base import Seconds, Section
 from evrm.config.load import read_toml
 from evrm.config.problems import describe
-from evrm.config.schema import Config, SomeBytes, SomeCores, SomeRate
+from evrm.config.schema import SomeBytes, SomeCores, SomeRate
 from evrm.core.errors import EvrmError
-from evrm.core.resources import CLASSES, GIB, MIB, ServiceClass
+from evrm.core.resources import GIB, KINDS, MIB, ServiceClass
 from evrm.core.units import parse_bytes
 from evrm_bench.cached_reads import Reads
+from evrm_bench.target_scenario import OUTSIDE as OUTSIDE
+from evrm_bench.target_scenario import UNLIMITED as UNLIMITED
+from evrm_bench.target_scenario import TargetScenario
 
-STATIC, UNLIMITED = "static", "unlimited"
+STATIC = "static"
 OWNER, CONTROL = "owner", "control"  # for mixes; both are the owners' settings
-ROOMY, SMALLER, OUTSIDE = "roomy", "smaller", "outside"  # for stacks
-_WITHOUT_EVRM = (STATIC, UNLIMITED, OWNER, CONTROL, ROOMY, SMALLER, OUTSIDE)
-# Settings that cannot widen what the daemon manages.
-_SETTINGS = ("objective", "interval", "refinement.", "guard.", "docker.cpu_writes")
+ROOMY, SMALLER = "roomy", "smaller"  # for stacks
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,19}$")]
 Span = Annotated[Seconds, Field(le=86_400)]
@@ -79,18 +75,23 @@ class Job(Section):
     spin: Spin | None = None
     memory: Memory | None = None
     reads: Reads | None = None
+    fio: bool = False
+
+    @property
+    def endless(self) -> bool:
+        return bool(self.spin or self.fio)
 
     @model_serializer(mode="wrap")
     def _as_first_stored(self, dump: Any) -> dict[str, Any]:
         """Results name their workload by a digest, which a later kind of job must not change."""
-        return {key: value for key, value in dump(self).items() if key != "reads" or value}
+        return {k: value for k, value in dump(self).items() if k not in ("reads", "fio") or value}
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Job":
-        kinds = (self.java, self.fetch, self.requests, self.spin, self.memory, self.reads)
+        kinds = (self.java, self.fetch, self.requests, self.spin, self.memory, self.reads, self.fio)
         if sum(map(bool, kinds)) != 1:
             raise ValueError(
-                "a job needs exactly one of java, fetch, requests, spin, memory and reads"
+                "a job needs exactly one of java, fetch, requests, spin, memory, reads and fio"
             )
         return self
 
@@ -111,6 +112,11 @@ class Pool(Section):
     cpu: SomeCores | None = None
     memory: SomeBytes
     net: SomeRate | None = None
+    disk: Annotated[float, BeforeValidator(KINDS["disk"].parse_ceiling)] | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_first_stored(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "disk" or value}
 
 
 class Scenario(Section):
@@ -159,10 +165,10 @@ class Scenario(Section):
                 raise ValueError(f"two tenants are named {tenant.name}; rename one")
             if tenant.after and tenant.after not in earlier:
                 raise ValueError(f"{tenant.name}: after must name a tenant listed above it")
-            if tenant.after and any(job.spin for job in earlier[tenant.after].jobs):
-                raise ValueError(f"{tenant.name}: {tenant.after} spins to the end; remove after")
-            if any(job.spin for job in tenant.jobs[:-1]):
-                raise ValueError(f"{tenant.name}: spin lasts to the end, so put it last")
+            if tenant.after and any(job.endless for job in earlier[tenant.after].jobs):
+                raise ValueError(f"{tenant.name}: {tenant.after} runs to the end; remove after")
+            if any(job.endless for job in tenant.jobs[:-1]):
+                raise ValueError(f"{tenant.name}: spin or fio lasts to the end, so put it last")
             if len({(j.reads.size, j.reads.disk_speed) for j in tenant.jobs if j.reads}) > 1:
                 raise ValueError(f"{tenant.name}: give its reads jobs one size and disk_speed")
             in_guest = (bool(job.memory or job.reads) for job in tenant.jobs)
@@ -172,10 +178,12 @@ class Scenario(Section):
                     " or none"
                 )
             earlier[tenant.name] = tenant
-        if all(job.spin for job in self.jobs):
-            raise ValueError("nothing is measured; add a job other than spin")
+        if all(job.endless for job in self.jobs):
+            raise ValueError("nothing is measured; add a job other than spin and fio")
         if self.guests == bool(self.pool.cpu) or (self.guests and self.pool.net):
             raise ValueError("pool: containers need cpu, and guests take memory alone")
+        if self.pool.disk and not any(job.fio for job in self.jobs):
+            raise ValueError("pool.disk needs a fio job")
         if self.metric == "p99_s" and not any(job.requests for job in self.jobs):
             raise ValueError("metric p99_s needs a requests job")
         if self.metric == "short_s" and not self.guests:
@@ -263,93 +271,20 @@ class StackScenario(Section):
         if "active" not in roles or roles.count("waking") != 1:
             raise ValueError("a stack needs an active service, and exactly one that is waking")
         for policy in self.policies:
-            if policy.strip().startswith((SMALLER, OUTSIDE)):
-                raise ValueError(f"{policy_name(policy)} runs only when named; give it as --policy")
+            for name in filter(policy.strip().startswith, (SMALLER, OUTSIDE)):
+                raise ValueError(f"{name} runs only when named; give it as --policy")
         return self
 
 
-AnyScenario = Scenario | MixScenario | StackScenario
+AnyScenario = Scenario | MixScenario | StackScenario | TargetScenario
 
 
-@dataclass(frozen=True)
-class Contender:
-    """A policy and the config that goes with it, as in `captain:target=0.02 guard.enable=false`."""
-
-    label: str
-    policy: str
-    settings: dict[str, Any]  # by dotted key
-    service_class: str | None = None  # for all tenants, in place of their own
-    smaller_by: float = 0.0  # the part of a stack's memory that its host lacks
-    command: tuple[str, ...] = ()  # an outside program, with {cgroup} to be filled in
-
-    @property
-    def managed(self) -> bool:
-        return self.policy not in _WITHOUT_EVRM
-
-
-def policy_name(label: str) -> str:
-    """A contender's policy, without its arguments and settings."""
-    return label.split()[0].partition(":")[0]
-
-
-def parse_contender(text: str, scenario: AnyScenario, model: Path | None = None) -> Contender:
-    policy, *words = text.split() or [""]
-    name, _, argument = policy.partition(":")
-    if policy in _WITHOUT_EVRM or name in (SMALLER, OUTSIDE):
-        if name not in scenario.baselines:
-            raise EvrmError(f"this scenario has no {name}; use {' or '.join(scenario.baselines)}")
-        if name == OUTSIDE:
-            return _outside(text.strip())
-        if words:
-            raise EvrmError(f"{policy} runs without EVRM; remove {words[0]}")
-        return Contender(policy, name, {}, smaller_by=_part(argument) if name == SMALLER else 0.0)
-    make_policy(policy, model)
-    settings, nested, service_class = {}, dict[str, Any](), None
-    for word in (*scenario.settings, *words):
-        key, equals, value = word.partition("=")
-        if key == "class" and value in CLASSES:
-            service_class = value
-            continue
-        if not (equals and key.startswith(_SETTINGS) and key.count(".") <= 1):
-            raise EvrmError(
-                f"{word!r} is not a setting for a benchmark; write KEY=VALUE with class, objective,"
-                " interval, refinement.*, guard.* or docker.cpu_writes"
-            )
-        section, _, name = key.rpartition(".")
-        table = nested.setdefault(section, {}) if section else nested
-        if not isinstance(table, dict):
-            raise EvrmError(f"{section} is not a table of settings; remove {word}")
-        table[name] = settings[key] = _value(value)
-    try:
-        Config.model_validate(nested)
-    except ValidationError as error:
-        raise EvrmError(f"policy {policy}: {describe(error, Config)}") from None
-    return Contender(" ".join([policy, *words]), policy, settings, service_class)
-
-
-def _outside(text: str) -> Contender:
-    try:
-        command = tuple(shlex.split(text)[1:])
-    except ValueError as error:
-        raise EvrmError(f"{OUTSIDE}: {str(error).lower()}; check the command's quotes") from None
-    if not any("{cgroup}" in word for word in command):
-        raise EvrmError(f"{OUTSIDE} needs a command; write '{OUTSIDE}:NAME PROGRAM {{cgroup}} ...'")
-    return Contender(text, OUTSIDE, {}, command=command)
-
-
-def _part(text: str) -> float:
-    part = _value(text) if text else 1 / 3
-    if isinstance(part, float) and 0 < part <= 0.9:
-        return part
-    raise EvrmError(f"{SMALLER}:{text} is not a part of the memory; give above 0 and up to 0.9")
-
-
-def _value(text: str) -> bool | float | str:
-    try:
-        value = tomllib.loads(f"v = {text}")["v"]
-    except ValueError:
-        return text
-    return value if isinstance(value, bool | int | float | str) else text
+# By the table that only that kind has.
+_KINDS: dict[str, type[AnyScenario]] = {
+    "mixes": MixScenario,
+    "stack": StackScenario,
+    "phases": TargetScenario,
+}
 
 
 def shipped() -> dict[str, Path]:
@@ -368,7 +303,7 @@ def load_scenario(name: str) -> tuple[str, AnyScenario]:
             f"there is no scenario {name!r}; name a file, or one of {', '.join(shipped())}"
         )
     data = read_toml(path, "the scenario's name")
-    kind = MixScenario if "mixes" in data else StackScenario if "stack" in data else Scenario
+    kind = next((kind for key, kind in _KINDS.items() if key in data), Scenario)
     try:
         return path.stem, kind.model_validate(data)
     except ValidationError as error:

@@ -19,11 +19,13 @@ from evrm.core.resources import show
 from evrm.core.units import printable
 from evrm.platform import host
 from evrm_bench.containers import Containers
+from evrm_bench.contender import Contender, parse_contender, policy_name
 from evrm_bench.drawn_mix import draw_mix
 from evrm_bench.guests import Guests
 from evrm_bench.mixes.stage import MixStage
 from evrm_bench.results import (
     Measures,
+    Metric,
     Run,
     Setting,
     check_comparable,
@@ -35,25 +37,24 @@ from evrm_bench.results import (
 from evrm_bench.scenario import (
     OWNER,
     AnyScenario,
-    Contender,
     MixScenario,
     Scenario,
     StackScenario,
     load_scenario,
-    parse_contender,
-    policy_name,
 )
 from evrm_bench.stack.host import describe_swap
 from evrm_bench.stack.stage import StackStage
 from evrm_bench.stage import Interruption, Options
 from evrm_bench.summary import describe_run
+from evrm_bench.target_scenario import TargetScenario
+from evrm_bench.targets.stage import TargetStage
 from evrm_bench.trial import Trial
 
 
 @dataclass(frozen=True)
 class _Plan:
     setting: Setting
-    stage: Containers | Guests | MixStage | StackStage
+    stage: Containers | Guests | MixStage | StackStage | TargetStage
     measure: Callable[[Contender, int, Path], Measures]  # of a round, with a folder for logs
     missing: list[tuple[int, Contender]]
 
@@ -130,6 +131,8 @@ class _Planner:
                 yield self._tenants(name, scenario)
             elif isinstance(scenario, StackScenario):
                 yield self._stack(name, scenario)
+            elif isinstance(scenario, TargetScenario):
+                yield self._target(name, scenario)
             else:
                 yield from self._mixes(name, scenario)
 
@@ -137,15 +140,8 @@ class _Planner:
         contenders, options, stop = self._contenders(scenario), self.options, self.stop
         prefix, folder = self._place()
         stage = (Guests if scenario.guests else Containers)(scenario, prefix, folder, options, stop)
-        setting = Setting(
-            scenario=name,
-            about=scenario.about,
-            metric=scenario.metric,
-            workload=_workload(scenario),
-            scale=options.scale,
-            tools=list(dict.fromkeys(map(stage.tool, scenario.jobs))),
-            host=_describe_host(),
-        )
+        tools = list(dict.fromkeys(map(stage.tool, scenario.jobs)))
+        setting = self._setting(name, scenario, scenario.metric, tools)
 
         def measure(contender: Contender, number: int, logs: Path) -> Measures:
             return Trial(scenario, contender, stage, prefix, options, number, logs, stop).run()
@@ -155,16 +151,28 @@ class _Planner:
     def _stack(self, name: str, scenario: StackScenario) -> _Plan:
         contenders = self._contenders(scenario)
         stage = StackStage(scenario, self._place()[0], self.options, self.stop)
-        setting = Setting(
+        setting = self._setting(name, scenario, "memory_bytes", [describe_swap()])
+        return _Plan(setting, stage, stage.run, self._missing(setting, contenders, scenario.rounds))
+
+    def _target(self, name: str, scenario: TargetScenario) -> _Plan:
+        contenders = self._contenders(scenario)
+        earlier = [run for run in self.runs if run.setting.scenario == name]
+        stage = TargetStage(scenario, *self._place(), self.options, self.stop, earlier)
+        setting = self._setting(name, scenario, "attainment", stage.tools)
+        return _Plan(setting, stage, stage.run, self._missing(setting, contenders, scenario.rounds))
+
+    def _setting(
+        self, name: str, scenario: AnyScenario, metric: Metric, tools: list[str]
+    ) -> Setting:
+        return Setting(
             scenario=name,
             about=scenario.about,
-            metric="memory_bytes",
+            metric=metric,
             workload=_workload(scenario),
             scale=self.options.scale,
-            tools=[describe_swap()],
+            tools=tools,
             host=_describe_host(),
         )
-        return _Plan(setting, stage, stage.run, self._missing(setting, contenders, scenario.rounds))
 
     def _mixes(self, name: str, scenario: MixScenario) -> Iterator[_Plan]:
         # Every figure is a ratio to the owners' settings, so they are always run.
@@ -228,7 +236,7 @@ def _run(
     )
 
 
-def _workload(scenario: Scenario | StackScenario) -> str:
+def _workload(scenario: AnyScenario) -> str:
     return digest(scenario.model_dump_json(exclude={"policies", "about"}).encode())
 
 

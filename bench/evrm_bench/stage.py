@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from evrm_bench.scenario import Contender, Job, Tenant
+from evrm_bench.contender import Contender
+from evrm_bench.scenario import Job, Tenant
 
 
 @dataclass(frozen=True)

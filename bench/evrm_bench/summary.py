@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from evrm.core.resources import show
+from evrm_bench.contender import policy_name
 from evrm_bench.mixes.verdict import summarise_mixes
 from evrm_bench.results import Run, outcomes
-from evrm_bench.scenario import STATIC, UNLIMITED, policy_name
+from evrm_bench.scenario import STATIC, UNLIMITED
 from evrm_bench.stack.summary import summarise_stack
 from evrm_bench.statistics import spread
+from evrm_bench.targets.summary import summarise_target
 
 Summary = dict[str, Any]
 # A metric's heading, and what its values are multiplied by to be shown.
@@ -27,11 +29,14 @@ def by_scenario(runs: Sequence[Run]) -> dict[str, dict[str, list[Run]]]:
 
 
 def summarise(runs: Sequence[Run]) -> Summary:
-    scenarios, stacks = [], []
+    scenarios, stacks, targets = [], [], []
     for policies in by_scenario([run for run in runs if not run.setting.mix]).values():
         setting = next(iter(policies.values()))[0].setting
         if setting.of_stack:
             stacks.append(summarise_stack(policies))
+            continue
+        if setting.of_target:
+            targets.append(summarise_target(policies))
             continue
         first = {STATIC: 0, UNLIMITED: 1}
         order = sorted(policies, key=lambda name: (first.get(name, 2), name[:4] == "ddpg", name))
@@ -39,7 +44,13 @@ def summarise(runs: Sequence[Run]) -> Summary:
         rivalry = {"cpu_vs_captain_at_same_p99": at_same_p99(rows, "captain")}
         scenarios.append(setting.model_dump(exclude={"mix"}) | {"policies": rows} | rivalry)
     mixes = summarise_mixes([run for run in runs if run.setting.mix])
-    return {"version": 1, "scenarios": scenarios, "mixes": mixes, "stacks": stacks}
+    return {
+        "version": 1,
+        "scenarios": scenarios,
+        "mixes": mixes,
+        "stacks": stacks,
+        "targets": targets,
+    }
 
 
 def _policy_summary(name: str, policies: dict[str, list[Run]], metric: str) -> Summary:
@@ -143,6 +154,8 @@ def describe_run(run: Run) -> str:
     if run.setting.of_stack:
         start, window = (show("memory", run.figures[k]) for k in ("start_bytes", "memory_bytes"))
         return f"{window} occupied, from {start}"
+    if run.setting.of_target:
+        return f"met in {run.figures['windows_met']:.0f} of {run.figures['windows']:.0f} windows"
     heading, factor = METRICS[run.setting.metric]
     name, _, unit = heading.partition(", ")
     return f"{name} {_rounded(run.figures[run.setting.metric] * factor)} {unit}"

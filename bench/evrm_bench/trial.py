@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from evrm.core.errors import EvrmError, GoneError
+from evrm_bench.contender import Contender
 from evrm_bench.manager import Manager, managing
 from evrm_bench.results import JobRecord, Measures, Track
-from evrm_bench.scenario import STATIC, Contender, Scenario, Tenant
+from evrm_bench.scenario import STATIC, Scenario, Tenant
 from evrm_bench.stage import Interruption, Options, Outcome, Reading, Stage
 
 # Whole CPU periods, so that throttled use reads evenly, but no divisor of the daemon's tick.

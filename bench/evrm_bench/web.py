@@ -43,7 +43,7 @@ def server_script(folder: Path, workers: int) -> str:
     return shlex.join([str(nginx), "-e", "stderr", "-c", str(config)])
 
 
-def _served_file(folder: Path, size_bytes: float) -> str:
+def served_file(folder: Path, size_bytes: float) -> str:
     size, text = max(int(size_bytes), 1), prose(20_000, 0)
     (folder / f"{size}.txt").write_text((text * (size // len(text) + 1))[:size])
     return f"/{size}.txt"
@@ -53,7 +53,7 @@ class FetchJob:
     """A fixed number of fetches, so many at a time: by http_load, or else by ab."""
 
     def __init__(self, job: Fetch, folder: Path, options: Options) -> None:
-        self._folder, self._path = folder, _served_file(folder, job.file * options.scale)
+        self._folder, self._path = folder, served_file(folder, job.file * options.scale)
         self._fetches = job.fetches
         parallel, fetches = str(min(job.parallel, job.fetches)), str(job.fetches)
         self._http_load = shutil.which(
@@ -92,7 +92,7 @@ class RequestsJob:
     """Requests that arrive at random, at a rate for each second, for a file that nginx gzips."""
 
     def __init__(self, job: Requests, folder: Path, options: Options) -> None:
-        self._path, self._lead_in_s = _served_file(folder, job.file), job.lead_in * options.scale
+        self._path, self._lead_in_s = served_file(folder, job.file), job.lead_in * options.scale
         seconds = max(round(self._lead_in_s + job.duration * options.scale), 1)
         if job.trace:
             self._rates = read_rates(job.trace, options.traces, int(job.trace_from), seconds)

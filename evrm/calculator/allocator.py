@@ -10,6 +10,8 @@ from evrm.calculator import guard, kills, shortage
 from evrm.calculator.assemble import add_memory, add_parts, assemble
 from evrm.calculator.cpu.placement import confine, pin
 from evrm.calculator.cpu.weighing import Weighing
+from evrm.calculator.latency.keeper import Watching
+from evrm.calculator.latency.status import statuses
 from evrm.calculator.policy.offload import Pace
 from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.calculator.policy.rules import Threshold
@@ -19,6 +21,7 @@ from evrm.calculator.refine.decision import Decision, Refinement
 from evrm.calculator.seat import Seat
 from evrm.calculator.step import Step
 from evrm.core.contracts import Target
+from evrm.core.latency import LatencyStatus
 from evrm.core.observation import CpuGroup, Figures, Machine, Moment, Observation
 from evrm.core.resources import CPU, MEMORY
 from evrm.core.snapshot import Change
@@ -51,6 +54,7 @@ class Plan:
     drops: Mapping[str, int]  # bytes of cache to take, by key
     offloads: Mapping[str, int]  # bytes of any kind to move out
     short: Mapping[str, str]  # advice, by resource that stays short
+    latencies: Mapping[str, LatencyStatus]  # by key
 
 
 @dataclass(frozen=True)
@@ -88,14 +92,13 @@ class Allocator:
         settings, step = self.settings, self.step
         step.settings, self._now = settings.refinement, now
         share, ceiling = self._seat(observations)
-        seats = list(self.seats.values())
+        seats, lend_spare = list(self.seats.values()), settings.refinement.lend_spare
         if self._machine and self._weighing:
             pin(seats, self._machine)
-            lend_spare = settings.refinement.lend_spare
             self._weighing.judge(
                 seats, groups, pool[CPU], settings.allowed_cores, lend_spare, now.monotonic_s
             )
-        seen = assemble(seats, self.layout, pool, share, ceiling)
+        seen = assemble(seats, self.layout, pool, share, ceiling, lend_spare)
         add_memory(seen, seats, settings.hard_shrink, settings.dry_run)
         seen.store_room_bytes[...] = store_room_bytes
         if self._weighing:
@@ -105,6 +108,8 @@ class Allocator:
         seen.pressure = np.maximum(seen.pressure, state.pressure)
         self._state = state  # it matches the seats, even if the policy raises
 
+        state, demands = step.hold(Watching() if settings.dry_run else policy, state)
+        self._state = state
         proposed, causes = step.propose(policy, state)
         decision = step.decide(proposed, state)
         takeovers = [CAUSES.get(cause) for cause in causes[0, 0].tolist()]
@@ -120,13 +125,19 @@ class Allocator:
         )
         drops = self._by_key(cache_to_drop(self._state))
         offloads = self._by_key(step.offload(policy, settings.pace, self._state))
-        return Plan(seen, decision, self._state, deciders, takeovers, drops, offloads, short)
+        latencies = (
+            statuses(seats, self._state, demands, step.settings.tick_s) if state.latency else {}
+        )
+        return Plan(
+            seen, decision, self._state, deciders, takeovers, drops, offloads, short, latencies
+        )
 
     def look(self, glances: Mapping[str, Figures], now: Moment) -> bool:
         """The guard's turn, with the figures of those that have run. True if a target moved."""
         state, self._now = self._state, now
         urgent = outgrown = favour_lost = marked = False
         used_cores = 0.0
+        glances = {key: _as_felt(each, self.seats[key].seen) for key, each in glances.items()}
         for key, figures in glances.items():
             seat, sample, cores = self.seats[key], figures.sample, figures.usage[CPU]
             at = 0, CPU.row, seat.slot
@@ -185,6 +196,8 @@ class Allocator:
         padded = np.concatenate([last, np.full((*last.shape[:3], 1), np.nan)], -1)
         share, ceiling = padded[..., sources]
         for slot, (seat, seen) in enumerate(zip(self.seats.values(), observations, strict=True)):
+            if seen.terms.latency:
+                seen = seen._replace(figures=_as_felt(seen.figures, seen))
             seat.slot, seat.seen, seat.rank = slot, seen, seen.terms.rank
             if memory := self.inherited.pop(seen.key, None):
                 share[0, :, slot] = memory.share
@@ -231,7 +244,7 @@ class Allocator:
             if resource == MEMORY and seat.seen.instance.balloon:
                 seat.raises.note(*change.ceiling)
             self.changes.append(change)
-        known = (state.managed & ~np.isnan(state.usage))[0].T.tolist()
+        known = ((state.managed | state.uncapped) & ~np.isnan(state.usage))[0].T.tolist()
         for seat, fresh in zip(seats, known, strict=True):
             seat.note_figures(self.layout, fresh)
         self._state = replace(self._state, share=decision.share, ceiling=decision.ceiling)
@@ -241,6 +254,14 @@ class Allocator:
         if not self.settings.dry_run:
             return state
         return replace(state, pressure=state.pressure * ~(state.share > 1.5 * state.usage))
+
+
+def _as_felt(figures: Figures, seen: Observation) -> Figures:
+    """A burst warns that a quota is tight. An instance whose latency is known needs no warning."""
+    if not (figures.on_burst and seen.latency.seen_s >= 0):
+        return figures
+    throttled = max(round(figures.pressure[CPU] - figures.on_burst, 6), 0)
+    return figures._replace(pressure=[throttled, *figures.pressure[1:]])
 
 
 def _newer(glance: Figures, at_tick: Figures) -> Figures:

@@ -7,15 +7,21 @@ import numpy as np
 
 from evrm.calculator.seat import Seat
 from evrm.calculator.step import first_shares
+from evrm.core.latency import LatencyTarget
 from evrm.core.observation import Figures, Observation
 from evrm.core.resources import CPU, EXCLUSIVE, MEMORY, Resource
-from evrm.core.state import MEMORY_ROW, Array, HostState, Layout
+from evrm.core.state import MEMORY_ROW, Array, HostState, Latencies, Layout
 
 _DEFAULT_MAX = 2  # of a space, times the owner's limit, so that a leak stays contained
 
 
 def assemble(
-    seats: Sequence[Seat], layout: Layout, pool: Sequence[float], share: Array, ceiling: Array
+    seats: Sequence[Seat],
+    layout: Layout,
+    pool: Sequence[float],
+    share: Array,
+    ceiling: Array,
+    lend_spare: bool,
 ) -> HostState:
     """One host as it was seen, with the last decision wherever that stands. It is NaN if none."""
     state = HostState.empty(1, len(seats), layout)
@@ -24,14 +30,22 @@ def assemble(
         return state
     seen = [seat.seen for seat in seats]
     terms = np.ascontiguousarray(np.array([_columns(seat, layout) for seat in seats]).T)[:, None]
-    left_alone, state.managed, state.grow_only = terms[:3] > 0
-    in_force, state.owner_limit, engine_minimum, state.minimum, state.maximum = terms[3:]
+    left_alone, changeable, state.grow_only, weighted = terms[:4] > 0
+    in_force, state.owner_limit, engine_minimum, state.minimum, state.maximum = terms[4:]
+    unsized = layout.queued & (state.pool == 0)
+    state.managed = changeable & ~unsized
+    # A weight wins no minimum, and makes no room for an instance that has none.
+    by_weight = ((weighted & (state.minimum == 0)) | left_alone).all(-1, keepdims=True) & lend_spare
+    state.uncapped = changeable & layout.queued & (unsized | by_weight)
     state.usage[0].T[...] = [each.figures.usage for each in seen]
     state.pressure[0].T[...] = [each.figures.pressure for each in seen]
     state.rank[0, 0] = [seat.rank for seat in seats]
     state.starting[0, 0] = [each.starting for each in seen]
     state.growth_bytes_s[0, 0] = [each.figures.growth_bytes_s for each in seen]
     add_parts(state, [each.figures for each in seen])
+    if any(each.terms.latency for each in seen):
+        *amounts, throttled = np.array(list(map(_latency, seen)), float).T[:, None, None]
+        state.latency = Latencies(*amounts, throttled=throttled > 0)  # type: ignore[misc]
 
     reset = np.isnan(ceiling) | np.array([each.restarted or each.owner_changed for each in seen])
     state.ceiling = np.where(reset | left_alone, in_force, ceiling)
@@ -54,6 +68,13 @@ def add_parts(state: HostState, figures: Sequence[Figures]) -> None:
     state.refault_bytes_s, state.swap_in_bytes_s, state.io_stall = rates
 
 
+def _latency(seen: Observation) -> tuple[float, ...]:
+    """In the order of `Latencies`."""
+    target, figures = seen.terms.latency or LatencyTarget(math.inf), seen.figures
+    stalls = figures.cpu_stall, figures.parts.io_stall
+    return target.target_s, target.window_s, *seen.latency[:4], *stalls, figures.pressure[CPU]
+
+
 def _columns(seat: Seat, layout: Layout) -> Array:
     seen = seat.seen
     sources = seen.terms, seen.instance, seen.limits, seen.owner, seen.left_alone, seen.on_hold
@@ -64,7 +85,7 @@ def _columns(seat: Seat, layout: Layout) -> Array:
 
 
 def _terms(seat: Seat, resource: Resource) -> tuple[float, ...]:
-    """Three flags and five amounts, in the order in which `assemble` unpacks them."""
+    """Four flags and five amounts, in the order in which `assemble` unpacks them."""
     seen = seat.seen
     terms, instance, owners = (
         seen.terms.resources[resource],
@@ -76,12 +97,14 @@ def _terms(seat: Seat, resource: Resource) -> tuple[float, ...]:
         contained = resource.kind.space and not (instance.balloon and resource == MEMORY)
         maximum = _DEFAULT_MAX * owners if contained else math.inf
     maximum = min(maximum, instance.maximums.get(resource, math.inf))
+    if resource.kind.queued:  # an owner's cap on a disk is never raised
+        maximum = min(maximum, owners)
     minimum = max(terms.minimum, instance.minimums.get(resource, 0))
     if seat.cpus and resource == CPU:
         maximum = min(maximum, len(seat.cpus))
         minimum = maximum if seat.rank == EXCLUSIVE else minimum
     left_alone = resource in seen.left_alone
-    flags = left_alone, not (left_alone or seen.on_hold), terms.grow_only
+    flags = left_alone, not (left_alone or seen.on_hold), terms.grow_only, resource in seen.weighted
     engine_minimum = instance.minimums.get(resource, math.nan)
     return *flags, seen.limits.ceiling(resource), owners, engine_minimum, minimum, maximum
 

@@ -7,6 +7,7 @@ from itertools import compress
 from evrm.calculator.raises import Raises
 from evrm.calculator.standing import Standing
 from evrm.core.contracts import Target
+from evrm.core.latency import LatencyStatus
 from evrm.core.observation import Figures, Observation
 from evrm.core.resources import CLASSES, CPU, MEMORY, STANDARD, Resource
 from evrm.core.state import Array, Layout
@@ -28,6 +29,8 @@ class Seat:
     weight: float = 1.0  # CPU weight as a multiple of its owner's
     needs_quota: bool = True  # False where weights alone divide the CPUs
     borrows: bool = False  # it needs more memory than its owner's limit, or is about to
+    streams: dict[Resource, float] = field(default_factory=dict)  # see `Target.largest_stream`
+    latency: LatencyStatus | None = None  # at the last tick
     beyond_help: bool = False  # no CPU that the guard could give before the next tick would help
     # Most instances stay as they are, so these are kept with all that they were made from.
     columns: tuple[object, Array] | None = None  # its part of the arrays that no figure changes
@@ -54,7 +57,8 @@ class Seat:
     ) -> Target:
         """The same object for as long as nothing in it changes."""
         first_victim = self.borrows and ceiling[MEMORY] > self.seen.owner.memory_bytes
-        rest = self.rank, self.weight, cpus, self.needs_quota, first_victim
+        self._follow_streams(layout, ceiling)
+        rest = self.rank, self.weight, cpus, self.needs_quota, first_victim, self.streams
         sources = share, ceiling, self.targeted, rest
         if not self._target or self._target[0] != sources:
             shares, ceilings = (
@@ -63,6 +67,17 @@ class Seat:
             )
             self._target = sources, Target(shares, ceilings, *rest)
         return self._target[1]
+
+    def _follow_streams(self, layout: Layout, ceiling: list[float]) -> None:
+        """Only under a cap of ours, and in coarse steps, since each move is a write."""
+        before, seen, self.streams = self.streams, self.seen, {}
+        for resource, cap in (
+            (layout[row], ceiling[row]) for pair in layout.disk_rows for row in pair
+        ):
+            if cap < seen.owner.ceiling(resource):
+                last = before.get(resource, 1.0)
+                part = seen.figures.largest_stream.get(resource, last)
+                self.streams[resource] = round(part, 1) if abs(part - last) > 0.09 else last
 
     @property
     def used_cores(self) -> float:

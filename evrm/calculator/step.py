@@ -6,6 +6,10 @@ import numpy as np
 
 from evrm.calculator import guard, trends
 from evrm.calculator.history import History
+from evrm.calculator.latency.contention import contention
+from evrm.calculator.latency.keeper import Demands, Keeper
+from evrm.calculator.latency.squeeze import squeezed
+from evrm.calculator.latency.steering import Steering
 from evrm.calculator.policy.actor import Agent
 from evrm.calculator.policy.offload import Offloader, Pace
 from evrm.calculator.policy.protocol import Policy, name_of
@@ -18,11 +22,11 @@ from evrm.core.errors import EvrmError
 from evrm.core.state import COMMON_LAYOUT, Array, HostState, Ints, Layout, Mask, total
 
 _FIRST_MARGIN = 1.25  # over its use, for a newcomer's share of a space
-_SQUEEZED = 0.5  # the pressure of an instance that uses all that it can get
+_HELD_BACK = 0.5  # the pressure of an instance that uses all that it can get
 
 
 class Step:
-    """A tick is `observe`, `propose`, `decide` and `offload`. A `rescue` may come between."""
+    """A tick is `observe`, `hold`, `propose`, `decide`, `offload`. A `rescue` may come between."""
 
     def __init__(
         self, hosts: int, instances: int, settings: Refinement, layout: Layout = COMMON_LAYOUT
@@ -35,6 +39,16 @@ class Step:
         state = replace(state, pressure=inferred_pressure(state, never_waited))
         self.history.push(state)
         return trends.with_trends(state, self.history, self.settings)
+
+    def hold(self, policy: object, state: HostState) -> tuple[HostState, Demands]:
+        """Add what latency targets call for, by `Steering` unless the policy has its own way."""
+        if not state.latency:
+            return state, Demands(np.full_like(state.share, np.inf))
+        seen = contention(state, state.latency)
+        keeper = policy if isinstance(policy, Keeper) else Steering()
+        with np.errstate(all="ignore"):
+            demands = keeper.keep(state, self.history, seen, self.settings)
+            return squeezed(state, self.history, seen, demands), demands
 
     def propose(self, policy: Policy, state: HostState) -> tuple[Array, Ints]:
         """The proposal, and for each instance why the rule decides for it instead (or 0)."""
@@ -107,6 +121,7 @@ def inferred_pressure(state: HostState, never_waited: Mask | bool = False) -> Ar
     # A waking instance has the CPU weight of an equal part, but only its share of bandwidth.
     sizeable = layout.kernel_lends | (state.usage >= 0.1 * state.pool / state.headcount)
     at_share = full & sizeable & (state.usage >= nearly * state.share)
-    at_ceiling = layout.kernel_lends & (state.usage >= nearly * state.ceiling)
-    squeezed = layout.rate & state.managed & (at_share | at_ceiling) & ~np.asarray(never_waited)
-    return np.where(squeezed, np.maximum(state.pressure, _SQUEEZED), state.pressure)
+    at_ceiling = (layout.kernel_lends | layout.queued) & (state.usage >= nearly * state.ceiling)
+    held = layout.rate & state.managed & (at_share | at_ceiling) & ~np.asarray(never_waited)
+    # Whoever uses a disk waits for it, so that alone shows no wish for more.
+    return np.where(held, np.maximum(state.pressure, _HELD_BACK), state.pressure * ~layout.queued)

@@ -16,6 +16,7 @@ from evrm.cli import (
     doctor,
     evaluate,
     explain,
+    latency,
     report,
     run,
     status,
@@ -36,6 +37,7 @@ COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [
     ("top", top.top),
     ("explain", explain.explain),
     ("report", report.report),
+    ("latency", latency.latency),
     ("pause", control.pause),
     ("resume", control.resume),
     ("reload", control.reload),
@@ -77,7 +79,7 @@ def _about(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Re-divide a host's CPU, memory and bandwidth among containers, guests, pods and units.
+    """Re-divide a host's CPU, memory, network and disks among containers, guests, pods and units.
 
     \b
     evrm demo              see it work on a simulated host

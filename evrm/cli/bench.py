@@ -45,7 +45,7 @@ def run(
     repeat: Annotated[
         int | None,
         typer.Option(
-            min=1, max=1000, help="Runs of each policy. By default 3, or 5 for mixes and stacks."
+            min=1, max=1000, help="Runs of each policy. By default 3 or 5, by the scenario."
         ),
     ] = None,
     mix: Annotated[
@@ -124,6 +124,7 @@ def report(
     from evrm_bench.results import load_runs
     from evrm_bench.stack import tables as stack_tables
     from evrm_bench.summary import notes_of, table_of
+    from evrm_bench.targets import summary as target_tables
 
     runs = load_runs(folder)
     if not runs:
@@ -152,6 +153,10 @@ def report(
             print()
             print_table(*stack_tables.speed(stack))
             print(*map(printable, stack_tables.notes(stack)), "", sep="\n")
+        for target in summary["targets"]:
+            print(printable(target["scenario"]))
+            print_table(*target_tables.table(target))
+            print(*map(printable, target_tables.notes(target)), "", sep="\n")
         print(printable(f"Charts: {folder / 'report.html'}"))
     if failed := sum(bool(run.problem) for run in runs):
         raise EvrmError(f"{failed} of {len(runs)} runs failed; see {folder / 'logs'}")

@@ -1,6 +1,5 @@
 """How commands find this host's config, state folder and backends."""
 
-import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 
 from evrm.backends import SPECS, open_all, passed_over
 from evrm.core.errors import EvrmError
+from evrm.daemon.control import default_state_dir
 
 if TYPE_CHECKING:
     from evrm.config.schema import Config
@@ -41,11 +41,7 @@ def find_state_dir(given: Path | None, config: Path | None = None) -> Path:
         from evrm.config.load import load_config
 
         given = load_config(config).state_dir
-    if given is not None:
-        return given
-    if os.geteuid() == 0:
-        return Path("/var/lib/evrm")
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "evrm"
+    return given or default_state_dir()
 
 
 def open_backends(config: "Config") -> list["Backend"]:

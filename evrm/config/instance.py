@@ -34,6 +34,9 @@ def terms_for(
     lacking = (key for table in (*rules, labels) for key in table.lacking(layout))
     notes = [f"has a bound on {key}, which this host lacks" for key in lacking]
     given = _last(rule.service_class for rule in rules)
+    latency = _last(rule.latency for rule in rules)
+    # A target can take only from lower classes.
+    given = given or ("latency" if latency else None)
     rank = CLASSES.index(given or "standard")
     if labels.service_class:
         allowed = given or config.labels.highest_class
@@ -53,7 +56,7 @@ def terms_for(
         notes.append("asks for a longer start-up than the config allows")
         asked_s = config.labels.longest_startup
     startup_s = _last([asked_s, *(rule.startup for rule in rules)])
-    return Terms(rank, startup_s, resources, tuple(notes))
+    return Terms(rank, startup_s, resources, tuple(notes), latency and latency.to_target())
 
 
 def passed_over(instance: Instance, config: Config) -> bool:
@@ -86,6 +89,10 @@ def _parse_labels(labels: Mapping[str, str]) -> InstanceKeys:
         if max(len(key), len(value)) > _MAX_LABEL_CHARS:
             raise EvrmError(f"label {key[:40]} is too long; shorten or remove it")
         first, dot, rest = key.removeprefix(_PREFIX).partition(".")
+        if first == "latency":
+            raise EvrmError(
+                f"label {key}: only the config can give a latency target; move it there"
+            )
         text = value.strip()
         if not dot:
             data[first] = text.lower()

@@ -17,6 +17,7 @@ from evrm.config.base import BackendSection, ByResource, Bytes, Cores, Rate, Sec
 from evrm.config.cgroup import CgroupConfig
 from evrm.config.docker import DockerConfig
 from evrm.config.kubernetes import KubernetesConfig
+from evrm.config.latency import LatencyConfig
 from evrm.config.libvirt import LibvirtConfig
 from evrm.config.problems import describe
 from evrm.config.systemd import SystemdConfig
@@ -89,7 +90,8 @@ class InstanceKeys(ByResource):
     def parse_other(cls, resource: Resource, value: Any) -> Bounds:
         if isinstance(value, dict):
             amounts = value.keys() & {"min", "max"}
-            value = value | {key: resource.kind.unit.parse(value[key]) for key in amounts}
+            parse = {"min": resource.kind.unit.parse, "max": resource.kind.parse_ceiling}
+            value = value | {key: parse[key](value[key]) for key in amounts}
         try:
             return Bounds.model_validate(value)
         except ValidationError as error:
@@ -98,6 +100,7 @@ class InstanceKeys(ByResource):
 
 class InstanceRule(InstanceKeys):
     match: str
+    latency: LatencyConfig | None = None
 
 
 class Amounts(ByResource):
@@ -110,6 +113,10 @@ class Amounts(ByResource):
 
 
 class PoolConfig(Amounts):
+    @classmethod
+    def parse_other(cls, resource: Resource, value: Any) -> float:
+        return resource.kind.parse_ceiling(value)
+
     cpu_reserve: Cores = 0.1
     memory_reserve: Bytes = 512 * MIB
     exempt_networks: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_as_list)] = ()

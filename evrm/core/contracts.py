@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from evrm.core.latency import LatencyTarget
 from evrm.core.resources import CPU, MEMORY, STANDARD, Resource
 
 UNKNOWN = math.nan
@@ -76,6 +77,7 @@ class Terms:
     startup_s: float
     resources: Mapping[Resource, ResourceTerms]
     notes: tuple[str, ...] = ()
+    latency: LatencyTarget | None = None
 
 
 @dataclass(slots=True)
@@ -86,6 +88,7 @@ class Sample:
     cpu_s: float = UNKNOWN
     periods: float = UNKNOWN
     throttled_periods: float = UNKNOWN
+    burst_periods: float = 0.0  # those among them in which its burst covered what the quota did not
     cpu_stall_s: float = UNKNOWN
     memory_bytes: float = UNKNOWN  # the working set
     resident_bytes: float = UNKNOWN  # what it occupies on the host; a guest's balloon size
@@ -105,6 +108,8 @@ class Sample:
     # The other resources. Use is a running total for a rate, and a level for a space.
     used: Mapping[Resource, float] = field(default_factory=dict)
     stall_s: Mapping[Resource, float] = field(default_factory=dict)  # time spent waiting for it
+    # The parts of `used` that can only be capped apart, such as reads and writes.
+    streams: Mapping[Resource, Sequence[float]] = field(default_factory=dict)
 
     @property
     def least_bytes(self) -> float:
@@ -144,6 +149,12 @@ class Target:
     cpus: tuple[int, ...] | None = None  # pin to these; None for the owner's setting
     needs_quota: bool = True  # False where weights alone divide the CPUs, and shares do not
     first_victim: bool = False  # it needs more memory than its owner's limit
+    largest_stream: Mapping[Resource, float] = field(default_factory=dict)  # as a part of its use
+
+    def stream_cap(self, resource: Resource) -> float:
+        """The cap on each stream, such as reads or writes, that holds their sum to the ceiling."""
+        ceiling = self.ceiling.get(resource, math.inf)
+        return max(ceiling * self.largest_stream.get(resource, 1.0), resource.kind.least_ceiling)
 
 
 @dataclass(frozen=True)
@@ -163,6 +174,7 @@ class Monitor(ABC):
 
     fault: str | None = None  # a lasting fault, such as a lost connection, while it lasts
     resources: tuple[Resource, ...] = (CPU, MEMORY)  # those that this backend itself can divide
+    weighted: frozenset[Resource] = frozenset()  # the others that its executor divides by weight
 
     @abstractmethod
     def instances(self) -> Sequence[Instance]:

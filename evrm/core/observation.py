@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from evrm.core.contracts import UNKNOWN, Capabilities, Core, Instance, Limits, Sample, Terms
+from evrm.core.latency import LatencyReading
 from evrm.core.resources import Resource
 
 
@@ -34,6 +36,8 @@ class Figures(NamedTuple):
     cpu_stall: float = UNKNOWN  # the part of the time spent waiting for a CPU
     sample: Sample | None = None  # the later of the two
     parts: Parts = Parts()
+    on_burst: float = 0.0  # how much of its CPU pressure is from periods that its burst covered
+    largest_stream: Mapping[Resource, float] = MappingProxyType({})  # as a part of its use
 
 
 class Observation(NamedTuple):
@@ -54,6 +58,8 @@ class Observation(NamedTuple):
     restarted: bool = False
     owner_changed: bool = False
     offload: bool = False  # it has opted in, and nothing stands in the way
+    weighted: frozenset[Resource] = frozenset()  # the disks on which its executor sets a weight
+    latency: LatencyReading = LatencyReading()
 
 
 class Sibling(NamedTuple):

@@ -5,12 +5,14 @@ from enum import StrEnum
 
 class Reason(StrEnum):
     INVALID = "the proposal was not a usable number"
+    LATENCY_TARGET = "the least that meets its latency target"
     HELD = "no shrinking while short, starting or grow-only"
     SLOW_SHRINK = "shrinking slowly"
     DEAD_BAND = "change too small to make"
     FLOOR = "safety floor"
     ROUNDED = "rounded"
     BOUNDS = "min or max bound"
+    SQUEEZED = "squeezed for a higher class's latency target"
     UNKNOWN = "no fresh figures"
     POOL = "fitted into the pool by class"
     MEMORY_CEILING = "held to the memory ceiling"
@@ -20,6 +22,8 @@ class Reason(StrEnum):
     STARTING = "start-up head-room"
     RESPONSIVE = "kept responsive"
     BY_WEIGHT = "weights divide the CPUs, so no quota has to"
+    UNCAPPED = "no cap is needed beyond its bound"
+    LEAST_CEILING = "a lower cap would stall the file system for everybody"
     NEAR_LIMIT = "use is nearing the limit"
     CACHE_REUSED = "it keeps reading back cache that its limit made it drop"
     SPARE_KEPT = "spare memory stays while nobody needs it"

@@ -22,6 +22,16 @@ class Kind:
     space: bool = False  # it is held, and running short kills; a rate only slows an instance down
     kernel_lends: bool = False  # the kernel hands out spare capacity and enforces the pool itself
     family: str | None = None  # a name in the config that stands for several kinds
+    queued: bool = False  # its users wait for it even when nothing holds them back
+    least_ceiling: float = 0.0
+
+    def parse_ceiling(self, value: object) -> float:
+        if (amount := self.unit.parse(value)) < self.least_ceiling:
+            raise ValueError(
+                f"must be at least {self.unit.show(self.least_ceiling)}, since a lower cap can"
+                " stall the file system for everybody"
+            )
+        return amount
 
 
 KINDS = {
@@ -31,6 +41,9 @@ KINDS = {
         Kind("memory", units.BYTES, floor=8 * MIB, step=MIB, space=True),
         Kind("net_in", units.BANDWIDTH, floor=12_500, step=125, kernel_lends=True, family="net"),
         Kind("net_out", units.BANDWIDTH, floor=12_500, step=125, kernel_lends=True, family="net"),
+        # Under a lower cap, one instance's writes hold up a file system's journal for everybody.
+        Kind("disk", units.THROUGHPUT, 64 * 1024, step=1024, queued=True, least_ceiling=4 * MIB),
+        Kind("disk_ops", units.FREQUENCY, floor=5, step=1, queued=True, least_ceiling=50),
     )
 }
 
@@ -73,6 +86,12 @@ CLASSES: tuple[ServiceClass, ...] = get_args(ServiceClass)
 EXCLUSIVE, RESERVED, LATENCY, STANDARD, BEST_EFFORT = range(len(CLASSES))
 
 Objective = Literal["performance", "balanced", "density"]
+
+
+@functools.cache
+def disk_resources(device: str) -> tuple[Resource, Resource]:
+    """Its bytes, and its operations."""
+    return Resource(f"disk:{device}"), Resource(f"disk_ops:{device}")
 
 
 def is_known(name: str) -> bool:

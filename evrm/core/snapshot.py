@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from evrm.core.contracts import Limits
+from evrm.core.latency import LatencyStatus
 from evrm.core.observation import Parts
 from evrm.core.reasons import Reason
 from evrm.core.resources import CLASSES, CPU, MEMORY, PARTS, Resource, show
@@ -86,6 +87,7 @@ class Row(NamedTuple):
     not_in_force: Mapping[Resource, str] = MappingProxyType({})  # what holds instead
     weight: Weight | None = None  # None where EVRM sets no CPU weight
     parts: Parts = Parts()  # of its memory
+    latency: LatencyStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,7 @@ class Snapshot:
                 "on_hold": row.on_hold,
                 "fault": row.fault,
                 "notes": list(row.notes),
+                "latency": row.latency and row.latency.to_json(),
             }
             for at, resource in enumerate(state.layout):
                 described[resource] = {key: finite(values[key][index][at]) for key in arrays} | {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evrm.core.resources import COMMON, CPU, MEMORY, STANDARD, Resource
+from evrm.core.resources import COMMON, CPU, MEMORY, STANDARD, Resource, disk_resources
 
 Array = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
@@ -40,10 +40,17 @@ class Layout(tuple[Resource, ...]):
         self.kernel_lends: Mask = np.array([[kind.kernel_lends] for kind in kinds])
         self.is_cpu: Mask = np.array([[resource == CPU] for resource in self])
         self.is_memory: Mask = np.array([[resource == MEMORY] for resource in self])
+        self.queued: Mask = np.array([[kind.queued] for kind in kinds])
+        self.least_ceiling: Array = np.array([[kind.least_ceiling] for kind in kinds], float)
         self.floor: Array = np.array([[kind.floor] for kind in kinds], float)
         self.step: Array = np.array([[kind.step] for kind in kinds], float)
         # Use far below a floor is all the same, and an idle instance needs a finite log.
         self.tiny: Array = (self.floor / 4).astype(np.float32)
+        pairs = (disk_resources(each.device or "") for each in self if each.kind.name == "disk")
+        # The rows of each disk's bytes and operations.
+        self.disk_rows = [
+            (self.index(a), self.index(b)) for a, b in pairs if a in self and b in self
+        ]
 
 
 COMMON_LAYOUT = Layout()
@@ -53,6 +60,37 @@ def total(values: Array) -> Array:
     """The sum over instances. `einsum` is several times faster than `sum` on a short last axis."""
     summed: Array = np.einsum("...n->...", values)[..., None]
     return summed
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Targets and `LatencyReading`s, and what else only they need. One value per instance."""
+
+    target_s: Array  # inf where there is none
+    window_s: Array
+    seen_s: Array
+    recent_s: Array
+    burn: Array
+    news: Array
+    cpu_stall: Array  # NaN where the kernel does not count it, like `io_stall`
+    io_stall: Array
+    throttled: Mask  # by its own quota
+
+    @property
+    def has_target(self) -> Mask:
+        return self.target_s < np.inf
+
+    @property
+    def known(self) -> Mask:
+        return self.has_target & (self.seen_s >= 0)
+
+    @property
+    def unknown(self) -> Mask:
+        return self.has_target & ~self.known
+
+    @property
+    def missed(self) -> Mask:
+        return self.seen_s > self.target_s
 
 
 @dataclass
@@ -96,6 +134,12 @@ class HostState:
     useful_limit_bytes: Array  # the memory limit that its cache has earned, or 0
     open_cores: Array | None = None  # its CPU ceiling if weights alone divide the CPUs, else NaN
     layout: Layout = COMMON_LAYOUT
+    # A disk that weights divide, or that has no pool, needs no ceiling but a bound or a squeeze.
+    uncapped: Mask | np.bool_ = np.False_
+    latency: Latencies | None = None  # None while no instance has a target
+    # For targets; the step fills these in.
+    squeeze: Array | float = np.inf  # the cap that a higher class's target puts on it
+    target_share: Array | float = np.nan  # what its own asks for, in place of the proposal
 
     @classmethod
     def empty(cls, hosts: int, instances: int, layout: Layout = COMMON_LAYOUT) -> "HostState":

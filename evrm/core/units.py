@@ -25,7 +25,16 @@ _BYTES_A_SECOND = {
     for binary, base in (("", 1000.0), ("i", 1024.0))
     for tail in ("b/s", "bps")
 }
-_SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_SECONDS = {
+    "": 1.0,
+    "us": 1e-6,
+    "ms": 1e-3,
+    "s": 1.0,
+    "m": 60.0,
+    "min": 60.0,
+    "h": 3600.0,
+    "d": 86400.0,
+}
 
 
 def _scaled(value: object, units: Mapping[str, float], kind: str, examples: str) -> float:
@@ -50,6 +59,12 @@ def parse_rate(value: object) -> float:
     in_bytes = re.search(r"B(/[sS]|ps)", str(value))
     units = _BYTES_A_SECOND if in_bytes else _BITS_A_SECOND
     return _scaled(value, {"": 1.0, **units}, "a bandwidth", "100Mbit or 12MB/s")
+
+
+def parse_throughput(value: object) -> float:
+    """Bytes a second. A size alone, as Docker takes it, is that much a second."""
+    in_bytes = _BYTES_A_SECOND if re.search(r"B(/[sS]|ps)", str(value)) else {}
+    return _scaled(value, _BYTES | in_bytes, "a disk's throughput", "100MiB/s or 200MB/s")
 
 
 def parse_seconds(value: object) -> float:
@@ -81,9 +96,23 @@ def _show_bits(bytes_s: float) -> str:
     return _with_unit(bytes_s * 8, 1000, ("bit", "kbit", "Mbit", "Gbit", "Tbit"))
 
 
+def _show_frequency(count: float) -> str:
+    return _with_unit(count, 1000, ("", "k", "M")) + "/s"
+
+
+def show_latency(seconds: float | None) -> str:
+    if seconds is None or not seconds >= 0:
+        return "?"
+    return f"{seconds * 1000:.3g}ms" if seconds < 0.9995 else f"{seconds:.3g}s"
+
+
 CORES = Unit("cores", parse_cores, _show_cores, "%.5g")
 BYTES = Unit("bytes", parse_bytes, _show_bytes, "%.0f", (1, 2**10, 2**20, 2**30, 2**40))
 BANDWIDTH = Unit("bytes_per_second", parse_rate, _show_bits, "%.0f", (1 / 8,))
+THROUGHPUT = Unit(
+    "bytes_per_second", parse_throughput, lambda b: f"{_show_bytes(b)}/s", "%.0f", BYTES.multiples
+)
+FREQUENCY = Unit("per_second", parse_count, _show_frequency, "%.6g")
 COUNT = Unit("units", parse_count, "{:.4g}".format, "%.7g")
 
 

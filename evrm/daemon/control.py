@@ -28,6 +28,12 @@ class NotRunningError(EvrmError):
     """No daemon listens in the state folder."""
 
 
+def default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/evrm")
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "evrm"
+
+
 @contextmanager
 def _address(state_dir: Path) -> Iterator[str]:
     # A socket's path may have only 107 bytes; going through a descriptor lifts that.

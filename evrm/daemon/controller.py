@@ -14,6 +14,7 @@ from evrm.calculator.refine.decision import LEAST_CORES, Refinement
 from evrm.config.schema import Config, PoolConfig
 from evrm.core.contracts import Backend, Store
 from evrm.core.faults import Faults
+from evrm.core.latency import LatencyReading
 from evrm.core.observation import CpuGroup, Moment
 from evrm.core.resources import CPU, MEMORY, Resource, show
 from evrm.core.snapshot import Change, Row, Snapshot, Weight
@@ -28,6 +29,7 @@ from evrm.daemon.pool import Pool
 from evrm.daemon.reclaimer import Reclaimer
 from evrm.daemon.roster import Roster
 from evrm.daemon.writer import Job, Kind, Writer
+from evrm.monitor.latency.feeds import Feeds
 from evrm.monitor.rivals import Rivals
 from evrm.platform import host
 
@@ -35,6 +37,8 @@ log = logging.getLogger(__name__)
 
 EVERYTHING = ""  # in `paused`: all instances
 _STALE_TICKS = 3.5
+_NO_LATENCY = LatencyReading()
+_UNSIZED = "no pool size: only a latency target or a max caps it"
 _NOTHING = "nothing is opted in; pass --manage GLOB, or see `evrm doctor` for other ways"
 
 
@@ -62,6 +66,8 @@ class Controller:
         self._ready: list[Member] = []  # in the order of the allocator's seats
         self._lookout = Lookout(self._rivals.total_cpu_s)
         self.reclaimer, self._kills = Reclaimer(writer), Kills(self.allocator, self._is_paused)
+        self.feeds = Feeds()
+        self._divided_disks: set[Resource] = set()
         self._guarding = False
         self._changes: list[Change] = []
         self._short: frozenset[str] = frozenset()
@@ -73,6 +79,12 @@ class Controller:
         self.config, self.policy = config, policy
         self.allocator.settings = _settings(config)
         self.roster.reconsider()
+        targets = any(rule.latency for rule in config.instances)
+        disks = {r for r in self.layout if r.kind.queued and (targets or config.pool.amount(r))}
+        if self._divided_disks - disks:
+            self._guarding = False
+            self.roster.start_over()
+        self._divided_disks = disks
 
     def pause(self, names: frozenset[str]) -> None:
         """At once: queued writes are dropped, and the guard waits for the next tick."""
@@ -103,11 +115,14 @@ class Controller:
         pool, now = self._pool.sizes(config.pool, members), Moment(self._clock(), now_unix_s)
         ready = self._ready = [member for member in members if member.ready]
         self.reclaimer.read(ready)
+        targets = {m.instance.name: m.terms.latency for m in members if m.terms.latency}
+        latencies = self.feeds.read(targets, config.interval)
         observations = [
             member.observe(
                 self.devices.figures(member, self.layout, now.monotonic_s),
                 self._left_alone(member, pool),
                 self.reclaimer.may_offload(member),
+                latencies.get(member.instance.name, _NO_LATENCY),
                 now_unix_s,
             )
             for member in ready
@@ -125,7 +140,7 @@ class Controller:
 
         self._ticks += 1
         changes, self._changes = self._changes, []
-        rows = list(map(self._row, ready, plan.deciders, plan.takeovers))
+        rows = list(map(partial(self._row, plan), ready, plan.deciders, plan.takeovers))
         self._faults.update(self._current_faults(plan, rows))
         return Snapshot(
             now_unix_s,
@@ -173,7 +188,7 @@ class Controller:
         reasons = {}
         for resource, size in zip(self.layout, pool, strict=True):
             why = member.instance.refusals.get(resource)
-            if not size and resource not in (CPU, MEMORY):
+            if not size and resource not in (CPU, MEMORY, *self._divided_disks):
                 why = "observed only: the pool has no size for it"
             elif not why and resource not in member.backend.monitor.resources:
                 why = self.devices.refusal(member, resource)
@@ -219,7 +234,7 @@ class Controller:
                 for backend in self.backends
             )
 
-    def _row(self, member: Member, policy: str, takeover: str | None) -> Row:
+    def _row(self, plan: Plan, member: Member, policy: str, takeover: str | None) -> Row:
         view, seat = member.view, self.allocator.seats[member.key]
         left_alone = seat.seen.left_alone
         weighed = member.backend.can.weights and CPU not in left_alone
@@ -232,8 +247,8 @@ class Controller:
             tuple(
                 left_alone.get(resource)
                 or member.on_hold
-                or seat.reasons.get(resource, "unchanged")
-                for resource in self.layout
+                or seat.reasons.get(resource, "unchanged" if size else _UNSIZED)
+                for resource, size in zip(self.layout, plan.seen.pool.flat, strict=True)
             ),
             tuple(filter(None, (*member.notes, *others))),
             member.on_hold,
@@ -243,6 +258,7 @@ class Controller:
             {**view.not_in_force, **self.devices.not_in_force(member)},
             Weight(seat.weight, seat.weight_reason) if weighed else None,
             seat.seen.figures.parts,
+            plan.latencies.get(member.key),
         )
 
     def _current_faults(self, plan: Plan, rows: Sequence[Row]) -> dict[str, str]:
@@ -264,6 +280,12 @@ class Controller:
         for row, cause in zip(rows, plan.takeovers, strict=True):
             if cause:
                 faults[f"policy of {row.name}"] = f"the rule decides for {row.name}: {cause}"
+            if (latency := row.latency) and latency.met is False:
+                text = f"{row.name} misses its latency target: {latency.reason}"
+                faults[f"latency of {row.name}"] = text
+            elif latency and latency.reading.source_failed:
+                text = f"the latency of {row.name} is unknown: {latency.reason}"
+                faults[f"latency source of {row.name}"] = text
             for resource, why in row.not_in_force.items():
                 text = f"{row.name}: its {resource} limit is not in force: {why}"
                 faults[f"{resource} of {row.name}"] = text

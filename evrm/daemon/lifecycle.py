@@ -72,6 +72,7 @@ class Daemon:
             claims = stack.enter_context(contextlib.closing(Claims())) if real else None
             controller = Controller(config, policy, backends, self._journal, Writer(), claims)
             self._controller, controller.policy_fault = controller, policy_fault
+            stack.callback(controller.feeds.close)
             self._admit()
             relays = [Relay(observer) for observer in open_observers(config, self._state_dir)]
             for relay in relays:

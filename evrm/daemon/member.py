@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from evrm.core.contracts import Backend, Instance, Sample, Target, Terms, View
 from evrm.core.errors import DeferredError, EvrmError, GoneError
 from evrm.core.faults import Backoff
+from evrm.core.latency import LatencyReading
 from evrm.core.observation import Figures, Observation
 from evrm.core.resources import CPU, MEMORY, Resource
 from evrm.core.state import Layout
@@ -111,7 +112,12 @@ class Member:
         return meter.figures
 
     def observe(
-        self, figures: Figures, left_alone: Mapping[Resource, str], offload: bool, now_unix_s: float
+        self,
+        figures: Figures,
+        left_alone: Mapping[Resource, str],
+        offload: bool,
+        latency: LatencyReading,
+        now_unix_s: float,
     ) -> Observation:
         """What the coming decision rests on."""
         before, view = self.decided_on, self.view
@@ -134,6 +140,8 @@ class Member:
             restarted=restarted,
             owner_changed=before is not None and before.owner_changes != view.owner_changes,
             offload=offload,
+            weighted=self.backend.monitor.weighted,
+            latency=latency,
         )
 
     def attempt(self, call: Callable[[], object], reading: bool = False) -> None:

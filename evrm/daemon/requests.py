@@ -1,4 +1,4 @@
-"""What an operator can ask of a running daemon: status, pause, resume, reload and restart."""
+"""What can be asked of a running daemon: status, pause, resume, reload, restart and latency."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any
 
 from evrm.config.schema import Config
 from evrm.core.errors import EvrmError
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 # A successor that differs in one of these would not find, or not keep, our journal's entries.
 NEEDS_RESTORE = ("backends", "dry_run", "state_dir", *Config.backend_sections())
 _NEEDS_RESTART = (*NEEDS_RESTORE, "listen", "recording")
-_COMMANDS = ("status", "pause", "resume", "reload", "restart")
+_COMMANDS = ("status", "pause", "resume", "reload", "restart", "latency")
 
 
 class Requests:
@@ -47,6 +48,11 @@ class Requests:
             raise EvrmError("the daemon does not know this request; is it the same version?")
         if not isinstance(request.get("name"), str | None):
             raise EvrmError("an instance's name must be a string")
+        if request["command"] == "latency":
+            self._controller.feeds.push(
+                request.get("name") or "", _latency_s(request.get("seconds"))
+            )
+            return {}
         if request["command"] == "status":
             deadline_s = time.monotonic() + 5
             while self.snapshot is None and time.monotonic() < deadline_s:
@@ -148,3 +154,10 @@ class Requests:
         except EvrmError:
             self._controller.devices.configure(old)
             raise
+
+
+def _latency_s(given: Any) -> Any:
+    each = given if isinstance(given, list) else [given]
+    if all(type(seconds) in (int, float) and 0 <= seconds < 2**62 for seconds in each):
+        return given
+    raise EvrmError("seconds must be a number that is 0 or more, or a list of such")

@@ -5,7 +5,7 @@ import mmap
 
 from evrm.core.contracts import DRIFT, Limits, Settings, Target
 from evrm.core.resources import CPU, MEMORY, MIB
-from evrm.executor import scheduler, victims
+from evrm.executor import disk_files, scheduler, victims
 from evrm.executor.cgroup_files import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.enforced import Enforced, swap_limit_bytes
 
@@ -29,6 +29,7 @@ def limits(knobs: Settings, kernel: Enforced | None) -> Limits:
         cpu_count=len(knobs[CPUSET]) or math.inf,
         parent_cpu_cores=kernel.parent_cpu_cores if kernel else math.inf,
         parent_reservation_bytes=kernel.parent_reservation_bytes if kernel else math.inf,
+        others=disk_files.ceilings(knobs),
         swap_bytes=swap_limit_bytes(kernel),
         first_victim=victims.is_first(knobs),
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from evrm.core.contracts import KERNEL, Executor, Instance, Limits, Settings, Target
 from evrm.core.errors import DeferredError
 from evrm.core.resources import MEMORY, Resource, show
-from evrm.executor import file_knobs, victims
+from evrm.executor import disk_files, file_knobs, victims
 from evrm.executor.cgroup_files import LIMIT
 from evrm.executor.enforced import Enforced, capped_by_parents, read_enforced
 from evrm.executor.file_knobs import differing
@@ -59,6 +59,8 @@ class GroupExecutor(Executor):
     def read(self, id: str, expected: Settings) -> Settings:
         settings = self._read(id, expected)
         settings |= victims.knob(_scores(settings))
+        if KERNEL in settings:
+            settings |= disk_files.read_knobs(settings[KERNEL].cgroup)
         self._thread.seen = {id: settings}
         return settings
 
@@ -70,11 +72,13 @@ class GroupExecutor(Executor):
     def plan(
         self, instance: Instance, target: Target, original: Settings, now: Settings
     ) -> Settings:
-        return self._plan(target, original, now) | victims.plan(target, original, now, _scores(now))
+        wanted = self._plan(target, original, now)
+        wanted |= differing(disk_files.plan(target, original, now), now)
+        return wanted | victims.plan(target, original, now, _scores(now))
 
     def write(self, id: str, changes: Settings) -> None:
         now = getattr(self._thread, "seen", {}).get(id) or self.read(id, {})
-        limits = {knob: value for knob, value in changes.items() if knob != SCORE}
+        limits = {k: v for k, v in changes.items() if k != SCORE and not disk_files.is_knob(k)}
         # There is no compare-and-set, and the journal has been synced since the plan's read.
         if not self._still_has(id, {knob: now[knob] for knob in limits}):
             raise DeferredError("its owner has just changed it")
@@ -82,6 +86,8 @@ class GroupExecutor(Executor):
             raise DeferredError(why)
         with victims.writing(now[KERNEL].cgroup if KERNEL in now else None, changes, now):
             self._write(id, limits, now)
+        if KERNEL in now:  # systemd writes its own caps again with every property
+            disk_files.put_knobs(now[KERNEL].cgroup, now | changes)
 
     def way_back(self, id: str, original: Settings, now: Settings) -> tuple[Settings, list[str]]:
         changes = differing(original, now)
@@ -114,6 +120,7 @@ class GroupExecutor(Executor):
             return {}
         owners = self.limits(original)
         found = capped_by_parents(ceiling, owners, kernel.enforced)
+        found |= disk_files.not_in_force(ceiling, now)
         if max(owners.memory_bytes, kernel.high_bytes) < ceiling.get(MEMORY, 0) < math.inf:
             high = show(MEMORY, kernel.high_bytes)
             found[MEMORY] = f"its owner's memory.high slows it from {high} on; raise that too"

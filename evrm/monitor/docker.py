@@ -16,6 +16,7 @@ from evrm.core.contracts import Instance, Monitor, Port, Sample
 from evrm.core.errors import EngineError, EvrmError, GoneError
 from evrm.core.resources import CPU, MEMORY, NET_IN, NET_OUT, Resource
 from evrm.monitor.docker_gpu import has_gpu
+from evrm.platform import block
 from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
 from evrm.platform.docker.client import DEFAULT_URL, connect, engine_errors, engine_name
 from evrm.platform.docker.events import REMOVALS, EventStream
@@ -61,6 +62,9 @@ class DockerMonitor(Monitor):
         self._config, self._proc = config, proc
         self._url = config.url or DEFAULT_URL
         self._client = connect(self._url)
+        if self._url.startswith("unix:"):
+            self.resources = (CPU, MEMORY, *block.resources())
+            self.weighted = block.weighted_resources()
         self._instances: dict[str, Instance] = {}
         self._readers: dict[str, tuple[float, CgroupReader | StatsStream]] = {}
         self._oom_at_ns: dict[str, int] = {}
@@ -81,11 +85,12 @@ class DockerMonitor(Monitor):
     def sample(self, instance: Instance) -> Sample | None:
         reader = self._reader(instance)
         sample = reader.sample()
-        if sample and not instance.details.own_network:
-            sample.used = {}
-        elif sample and isinstance(reader, CgroupReader):
+        own_network, from_kernel = instance.details.own_network, isinstance(reader, CgroupReader)
+        if sample and own_network and from_kernel:
             with contextlib.suppress(OSError, GoneError):
-                sample.used = instance.details.traffic.read(sample.cpu_s)
+                sample.used = {**sample.used, **instance.details.traffic.read(sample.cpu_s)}
+        elif sample and not (own_network or from_kernel):
+            sample.used = {}
         return sample
 
     def glance(self, instance: Instance) -> Sample | None:

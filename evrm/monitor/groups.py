@@ -13,6 +13,7 @@ from evrm.core.contracts import Instance, Monitor, Sample
 from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import CPU, MEMORY
 from evrm.monitor.oom_counts import OomCounts
+from evrm.platform import block
 from evrm.platform.cgroup import CgroupReader, read_text
 from evrm.platform.groups import engine_of, holds_us, paths_of
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _SCAN_S = 1.0
 # Nobody announces a change to these, so they are compared at each scan.
-_SETTINGS = ("cpu.max", "cpu.weight", "cpuset.cpus", "memory.low", "memory.max")
+_SETTINGS = ("cpu.max", "cpu.weight", "cpuset.cpus", "memory.low", "memory.max", "io.max")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class GroupMonitor(Monitor):
     """A thread scans the folders; figures come straight from the kernel."""
 
     def __init__(self) -> None:
+        self.resources = (CPU, MEMORY, *block.resources())
+        self.weighted = block.weighted_resources()
         self._instances: dict[Group, Instance] = {}
         self._settings: dict[Group, list[object]] = {}
         self._readers: dict[str, tuple[Group, CgroupReader]] = {}
@@ -135,6 +138,8 @@ def _guarded(instance: Instance) -> Instance:
     folder: Path = instance.details.folder
     if engine := engine_of(folder):
         # Not even by its exact name: the engine would undo our changes, or our other backend.
-        refusals = dict.fromkeys((CPU, MEMORY), f"it belongs to {engine}; manage it through that")
+        refusals = dict.fromkeys(
+            (CPU, MEMORY, *block.resources()), f"it belongs to {engine}; manage it through that"
+        )
         return replace(instance, exact_only=f"it belongs to {engine}", refusals=refusals)
     return replace(instance, exact_only="EVRM runs in it") if holds_us(folder) else instance

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from evrm.core.contracts import Instance, Monitor, Sample
-from evrm.core.resources import MEMORY, NET_IN, NET_OUT, Resource
+from evrm.core.resources import CPU, MEMORY, NET_IN, NET_OUT, Resource
+from evrm.platform import block
 from evrm.platform.cgroup import CgroupPaths, CgroupReader
 from evrm.platform.kube.cgroups import CgroupFinder
 from evrm.platform.kube.knobs import LIMIT, PER_UNIT, REQUEST
@@ -15,6 +16,7 @@ from evrm.platform.kube.pods import Container, Pod, Progress
 from evrm.platform.netdev import namespace_traffic
 
 _OBSERVED = dict.fromkeys((NET_IN, NET_OUT), "a pod's bandwidth is only observed")
+_DISK_OBSERVED = "a pod's use of a disk is only observed"
 
 
 class Gauge:
@@ -31,7 +33,7 @@ class Gauge:
         if math.isnan(sample.cpu_s):
             return None
         if self._counts_traffic and (traffic := self._traffic()):
-            sample.used = {NET_IN: traffic[0], NET_OUT: traffic[1]}
+            sample.used = {**sample.used, NET_IN: traffic[0], NET_OUT: traffic[1]}
         return sample
 
     def _traffic(self) -> tuple[int, int] | None:
@@ -49,6 +51,8 @@ class Gauge:
 class KubernetesMonitor(Monitor):
     def __init__(self, node: Node) -> None:
         self._node = node
+        self.resources = (CPU, MEMORY, *block.resources())
+        self._observed = _OBSERVED | dict.fromkeys(block.resources(), _DISK_OBSERVED)
         self._gauges: dict[str, Gauge] = {}  # by container id
         self._finder = CgroupFinder()
         self._unseen: frozenset[str] = frozenset()  # containers whose cgroup was not found
@@ -101,7 +105,7 @@ class KubernetesMonitor(Monitor):
             started_at_s=container.started_at_s,
             revision=hash(frozenset(container.values.items())),
             on_hold=self._hold(pod),
-            refusals=refusals | _OBSERVED,
+            refusals=refusals | self._observed,
             minimums=minimums,
             maximums=maximums,
             notes=tuple(notes),

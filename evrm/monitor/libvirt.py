@@ -12,8 +12,10 @@ from evrm.config.libvirt import LibvirtConfig
 from evrm.core.contracts import Instance, Monitor, Port, Sample
 from evrm.core.errors import EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, NET_IN, NET_OUT, Resource
+from evrm.monitor.libvirt_disks import GuestDisks
 from evrm.monitor.libvirt_poll import Poller, Question, Reading
 from evrm.monitor.libvirt_process import CpuReader, Process, find_processes
+from evrm.platform import block
 from evrm.platform.libvirt.balloon import STALE_S, BalloonWatch
 from evrm.platform.libvirt.domain import KIB, MIGRATING, Description, hold_for_state
 from evrm.platform.libvirt.link import Link
@@ -26,6 +28,7 @@ _POLL_S = 0.4
 _LEAST_PAUSE_S = 0.1
 _CLOSE_S = 2.0
 _SAME_BOOT_S = 3.0  # firmware may reset the machine again on its way up
+_NO_DISK = "none of its disks lies on this one alone, with caps of its own"
 
 
 @dataclass
@@ -35,6 +38,7 @@ class _Guest:
     process: Process | None = None
     taps: tuple[Port, ...] = ()
     balloon: BalloonWatch = field(default_factory=BalloonWatch)
+    disks: GuestDisks = field(default_factory=GuestDisks)
     has_cgroup: bool = True  # until a reading of it fails
     revision: int = 0
     windows: bool = False
@@ -42,13 +46,15 @@ class _Guest:
 
     @property
     def question(self) -> Question:
-        disks = self.balloon.low_on_free(time.monotonic())
+        now_s, has_disks = time.monotonic(), bool(self.reading.survey.description.disks)
+        disks = self.balloon.low_on_free(now_s) or (has_disks and self.disks.due(now_s))
         return Question(self.reading, cpu=not self.has_cgroup, disks=disks)
 
     def follow(self, reading: Reading) -> None:
         before, self.reading = self.reading, reading
         if _tuning(before.survey.description) != _tuning(reading.survey.description):
             self.revision += 1
+        self.disks.follow(reading)
         if not (report := reading.report):
             return
         # No event comes for a kexec, or while libvirtd is away.
@@ -78,6 +84,7 @@ class _Guest:
 class LibvirtMonitor(Monitor):
     def __init__(self, config: LibvirtConfig) -> None:
         self._config = config
+        self.resources = (CPU, MEMORY, *block.resources())
         self._link = Link(config.url)
         self._guests: dict[str, _Guest] = {}
         self._instances: dict[str, Instance] = {}
@@ -104,6 +111,8 @@ class LibvirtMonitor(Monitor):
             # What a tap sends, the guest receives.
             out_bytes, in_bytes = map(sum, zip(*counters, strict=True))
             sample.used = {NET_IN: in_bytes, NET_OUT: out_bytes}
+        if guest.process:  # or it is on another host, whose paths mean nothing here
+            guest.disks.add_to(sample)
         # Paging is reported once a second, which the guard would take for one violent moment.
         sample.memory_stall_s = guest.balloon.stall_s
         return _with_memory(sample, guest)
@@ -215,6 +224,7 @@ def _tuning(description: Description) -> tuple[object, ...]:
         description.vcpus,
         description.memory_bytes,
         description.stats_period_s,
+        description.disks,
     )
 
 
@@ -250,6 +260,9 @@ def _refusals(guest: _Guest) -> dict[Resource, str]:
         NET_IN: network,
         NET_OUT: network,
     }
+    tunable = {disk.on for disk in description.tunable_disks} if guest.process else set()
+    for resource in block.resources():
+        reasons[resource] = None if resource.device in tunable else _NO_DISK
     return {resource: why for resource, why in reasons.items() if why}
 
 

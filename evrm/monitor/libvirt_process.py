@@ -9,6 +9,8 @@ from pathlib import Path
 from evrm.core.contracts import Sample
 from evrm.platform.cgroup import CgroupPaths, CgroupReader, find_cgroup
 
+_NOT_CPU = ("memory", "blkio")
+
 
 @dataclass(frozen=True)
 class Process:
@@ -59,7 +61,7 @@ class CpuReader:
     """A guest's CPU time and throttling. Its cgroup's memory is QEMU's, and says nothing of use."""
 
     def __init__(self, paths: CgroupPaths) -> None:
-        trees = {tree: folder for tree, folder in paths.folders.items() if tree != "memory"}
+        trees = {tree: folder for tree, folder in paths.folders.items() if tree not in _NOT_CPU}
         self._readers = [CgroupReader(CgroupPaths(trees))]
         # Where both cgroup versions are mounted, libvirt may account CPU time in v2 alone.
         if "cpu" in trees and "cpuacct" not in trees and "" in trees:

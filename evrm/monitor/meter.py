@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from evrm.core.contracts import UNKNOWN, Sample
 from evrm.core.observation import Figures, Parts
+from evrm.core.resources import Resource
 from evrm.core.state import FULL_STALL, Layout
 
 # A guest's own threads wait for each other a little; beyond this, a neighbour has its CPU.
@@ -16,6 +17,7 @@ class Meter:
 
     def __init__(self, layout: Layout) -> None:
         self._others = [(resource, resource.kind.space) for resource in layout[2:]]
+        self._disks = layout.disk_rows
         self._unknown = self.figures = Figures([UNKNOWN] * len(layout), [0.0] * len(layout))
         self.has_rates = False
         self._fresh_at_s = -math.inf
@@ -35,13 +37,17 @@ class Meter:
     def _between(self, last: Sample, sample: Sample) -> Figures:
         elapsed_s = sample.time_s - last.time_s
         periods = sample.periods - last.periods
+        bursts = _ratio((sample.burst_periods - last.burst_periods) / periods if periods else 0)
         throttled = (sample.throttled_periods - last.throttled_periods) / periods if periods else 0
+        # A period can count as both, so the sum may pass 1.
+        on_burst = _ratio(throttled) - _ratio(throttled - bursts)
         if (stolen := (sample.stolen_s - last.stolen_s) / elapsed_s) > _MUCH_STOLEN:
             throttled = max(stolen, _ratio(throttled))
         stalled = (sample.memory_stall_s - last.memory_stall_s) / elapsed_s / FULL_STALL
         killed = sample.oom_kills > last.oom_kills
         usage = [_rise(last.cpu_s, sample.cpu_s) / elapsed_s, sample.memory_bytes]
         pressure = [_ratio(throttled), 1.0 if killed else _ratio(stalled)]
+        parts = _parts(last, sample, elapsed_s)
         for resource, is_space in self._others:
             used = sample.used.get(resource, UNKNOWN)
             usage.append(
@@ -49,14 +55,25 @@ class Meter:
             )
             stall_s = sample.stall_s.get(resource, UNKNOWN) - last.stall_s.get(resource, UNKNOWN)
             pressure.append(_ratio(stall_s / elapsed_s / FULL_STALL))
+        if parts.io_stall > 0:
+            self._share_out(parts.io_stall, usage, pressure)
         growth = sample.growth_bytes_s
         if math.isnan(growth):
             # What comes back from swap has fitted before.
             returned_bytes = max(0.0, last.offloaded_bytes - sample.offloaded_bytes)
             growth = (sample.least_bytes - last.least_bytes - returned_bytes) / elapsed_s
         cpu_stall = _rise(last.cpu_stall_s, sample.cpu_stall_s) / elapsed_s
-        parts = _parts(last, sample, elapsed_s)
-        return Figures(usage, pressure, growth if growth > 0 else 0.0, cpu_stall, sample, parts)
+        growth = growth if growth > 0 else 0.0
+        streams = _largest_streams(last, sample)
+        return Figures(usage, pressure, growth, cpu_stall, sample, parts, on_burst, streams)
+
+    def _share_out(self, io_stall: float, usage: list[float], pressure: list[float]) -> None:
+        """The kernel does not say which disk was waited for, so each counts by its operations."""
+        operations = sum(usage[count] for _, count in self._disks if usage[count] > 0)
+        for size, count in self._disks:
+            if usage[count] > 0:
+                stall = io_stall * usage[count] / operations
+                pressure[size] = pressure[count] = _ratio(stall / FULL_STALL)
 
     def rested_until(self, time_s: float) -> None:
         """Its counters stood still since the last sample, so the next rates begin here."""
@@ -75,6 +92,15 @@ def _parts(last: Sample, sample: Sample, elapsed_s: float) -> Parts:
         _rise(last.swap_in_bytes, sample.swap_in_bytes) / elapsed_s,
         _rise(last.io_stall_s, sample.io_stall_s) / elapsed_s,
     )
+
+
+def _largest_streams(last: Sample, sample: Sample) -> dict[Resource, float]:
+    found = {}
+    for resource, totals in () if sample.streams is last.streams else sample.streams.items():
+        rises = [b - a for a, b in zip(last.streams.get(resource, ()), totals, strict=False)]
+        if sum(rises) > 0:
+            found[resource] = max(rises) / sum(rises)
+    return found
 
 
 def _rise(before: float, after: float) -> float:

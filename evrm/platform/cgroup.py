@@ -17,6 +17,7 @@ from typing import Any
 from evrm.core.contracts import UNKNOWN, Sample
 from evrm.core.errors import EngineError
 from evrm.core.resources import MIB
+from evrm.platform.cgroup_disks import DiskCounters
 
 _UNIFIED = ""  # the v2 tree's name in /proc/<pid>/cgroup
 _MOST_UNREAD = 5
@@ -182,9 +183,18 @@ class CgroupReader:
         self._figures: dict[str, Any] = {"resident_bytes": UNKNOWN}  # as last read
         self._unread = 0  # ticks since memory.stat was read
         self._full = False
+        self._disks = DiskCounters(self._text, self._v2, paths.folder("blkio"))
+        self._sampled_clock: bytes | None = None
 
     def sample(self) -> Sample:
-        return self._read(thorough=True)
+        sample = self._read(thorough=True)
+        if self._clock != self._sampled_clock or self._disks.moving or not self._unread:
+            self._sampled_clock = self._clock
+            self._missing.discard("io.stat")  # it comes with the controller
+            self._disks.read()
+            sample.io_stall_s = self._figures["io_stall_s"] = _stall_s(self._text("io.pressure"))
+        self._disks.add_to(sample)
+        return sample
 
     def glance(self) -> Sample:
         sample = self._read(thorough=False)
@@ -232,7 +242,6 @@ class CgroupReader:
             ),
             refault_bytes=_field(stat, prefix + b"workingset_refault_file") * mmap.PAGESIZE,
             swap_in_bytes=_field(stat, prefix + b"workingset_refault_anon") * mmap.PAGESIZE,
-            io_stall_s=_stall_s(self._text("io.pressure")),
         )
         limit = self._text("memory.max" if self._v2 else "memory.limit_in_bytes")
         self._full = limit[:1].isdigit() and resident_bytes >= _FULL * int(limit)
@@ -245,6 +254,7 @@ class CgroupReader:
             periods=_field(stat, b"nr_periods"),
             # A period that ran on its burst wanted more than the quota, just as a throttled one.
             throttled_periods=_field(stat, b"nr_throttled") + _field(stat, b"nr_bursts", 0),
+            burst_periods=_field(stat, b"nr_bursts", 0),
             cpu_stall_s=_stall_s(self._text("cpu.pressure")),
             memory_stall_s=_stall_s(self._text("memory.pressure")),
             oom_kills=_field(events, b"oom_kill"),

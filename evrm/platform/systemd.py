@@ -19,6 +19,7 @@ RUN = Path("/run/systemd")
 # Settings from cgroup v1, by their successors. systemd ignores one once it is given a new one.
 OUTDATED = {"CPUWeight": "CPUShares", "MemoryMax": "MemoryLimit"}
 _TIMEOUT_S = 5
+_SIGNATURES = {bool: "b", int: "t", bytes: "ay"}
 _NAME, _PATH = "org.freedesktop.systemd1", "/org/freedesktop/systemd1"
 _MANAGER = DBusAddress(_PATH, _NAME, f"{_NAME}.Manager")
 
@@ -53,7 +54,7 @@ class Bus:
 
     def set(self, unit: str, properties: Mapping[str, int | bytes]) -> None:
         """As `systemctl set-property --runtime`. systemd then rewrites the unit's cgroup files."""
-        typed = [(name, ("t" if isinstance(v, int) else "ay", v)) for name, v in properties.items()]
+        typed = [(name, (_SIGNATURES[type(value)], value)) for name, value in properties.items()]
         call = new_method_call(_MANAGER, "SetUnitProperties", "sba(sv)", (unit, True, typed))
         self._call(call, ", ".join(properties))
 

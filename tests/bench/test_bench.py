@@ -16,10 +16,11 @@ from evrm.core.contracts import Instance
 from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import LATENCY
 from evrm_bench import java, web
+from evrm_bench.contender import parse_contender
 from evrm_bench.manager import config_text, managing
 from evrm_bench.report import write_report
 from evrm_bench.results import Run, Setting, Track, load_runs, save_run
-from evrm_bench.scenario import Fetch, Java, Requests, load_scenario, parse_contender, shipped
+from evrm_bench.scenario import Fetch, Java, Requests, load_scenario, shipped
 from evrm_bench.session import interleaved, run_session
 from evrm_bench.stage import Interruption, Options, Outcome, Reading
 from evrm_bench.statistics import spread

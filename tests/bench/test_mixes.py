@@ -13,13 +13,14 @@ from evrm.config.schema import Config
 from evrm.core.contracts import Instance
 from evrm.core.errors import EvrmError
 from evrm.core.resources import STANDARD
+from evrm_bench.contender import parse_contender
 from evrm_bench.drawn_mix import Member, Mix, draw_mix, due_times
 from evrm_bench.manager import config_text
 from evrm_bench.mixes import tables
 from evrm_bench.mixes.measure import Answer, measure, over_quota
 from evrm_bench.report import write_report
 from evrm_bench.results import MemberRecord, Run, Setting, digest, load_runs, save_run
-from evrm_bench.scenario import Mixes, load_scenario, parse_contender
+from evrm_bench.scenario import Mixes, load_scenario
 from evrm_bench.session import run_session
 from evrm_bench.stage import Options
 from evrm_bench.summary import summarise

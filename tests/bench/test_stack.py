@@ -11,14 +11,15 @@ import pytest
 
 from evrm.config.load import load_config
 from evrm.core.errors import EvrmError
+from evrm_bench.contender import parse_contender
 from evrm_bench.manager import config_text
+from evrm_bench.outside import outside
 from evrm_bench.report import write_report
 from evrm_bench.results import Run, Setting, StackTrack, load_runs, save_run
-from evrm_bench.scenario import load_scenario, parse_contender, shipped
+from evrm_bench.scenario import load_scenario, shipped
 from evrm_bench.session import run_session
 from evrm_bench.stack import data, host, measure, tables
 from evrm_bench.stack.client import Client, Served
-from evrm_bench.stack.outside import outside
 from evrm_bench.stage import Interruption, Options
 
 SHIPPED = load_scenario("memory-stack")[1]

@@ -16,13 +16,13 @@ from evrm.core.contracts import Settings
 from evrm.core.errors import EvrmError, GoneError
 from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, WEIGHT, read_knobs
 from evrm.platform.cgroup import CgroupPaths
+from evrm_bench.contender import Contender
 from evrm_bench.drawn_mix import Member, Mix, due_times
 from evrm_bench.engine import Engine
 from evrm_bench.manager import managing
 from evrm_bench.mixes import worker
 from evrm_bench.mixes.measure import Answer, measure
 from evrm_bench.results import Measures, MemberRecord
-from evrm_bench.scenario import Contender
 from evrm_bench.stage import Interruption, Options
 
 _ANSWER_S = 60

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from evrm_bench.contender import policy_name
 from evrm_bench.mixes.verdict import TOLERANCE, Summary
-from evrm_bench.scenario import OWNER, policy_name
+from evrm_bench.scenario import OWNER
 
 Table = tuple[list[str], list[list[str]]]
 _GROUPS = {"all": "all", "no_lifted_neighbour": "the rest", "lifted_neighbour": "beside lifted"}

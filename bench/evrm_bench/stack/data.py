@@ -115,9 +115,9 @@ def _postgres(folder: Path, rows: int) -> None:
     control = (programs / "pg_ctl", "-D", cluster, "-l", folder / "log", "-t600")
     _run(*control, "-o", f"-h '' -k {folder} -F", "start", user=NOBODY)
     try:
-        login = ("-h", folder, "-Upostgres", "-dpostgres")
-        _run(programs / "pgbench", *login, "-i", f"-s{-(-rows // ROWS_PER_SCALE)}")
-        _run(programs / "psql", *login, "-c", "CREATE EXTENSION pg_prewarm")
+        login = ("-h", folder, "-Upostgres", "postgres")
+        _run(programs / "pgbench", "-i", f"-s{-(-rows // ROWS_PER_SCALE)}", *login)
+        _run(programs / "psql", "-c", "CREATE EXTENSION pg_prewarm", *login)
     finally:
         _run(*control, "stop", user=NOBODY)
 

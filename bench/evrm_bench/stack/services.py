@@ -10,7 +10,7 @@ from pathlib import Path
 
 from evrm.core.errors import EvrmError
 from evrm_bench.engine import Engine
-from evrm_bench.images import find_program
+from evrm_bench.images import find_program, helped
 from evrm_bench.scenario import Service, StackScenario
 from evrm_bench.stack import data
 from evrm_bench.stack.client import Client
@@ -65,7 +65,7 @@ def running(
     scenario: StackScenario, engine: Engine, top: Path, stop: Interruption
 ) -> Iterator[list[Running]]:
     """Yields once every service answers. `top` holds the data sets."""
-    with _helped(), contextlib.ExitStack() as undo:
+    with helped(), contextlib.ExitStack() as undo:
         generator = data.load_generator(top)
         undo.callback(engine.remove, [service.name for service in scenario.services])
         stack, started = [], []
@@ -85,15 +85,6 @@ def running(
             if each.service.program == "postgres":
                 _fill_buffers(each.service, port)
         yield stack
-
-
-@contextlib.contextmanager
-def _helped() -> Iterator[None]:
-    try:
-        yield
-    except subprocess.CalledProcessError as error:
-        said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
-        raise EvrmError(f"{error.cmd[0]} failed: {said}") from None
 
 
 def _free_port() -> int:

@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evrm.core.errors import EvrmError, GoneError
+from evrm_bench.contender import Contender
 from evrm_bench.engine import Engine
 from evrm_bench.images import find_program
 from evrm_bench.manager import managing, process_cpu_s
+from evrm_bench.outside import outside
 from evrm_bench.results import Measures
-from evrm_bench.scenario import Contender, StackScenario
+from evrm_bench.scenario import StackScenario
 from evrm_bench.stack import cpus, host
 from evrm_bench.stack.ballast import Ballast
 from evrm_bench.stack.client import FLAT_OUT
-from evrm_bench.stack.outside import outside
 from evrm_bench.stack.reset import reset
 from evrm_bench.stack.services import Running, program_of, running
 from evrm_bench.stack.trial import StackTrial

@@ -1,7 +1,8 @@
 """A summary of a stack as tables and notes."""
 
 from evrm.core.resources import MIB
-from evrm_bench.scenario import OUTSIDE, ROOMY, policy_name
+from evrm_bench.contender import policy_name, short_name
+from evrm_bench.scenario import ROOMY
 from evrm_bench.stack.summary import Summary
 
 Table = tuple[list[str], list[list[str]]]
@@ -9,9 +10,7 @@ _SATURATED = 0.7
 
 
 def _name(row: Summary) -> str:
-    """An outside program's command is too long for a table, and goes in the notes."""
-    label: str = row["policy"]
-    return label.split()[0] if policy_name(label) == OUTSIDE else label
+    return short_name(row["policy"])
 
 
 def _median(row: Summary, key: str, digits: int, unit: float = 1) -> str:

@@ -10,6 +10,7 @@ from evrm.calculator.policy.model import ModelError, load_model
 from evrm.calculator.policy.offload import Senpai
 from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.policy.rules import Constant, Deviation, Peak, Static, Threshold
+from evrm.calculator.policy.rules_latency import Heracles, Parties
 from evrm.calculator.policy.rules_peers import Autopilot, Captain, Mom, Proxmox, Vpa
 from evrm.core.errors import EvrmError
 from evrm.core.resources import Objective
@@ -30,6 +31,8 @@ RULES: dict[str, Callable[..., Policy]] = {
         Mom,
         Proxmox,
         Senpai,
+        Heracles,
+        Parties,
     )
 }
 POLICIES = ("ddpg", *RULES)

@@ -32,7 +32,8 @@ def rate_ceilings(share: Array, bounds: Bounds, state: HostState, settings: Refi
     by_weight = (
         np.False_ if state.open_cores is None else state.layout.is_cpu & ~np.isnan(state.open_cores)
     )
-    by_quota = changeable & ~by_weight
+    uncapped = state.uncapped & ~np.isnan(state.usage)
+    by_quota = changeable & ~by_weight & ~uncapped
     if settings.lend_spare:
         ceiling = step(Reason.LENT, by_quota, _lent(share, bounds.base, maximum, state))
     else:
@@ -43,7 +44,14 @@ def rate_ceilings(share: Array, bounds: Bounds, state: HostState, settings: Refi
     if state.starting.any():
         ceiling = step(Reason.STARTING, by_quota & state.starting, maximum)
     if state.open_cores is not None:
-        step(Reason.BY_WEIGHT, changeable & by_weight, state.open_cores)
+        ceiling = step(Reason.BY_WEIGHT, changeable & by_weight, state.open_cores)
+    if state.layout.queued.any():
+        least = np.maximum(ceiling, np.minimum(state.layout.least_ceiling, state.maximum))
+        ceiling = step(Reason.LEAST_CEILING, by_quota, least)
+        ceiling = step(Reason.UNCAPPED, uncapped, state.maximum)
+    if state.latency:
+        squeezed = np.minimum(ceiling, np.maximum(state.squeeze, share))
+        step(Reason.SQUEEZED, changeable | uncapped, squeezed)
     return trail
 
 

@@ -21,12 +21,18 @@ def refine_shares(proposed: Array, bounds: Bounds, state: HostState, settings: R
 
     usable = (proposed >= 0) & (proposed < np.inf)
     want = after(Reason.INVALID, np.where(usable, proposed, state.share))
+    if state.latency:
+        want = after(
+            Reason.LATENCY_TARGET, np.where(state.target_share >= 0, state.target_share, want)
+        )
     asked = want = after(Reason.HELD, _hold(want, state))
     want = after(Reason.SLOW_SHRINK, _shrink_slowly(want, state, settings))
     want = after(Reason.FLOOR, np.maximum(want, bounds.floor))
     want = after(Reason.ROUNDED, _round_up(want, state.layout.step))
     want = after(Reason.DEAD_BAND, _skip_small_changes(want, bounds, state, settings))
     want = after(Reason.BOUNDS, np.minimum(np.maximum(want, bounds.floor), bounds.maximum))
+    if state.latency:
+        want = after(Reason.SQUEEZED, np.minimum(want, np.maximum(state.squeeze, bounds.floor)))
     want = after(Reason.UNKNOWN, np.where(bounds.changeable, want, state.share))
     after(Reason.POOL, _fit_into_pool(want, asked, bounds, state))
     return trail

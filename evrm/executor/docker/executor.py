@@ -13,11 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from evrm.config.docker import DockerConfig
-from evrm.core.contracts import DRIFT, KERNEL, Executor, Instance, Limits, Settings, Target
+from evrm.core.contracts import (
+    DRIFT,
+    KERNEL,
+    Executor,
+    Instance,
+    Limits,
+    Sample,
+    Settings,
+    Target,
+    View,
+)
 from evrm.core.errors import DeferredError, EngineError
 from evrm.core.resources import CPU, MEMORY, Resource, show
 from evrm.executor import cgroup_files as files
-from evrm.executor import victims
+from evrm.executor import disk_files, victims
 from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.docker import knobs, shares
 from evrm.executor.docker.crossing import updatable
@@ -59,6 +69,7 @@ class DockerExecutor(Executor):
         self._file_knobs: tuple[str, ...] = _FILE_KNOBS
         self._thread = threading.local()  # a write follows its read on the same thread
         self._updates = Updates(self._client, self.endpoint)
+        self._counting = False
 
     def read(self, id: str, expected: Settings) -> Settings:
         with engine_errors(self.endpoint):
@@ -80,7 +91,8 @@ class DockerExecutor(Executor):
 
     def read_back(self, id: str, changes: Settings, expected: Settings) -> Settings:
         seen = self._seen(id)
-        if not seen.cgroup or not changes.keys() <= self.soft_knobs:
+        in_files = all(knob in self.soft_knobs or disk_files.is_knob(knob) for knob in changes)
+        if not (seen.cgroup and in_files):
             return self.read(id, expected)
         # Asking the engine would double the cost of a weight, which changes often.
         rest = {knob: value for knob, value in seen.settings.items() if knob not in changes}
@@ -111,7 +123,7 @@ class DockerExecutor(Executor):
         unpinned = cgroup.v2 and not stored["cpuset"] and found.get(CPUSET) == files.every_cpu()
         if unpinned and expected.get(CPUSET) != found[CPUSET]:
             found[CPUSET] = []
-        return found
+        return found | disk_files.read_knobs(cgroup)
 
     def limits(self, settings: Settings) -> Limits:
         return knobs.limits(settings, self._convert)
@@ -127,10 +139,15 @@ class DockerExecutor(Executor):
     def warning(self, id: str) -> str | None:
         return self._updates.warning(id)
 
+    def follow(self, instance: Instance, target: Target, sample: Sample | None, view: View) -> None:
+        if not self._counting and (cgroup := getattr(instance.details, "cgroup", None)):
+            self._counting = True
+            disk_files.start_counting(cgroup)
+
     def plan(
         self, instance: Instance, target: Target, original: Settings, now: Settings
     ) -> Settings:
-        wanted: Settings = {}
+        wanted = disk_files.plan(target, original, now)
         if CPU in target.share:
             wanted |= knobs.plan_quota(target, original, now, self._cpu_count)
             wanted |= knobs.plan_weight(target, original, now, self._convert)
@@ -172,6 +189,7 @@ class DockerExecutor(Executor):
                 # crun lifts a quota from its own group alone.
                 files.put_knobs(cgroup.outer, {QUOTA: changes["cpu"][1:]})
         files.put_knobs(cgroup, {knob: wanted[knob] for knob in _FILE_KNOBS if knob in wanted})
+        disk_files.put_knobs(cgroup, wanted)
         # Some v1 kernels accept a soft limit and ignore it.
         doubtful = changes.get(RESERVATION) and not cgroup.v2
         if doubtful and files.read_knobs(cgroup, (RESERVATION,)) == {RESERVATION: 0}:

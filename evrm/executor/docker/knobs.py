@@ -12,7 +12,7 @@ from typing import Any
 
 from evrm.core.contracts import DRIFT, KERNEL, Limits, Settings, Target
 from evrm.core.resources import CPU, LATENCY, MEMORY, MIB, Resource, show
-from evrm.executor import scheduler, victims
+from evrm.executor import disk_files, scheduler, victims
 from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.docker import shares
 from evrm.executor.enforced import Enforced, capped_by_parents, swap_limit_bytes
@@ -38,6 +38,7 @@ def limits(settings: Settings, convert: shares.Conversion) -> Limits:
         cpu_count=len(settings.get(CPUSET) or settings.get("cpuset", ())) or math.inf,
         parent_cpu_cores=kernel.parent_cpu_cores if kernel else math.inf,
         parent_reservation_bytes=kernel.parent_reservation_bytes if kernel else math.inf,
+        others=disk_files.ceilings(settings),
         swap_bytes=min(swap_bytes, swap_limit_bytes(kernel)),
         first_victim=victims.is_first(settings),
     )
@@ -136,7 +137,7 @@ def not_in_force(
     kernel: Enforced | None = now.get(KERNEL)
     if not kernel:
         return {}
-    found = capped_by_parents(ceiling, owners, kernel)
+    found = capped_by_parents(ceiling, owners, kernel) | disk_files.not_in_force(ceiling, now)
     if DRIFT in now:
         for knob, text in drift(now).items():
             if knob in now[DRIFT]:

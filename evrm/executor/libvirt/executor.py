@@ -14,7 +14,7 @@ from evrm.config.libvirt import LibvirtConfig
 from evrm.core.contracts import Entry, Executor, Instance, Limits, Sample, Settings, Target, View
 from evrm.core.errors import DeferredError, EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB, show
-from evrm.executor.libvirt import balloon, cpu, record
+from evrm.executor.libvirt import balloon, cpu, disks, record
 from evrm.executor.libvirt.balloon import PERIOD, SIZE, STATS_PERIOD_S, Move
 from evrm.executor.libvirt.vcpus import OFFLINE, PLUGGED, Scaling, count_offline, set_offline
 from evrm.platform import host
@@ -94,6 +94,7 @@ class LibvirtExecutor(Executor):
             settings[SIZE],
             weight=cpu.relative_weight(settings, self._cgroup_v2),
             cpu_count=cpu.pinned_count(settings),
+            others=disks.ceilings(settings),
         )
 
     def follow(self, instance: Instance, target: Target, sample: Sample | None, view: View) -> None:
@@ -104,7 +105,7 @@ class LibvirtExecutor(Executor):
         self, instance: Instance, target: Target, original: Settings, now: Settings
     ) -> Settings:
         description: Description = instance.details
-        wanted: Settings = {}
+        wanted = disks.plan(target, original, now)
         if description.memory_refusal is None and PERIOD in now:
             wanted[PERIOD] = STATS_PERIOD_S
             if MEMORY in target.ceiling:
@@ -128,6 +129,7 @@ class LibvirtExecutor(Executor):
                 raise DeferredError(f"it is {MIGRATING}; try again afterwards")
             try:
                 cpu.write(domain, changes)
+                disks.write(domain, changes)
             finally:  # a refused quota must not keep memory from a guest that needs it
                 if SIZE in changes:
                     last_bytes = memo.move.target_bytes if memo.move else None
@@ -258,7 +260,8 @@ class LibvirtExecutor(Executor):
 
 def _read_quick(domain: Domain) -> tuple[Description, Settings]:
     description = describe(domain.XMLDesc())
-    return description, {PLUGGED: description.vcpus, **cpu.read(domain, description.iothreads)}
+    knobs = cpu.read(domain, description.iothreads) | disks.read(description)
+    return description, {PLUGGED: description.vcpus, **knobs}
 
 
 def _describe_with_hold(domain: Domain) -> tuple[Description, str | None]:

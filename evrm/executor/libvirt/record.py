@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from evrm.core.contracts import Entry
 from evrm.core.errors import DeferredError
 from evrm.core.resources import MIB
-from evrm.executor.libvirt import cpu
+from evrm.executor.libvirt import cpu, disks
 from evrm.executor.libvirt.balloon import PERIOD, SIZE
 from evrm.executor.libvirt.vcpus import OFFLINE, PLUGGED
 from evrm.platform.libvirt.domain import MIGRATING, RECORD_URI, Description, describe
@@ -83,6 +83,11 @@ def read(domain: Domain, cgroup_v2: bool) -> dict[str, Knob]:
     record = _parse(description.record, domain.UUIDString(), description)
     here = {SIZE, PERIOD, PLUGGED, OFFLINE, *cpu.read(domain, description.iothreads)}
     knobs = {name: knob for name, knob in record.knobs.items() if name in here}
+    # On this host a guest's disk may lie on a disk of another name.
+    there = {name.rpartition(":")[0]: knob for name, knob in record.knobs.items()}
+    for name in disks.read(description):
+        if knob := there.get(name.rpartition(":")[0]):
+            knobs[name] = knob
     for name, knob in knobs.items():
         if not all(_valid(name, value, description) for value in (knob.owner, *knob.evrm)):
             raise UnusableError(f"{name} is out of range")
@@ -109,6 +114,8 @@ def _parse(text: str, uuid: str, description: Description) -> Record:
 
 
 def _valid(name: str, value: Any, description: Description) -> bool:
+    if name.startswith(disks.PREFIX):
+        return disks.can_be_set(value)
     if name.startswith(cpu.PIN):
         try:
             return bool(_CPUS.validate_python(value, strict=True))

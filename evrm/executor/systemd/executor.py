@@ -20,7 +20,7 @@ from evrm.executor.cgroup_files import CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.file_knobs import UNSET, differing
 from evrm.executor.groups import GroupExecutor, read_kernel
 from evrm.executor.systemd.dropins import DropIns
-from evrm.platform import host
+from evrm.platform import block, host
 from evrm.platform.cgroup import CgroupPaths
 from evrm.platform.groups import MOUNT, is_populated, name_in
 from evrm.platform.systemd import INFINITY, RUN, Bus, cpu_mask, cpus_in, unit_id
@@ -32,6 +32,7 @@ _PROPERTIES = {
     RESERVATION: "MemoryLow",
     LIMIT: "MemoryMax",
 }
+_COUNTED = "IOAccounting"  # without it a unit has no io controller, and its use of disks is unknown
 _HELD = "held"  # the memory limit in our own drop-in, or 0
 _DECLARED = "MemoryMax="  # only read: what the owner's files say, which that drop-in hides
 _SECOND_US, _PERCENT_US = 1_000_000, 10_000
@@ -55,7 +56,7 @@ class SystemdExecutor(GroupExecutor):
 
     def _read_once(self, id: str, expected: Settings) -> Settings:
         unit, drop_ins = name_in(id), DropIns(self._run, id)
-        settings = {name: self._get(unit, name) for name in _PROPERTIES.values()}
+        settings = {name: self._get(unit, name) for name in (*_PROPERTIES.values(), _COUNTED)}
         settings[_HELD] = drop_ins.held_bytes()
         if settings[_HELD] or settings["MemoryMax"] != INFINITY:
             paths = (self._bus.get(unit, name, "Unit") for name in ("FragmentPath", "DropInPaths"))
@@ -100,7 +101,8 @@ class SystemdExecutor(GroupExecutor):
         return {"MemoryMax": now[_DECLARED]} if hidden and now[_HELD] else {}
 
     def _plan(self, target: Target, original: Settings, now: Settings) -> Settings:
-        owners, wanted = self._as_files(original), {}
+        owners = self._as_files(original)
+        wanted: Settings = {_COUNTED: True} if block.disks() else {}
         for knob, value in file_knobs.plan(target, owners, self._as_files(now)).items():
             name = _PROPERTIES[knob]
             if value == owners[knob]:

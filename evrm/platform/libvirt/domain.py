@@ -1,11 +1,13 @@
 """What a running guest's XML and state say about it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import libvirt
+
+from evrm.platform import block
 
 METADATA_URI = "urn:evrm:1"
 RECORD_URI = "urn:evrm:owner:1"
@@ -36,6 +38,19 @@ _HOLDS = {
 MIGRATING = "being migrated, saved or dumped"
 
 
+IOTUNE = tuple(
+    f"{way}_{what}_sec" for what in ("bytes", "iops") for way in ("total", "read", "write")
+)
+
+
+@dataclass(frozen=True)
+class GuestDisk:
+    target: str  # its name in the guest's definition
+    on: str  # the one disk of this host that holds it, or ""
+    caps: tuple[int, ...]  # in the order of IOTUNE
+    grouped: bool  # its caps are shared with other disks
+
+
 @dataclass(frozen=True)
 class Description:
     labels: Mapping[str, str]
@@ -56,6 +71,11 @@ class Description:
     network_refusal: str | None
     tuning: bytes  # differs whenever a CPU setting does
     record: str | None = field(compare=False)  # the owner's values, as an EVRM left them
+    disks: tuple[GuestDisk, ...] = ()
+
+    @property
+    def tunable_disks(self) -> list[GuestDisk]:
+        return [disk for disk in self.disks if disk.on and not disk.grouped]
 
 
 def describe(xml: str) -> Description:
@@ -88,7 +108,21 @@ def describe(xml: str) -> Description:
         network_refusal=network_refusal,
         tuning=ElementTree.tostring(_child(root, "cputune")),
         record=root.findtext(f"metadata/{{{RECORD_URI}}}owner"),
+        disks=tuple(_disks(root)),
     )
+
+
+def _disks(root: Element) -> Iterator[GuestDisk]:
+    groups = [name.text for name in root.iterfind("devices/disk/iotune/group_name")]
+    for disk in root.iterfind("devices/disk[@device='disk']"):
+        source = _child(disk, "source")
+        under = block.disks_holding(source.get("file") or source.get("dev") or "")
+        yield GuestDisk(
+            _child(disk, "target").get("dev", ""),
+            block.disks()[under[0]].name if len(under) == 1 else "",
+            tuple(int(disk.findtext(f"iotune/{name}", "0")) for name in IOTUNE),
+            groups.count(disk.findtext("iotune/group_name", "")) > 1,
+        )
 
 
 def hold_for_state(state: int) -> str | None:

@@ -21,7 +21,8 @@ def outside(
     with contextlib.ExitStack() as undo:
         processes = {}
         for name, cgroup in cgroups.items():
-            undo.callback(_put_back, cgroup / "memory.high", (cgroup / "memory.high").read_text())
+            for file in cgroup.glob("memory.high"):
+                undo.callback(_put_back, file, file.read_text())
             argv = [word.replace("{cgroup}", str(cgroup)) for word in command]
             with (log := logs / f"{name}.log").open("wb") as output, starting(argv[0]):
                 process = subprocess.Popen(

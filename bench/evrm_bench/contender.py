@@ -1,0 +1,120 @@
+"""What is compared: a policy with its settings, or a way to do without EVRM."""
+
+import shlex
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.config.problems import describe
+from evrm.config.schema import Config
+from evrm.core.errors import EvrmError
+from evrm.core.resources import CLASSES, KINDS
+from evrm_bench.scenario import OUTSIDE, SMALLER, AnyScenario
+from evrm_bench.target_scenario import CAP
+
+_WITHOUT_EVRM = {name for kind in get_args(AnyScenario) for name in kind.baselines}
+# Settings that cannot widen what the daemon manages.
+_SETTINGS = ("objective", "interval", "refinement.", "guard.", "docker.cpu_writes")
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A policy and the config that goes with it, as in `captain:target=0.02 guard.enable=false`."""
+
+    label: str
+    policy: str
+    settings: dict[str, Any]  # by dotted key
+    service_class: str | None = None  # for all tenants, in place of their own
+    smaller_by: float = 0.0  # the part of a stack's memory that its host lacks
+    command: tuple[str, ...] = ()  # an outside program, with {cgroup} to be filled in
+    caps: dict[str, float] = field(default_factory=dict)  # fixed, on `cpu` and `disk`
+
+    @property
+    def managed(self) -> bool:
+        return self.policy not in _WITHOUT_EVRM
+
+
+def policy_name(label: str) -> str:
+    """A contender's policy, without its arguments and settings."""
+    return label.split()[0].partition(":")[0]
+
+
+def short_name(label: str) -> str:
+    """An outside program's command is too long for a table."""
+    return label.split()[0] if policy_name(label) == OUTSIDE else label
+
+
+def parse_contender(text: str, scenario: AnyScenario, model: Path | None = None) -> Contender:
+    policy, *words = text.split() or [""]
+    name, _, argument = policy.partition(":")
+    if policy in _WITHOUT_EVRM or name in (SMALLER, OUTSIDE, CAP):
+        if name not in scenario.baselines:
+            raise EvrmError(f"this scenario has no {name}; use {' or '.join(scenario.baselines)}")
+        if name == OUTSIDE:
+            return _outside(text.strip())
+        if words:
+            raise EvrmError(f"{policy} runs without EVRM; remove {words[0]}")
+        if name == CAP:
+            return Contender(policy, name, {}, caps=_caps(argument))
+        return Contender(policy, name, {}, smaller_by=_part(argument) if name == SMALLER else 0.0)
+    make_policy(policy, model)
+    settings, nested, service_class = {}, dict[str, Any](), None
+    for word in (*scenario.settings, *words):
+        key, equals, value = word.partition("=")
+        if key == "class" and value in CLASSES:
+            service_class = value
+            continue
+        if not (equals and key.startswith(_SETTINGS) and key.count(".") <= 1):
+            raise EvrmError(
+                f"{word!r} is not a setting for a benchmark; write KEY=VALUE with class, objective,"
+                " interval, refinement.*, guard.* or docker.cpu_writes"
+            )
+        section, _, name = key.rpartition(".")
+        table = nested.setdefault(section, {}) if section else nested
+        if not isinstance(table, dict):
+            raise EvrmError(f"{section} is not a table of settings; remove {word}")
+        table[name] = settings[key] = _value(value)
+    try:
+        Config.model_validate(nested)
+    except ValidationError as error:
+        raise EvrmError(f"policy {policy}: {describe(error, Config)}") from None
+    return Contender(" ".join([policy, *words]), policy, settings, service_class)
+
+
+def _outside(text: str) -> Contender:
+    try:
+        command = tuple(shlex.split(text)[1:])
+    except ValueError as error:
+        raise EvrmError(f"{OUTSIDE}: {str(error).lower()}; check the command's quotes") from None
+    if not any("{cgroup}" in word for word in command):
+        raise EvrmError(f"{OUTSIDE} needs a command; write '{OUTSIDE}:NAME PROGRAM {{cgroup}} ...'")
+    return Contender(text, OUTSIDE, {}, command=command)
+
+
+def _caps(text: str) -> dict[str, float]:
+    pairs = [item.partition("=")[::2] for item in text.split(",")]
+    if any(key not in ("cpu", "disk") for key, _ in pairs):
+        raise EvrmError(f"{CAP} takes cpu and disk; write {CAP}:cpu=0.5,disk=50MiB/s")
+    try:
+        return {key: KINDS[key].unit.parse(value) for key, value in pairs}
+    except ValueError as error:
+        raise EvrmError(f"{CAP}: {error}") from None
+
+
+def _part(text: str) -> float:
+    part = _value(text) if text else 1 / 3
+    if isinstance(part, float) and 0 < part <= 0.9:
+        return part
+    raise EvrmError(f"{SMALLER}:{text} is not a part of the memory; give above 0 and up to 0.9")
+
+
+def _value(text: str) -> bool | float | str:
+    try:
+        value = tomllib.loads(f"v = {text}")["v"]
+    except ValueError:
+        return text
+    return value if isinstance(value, bool | int | float | str) else text

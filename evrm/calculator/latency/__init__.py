@@ -1,0 +1,1 @@
+"""Holding latency targets: whom to take from, what, and how much."""

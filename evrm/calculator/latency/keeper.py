@@ -1,0 +1,39 @@
+"""What a policy may say about latency targets."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from evrm.calculator.history import History
+from evrm.calculator.latency.contention import Contention
+from evrm.calculator.refine.decision import Refinement
+from evrm.core.state import Array, HostState, Ints
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the instances with targets ask for. Refinement bounds it."""
+
+    budget: Array  # for all classes below each, together; inf for none
+    share: Array | float = np.nan  # its own, in place of the policy's proposal; NaN for none
+    suspicion: Array | float = 0.0  # the resource with the most is the one that it waits for
+    cause: Ints | int = 0  # [hosts, 1, instances]: a `Cause`
+
+
+@runtime_checkable
+class Keeper(Protocol):
+    def keep(
+        self, state: HostState, history: History, seen: Contention, settings: Refinement
+    ) -> Demands: ...
+
+
+class Watching:
+    """For a dry run, where a squeeze would have no effect to steer by."""
+
+    def keep(
+        self, state: HostState, history: History, seen: Contention, settings: Refinement
+    ) -> Demands:
+        return Demands(
+            np.full_like(state.share, np.inf), suspicion=seen.waits * seen.latency.missed
+        )

@@ -1,0 +1,144 @@
+"""The default way to hold a target: steer its burn rate to well under 1.
+
+One second has too few requests for a steady p99, but slow requests can be counted however few
+there are. So each one pushes the budget down, and each quick one lets it rise a little.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evrm.calculator.history import History
+from evrm.calculator.latency.contention import Contention
+from evrm.calculator.latency.keeper import Demands
+from evrm.calculator.refine.decision import Refinement
+from evrm.core.latency import Cause
+from evrm.core.state import CPU_ROW, Array, HostState, Ints, Mask
+
+_DEEPEST_CUT = np.log(1 / 8)  # steps are logarithms of factors
+_QUICK_STEP = 0.15
+_AMPLE, _TIGHT = 0.5, 0.85  # parts of the target
+_MATERIAL_WAIT = 0.002
+_FREED_AT = 1.5  # times what the lower classes used when the squeeze began
+
+_FIRST_HEADROOM, _HEADROOMS = 1.8, (1.05, 16.0)
+_LARGEST_RAISE = np.log(1.3)
+
+_LEAST_PATIENCE_S = 10.0
+_HELPED = 0.8  # of the latency before
+_WORSE = 1.5  # times the latency that it gave up at
+_RETEST_S, _REST_S = 120.0, 600.0
+
+
+@dataclass(frozen=True)
+class Steering:
+    aim: float = 0.3  # the burn rate; slow requests come in bunches, so windows vary around it
+    gain: float = 0.15
+    own_aim: float = 0.2  # a throttled period delays a whole bunch
+
+    def keep(
+        self, state: HostState, history: History, seen: Contention, settings: Refinement
+    ) -> Demands:
+        latency = seen.latency
+        suspicion = _suspicion(state, history, seen, self.aim)
+        budget = history.kept("steering.budget")  # 0 for none
+        at_least = (budget > 0) & (budget <= 1.05 * seen.lower_least)
+        suspect = (suspicion > 0) & seen.can_give & ~at_least
+        suspect[CPU_ROW] &= ~latency.throttled  # that wait is for its own quota
+        stuck = suspect.sum(1, keepdims=True) == 0
+        cause, resting, released = _patience(history, seen, stuck, settings.tick_s)
+
+        step = np.maximum(self.gain * latency.news * (self.aim - latency.burn), _DEEPEST_CUT)
+        worst = suspicion >= (suspicion * suspect).max(1, keepdims=True)
+        cut = suspect & worst & (step < 0) & ~resting
+        free_use = history.kept("steering.free_use")
+        np.copyto(free_use, seen.lower_use, where=cut & (budget == 0), casting="same_kind")
+        in_use = np.where(budget > 0, np.minimum(budget, seen.lower_use), seen.lower_use)
+        rise = np.maximum(step, 0) + _QUICK_STEP * _in_a_hurry(history, seen, settings.tick_s)
+        lowered = np.maximum(in_use * np.exp(step), seen.lower_least)
+        budget[...] = np.where(cut, lowered, budget * np.exp(rise))
+        budget *= ~(released | (budget > _FREED_AT * np.maximum(free_use, seen.lower_use)))
+
+        share = np.full_like(state.share, np.nan)
+        if not settings.lend_spare:
+            share[CPU_ROW] = self._least_share(history, seen)
+        return Demands(np.where(budget > 0, budget, np.inf), share, suspicion, cause)
+
+    def _least_share(self, history: History, seen: Contention) -> Array:
+        """Its recent use, times the least head-room under which it keeps to its target."""
+        latency, level = seen.latency, history.kept("steering.headroom")[CPU_ROW]
+        step = self.gain * latency.news * (latency.burn - self.own_aim)
+        level += np.where(step > 0, np.minimum(step, _LARGEST_RAISE) * latency.throttled, step)
+        np.clip(level, *np.log(np.array(_HEADROOMS) / _FIRST_HEADROOM), out=level)
+        recent = history.usage(3)[:, *CPU_ROW]
+        cores = np.maximum(recent[-1], recent.mean(0)) * _FIRST_HEADROOM * np.exp(level)
+        return np.where(latency.known, cores, np.nan)
+
+
+def _suspicion(state: HostState, history: History, seen: Contention, aim: float) -> Array:
+    """How much longer than usual it waits for each resource, while its target is in danger.
+
+    A database waits for its disk on the best of days, so the longest wait alone would mislead.
+    """
+    latency, usual = seen.latency, history.kept("steering.usual_wait")
+    cores = np.fmax(state.usage[CPU_ROW], 0.01)
+    calm = latency.known & (latency.burn < aim) & (latency.recent_s <= latency.target_s)
+    usual += 0.1 * latency.news * calm * (seen.waits / cores - usual)
+    excess = seen.waits - usual * cores
+    # A few slow requests add little to a sum of waits, so a miss makes every real wait a suspect.
+    excess = np.where(latency.missed, np.maximum(excess, seen.waits / 100), excess)
+    tight = latency.seen_s > _TIGHT * latency.target_s
+    return np.where(tight & (seen.waits >= _MATERIAL_WAIT) & (excess > 0), excess, 0)
+
+
+def _in_a_hurry(history: History, seen: Contention, tick_s: float) -> Array:
+    """Give back quickly where there is much slack, or no word from the source for a window."""
+    latency, unknown_s = seen.latency, history.kept("steering.unknown_s")[CPU_ROW]
+    unknown_s[...] = (unknown_s + tick_s) * ~latency.known
+    ample = latency.news * (latency.recent_s < _AMPLE * latency.target_s)
+    hurry: Array = ample + (unknown_s > latency.window_s)
+    return hurry
+
+
+def _patience(
+    history: History, seen: Contention, stuck: Mask, tick_s: float
+) -> tuple[Ints, Mask, Mask]:
+    """A squeeze is an experiment. If all has been taken and it has not helped, it is undone.
+
+    Gives each one's `Cause`, who must take nothing, and whose squeeze ends now.
+    """
+    latency, missed = seen.latency, seen.latency.missed
+    age_s, before_s, stuck_s, rest_s, gave_up_at_s = (
+        history.kept(f"steering.{key}")[CPU_ROW]
+        for key in ("age_s", "before_s", "stuck_s", "rest_s", "gave_up_at_s")
+    )
+    squeezing = (history.kept("steering.budget") > 0).any(1, keepdims=True)
+    over = (latency.seen_s < _TIGHT * latency.target_s) | (latency.seen_s > _WORSE * gave_up_at_s)
+    rest_s[...] = np.maximum(rest_s - tick_s, 0) * ~over
+    resting = rest_s > 0
+
+    before_s[...] = np.fmax(before_s * (age_s > 0), latency.recent_s * (age_s < 2 * tick_s))
+    age_s[...] = (age_s + tick_s) * (missed & ~resting)
+    in_vain = stuck & (latency.recent_s > latency.target_s)
+    stuck_s[...] = np.maximum(stuck_s + np.where(in_vain, tick_s, -tick_s), 0) * (age_s > 0)
+    judged = stuck_s >= np.maximum(latency.window_s, _LEAST_PATIENCE_S)
+    useless = judged & squeezing & (latency.seen_s > _HELPED * before_s)
+    # What it helped with may have passed since, which only letting go can show.
+    retest = squeezing & (stuck_s >= latency.window_s + _RETEST_S)
+    rest_s[useless], gave_up_at_s[useless] = _REST_S, latency.seen_s[useless]
+    age_s[retest] = 0
+
+    waiting = (seen.waits >= _MATERIAL_WAIT).any(1, keepdims=True)
+    cause = np.select(
+        [~missed, latency.throttled & stuck, resting | useless, ~stuck, squeezing, waiting],
+        [
+            Cause.NONE,
+            Cause.OWN_LIMIT,
+            Cause.UNEXPLAINED,
+            Cause.NONE,
+            judged * Cause.EXHAUSTED,
+            Cause.NOBODY_LOWER,
+        ],
+        Cause.UNEXPLAINED,
+    )
+    return cause, resting | useless, useless | retest

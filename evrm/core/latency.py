@@ -1,0 +1,100 @@
+"""Latency targets: what an operator asks for, what a source says, and how it is going."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+Source = Literal["metrics", "prometheus", "probe", "push"]
+
+
+@dataclass(frozen=True)
+class LatencyTarget:
+    target_s: float
+    quantile: float = 0.99
+    window_s: float = 10.0  # the quantile is taken over this long
+    source: Source = "push"
+    url: str = field(default="", repr=False)  # it may hold a password
+    query: str = ""  # the histogram's name, or PromQL
+
+
+class LatencyReading(NamedTuple):
+    """One tick's. NaN is unknown."""
+
+    seen_s: float = math.nan  # the quantile over the window
+    recent_s: float = math.nan  # the same over as short a time as has enough requests
+    # The part of the new requests that was too slow, over the part that may be: the burn rate.
+    burn: float = 0.0
+    news: float = 0.0  # how far `burn` can be trusted: 0 with no new request, 1 with enough
+    unknown: str | None = None  # why
+    source_failed: bool = False
+
+    @classmethod
+    def of_quantile(cls, seen_s: float, target: LatencyTarget, news: float) -> "LatencyReading":
+        """With no count of requests, the tail is taken to be exponential."""
+        burn = (1 - target.quantile) ** (target.target_s / max(seen_s, 1e-9) - 1)
+        return cls(seen_s, seen_s, burn, news)
+
+
+class Cause(IntEnum):
+    """Why a missed target is not being mended."""
+
+    NONE = 0
+    OWN_LIMIT = 1
+    NOBODY_LOWER = 2
+    EXHAUSTED = 3
+    UNEXPLAINED = 4
+
+
+_CAUSES = {
+    Cause.OWN_LIMIT: "its own CPU ceiling holds it back; raise its max or the pool",
+    Cause.NOBODY_LOWER: "it waits for {}, and no lower class has any to give",
+    Cause.EXHAUSTED: "the lower classes are already down to their least",
+    Cause.UNEXPLAINED: "no resource explains it, so its neighbours are left alone",
+}
+
+
+@dataclass(frozen=True)
+class LatencyStatus:
+    target: LatencyTarget
+    reading: LatencyReading
+    met_s: float  # since it has had this target
+    missed_s: float
+    waiting_for: str | None  # the resource, while the target is missed or in danger
+    cause: Cause
+    squeezed: Mapping[str, Mapping[str, float]]  # ceilings, by instance and resource
+
+    @property
+    def met(self) -> bool | None:
+        seen_s = self.reading.seen_s
+        return None if math.isnan(seen_s) else seen_s <= self.target.target_s
+
+    @property
+    def attainment(self) -> float | None:
+        known_s = self.met_s + self.missed_s
+        return self.met_s / known_s if known_s else None
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is unknown or missed. It holds no figure, so it changes seldom."""
+        if self.met is not False:
+            return self.reading.unknown
+        if self.cause:
+            return _CAUSES[self.cause].format(self.waiting_for)
+        return (
+            f"it waits for {self.waiting_for}" if self.waiting_for else "the cause is not known yet"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "target_s": self.target.target_s,
+            "quantile": self.target.quantile,
+            "source": self.target.source,
+            "seen_s": None if self.met is None else self.reading.seen_s,
+            "met": self.met,
+            "attainment": self.attainment,
+            "waiting_for": self.waiting_for,
+            "reason": self.reason,
+            "squeezed": {name: dict(ceilings) for name, ceilings in self.squeezed.items()},
+        }

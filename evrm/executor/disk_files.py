@@ -1,0 +1,142 @@
+"""A cgroup's caps and weights on each disk, as knobs: on v2 `io.max`, and on v1 `blkio`.
+
+`caps:DISK` is [bytes read, bytes written, reads, writes] a second, with 0 for no cap. `weight:DISK`
+is its weight there, or 0 for that of `weight:DISK:default`, which is only read.
+"""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Mapping
+
+from evrm.core.contracts import Settings, Target
+from evrm.core.errors import EngineError
+from evrm.core.resources import BEST_EFFORT, STANDARD, Resource, disk_resources
+from evrm.executor.cgroup_files import write_file
+from evrm.platform import block
+from evrm.platform.cgroup import CgroupPaths
+
+_CAPS, _WEIGHT = "caps:", "weight:"
+_V2_KEYS = ("rbps", "wbps", "riops", "wiops")
+_V1_FILES = [
+    f"blkio.throttle.{name}_device" for name in ("read_bps", "write_bps", "read_iops", "write_iops")
+]
+_MOST_OPERATIONS = 2**32 - 2
+_ABOVE_STANDARD, _BEST_EFFORT = 10, 1 / 25
+
+
+def is_knob(knob: str) -> bool:
+    return knob.startswith((_CAPS, _WEIGHT))
+
+
+def read_knobs(cgroup: CgroupPaths) -> Settings:
+    """Only those that can be written."""
+    knobs: Settings = {}
+    files = ["io.max"] if cgroup.v2 else _V1_FILES
+    if _writable(cgroup, files[0]):
+        tables = [_table(cgroup, name) for name in files]
+        for disk in block.disks().values():
+            text = " ".join(table.get(disk.number, "0") for table in tables)
+            caps = [int(cap) for cap in re.findall(r"\d+", text.replace("max", "0"))]
+            knobs[_CAPS + disk.name] = caps if len(caps) == len(_V2_KEYS) else [0] * len(_V2_KEYS)
+    for disk in block.disks().values():
+        if disk.weighted and _writable(cgroup.scope, name := _weight_file(cgroup, disk)):
+            table = _table(cgroup.scope, name)
+            knobs[_WEIGHT + disk.name] = int(table.get(disk.number, 0))
+            knobs[f"{_WEIGHT}{disk.name}:default"] = int(table.get("default", 100))
+    return knobs
+
+
+def ceilings(knobs: Settings) -> dict[Resource, float]:
+    """The cap of the direction that may do more."""
+    found: dict[Resource, float] = {}
+    for knob, caps in knobs.items():
+        if knob.startswith(_CAPS):
+            pairs = zip(disk_resources(knob.removeprefix(_CAPS)), (caps[:2], caps[2:]), strict=True)
+            found |= {resource: max(pair) if all(pair) else math.inf for resource, pair in pairs}
+    return found
+
+
+def plan(target: Target, original: Settings, now: Settings) -> Settings:
+    """Those that already hold are included. An owner's cap is never raised."""
+    wanted: Settings = {}
+    for disk in block.disks().values():
+        resources = disk_resources(disk.name)
+        if target.ceiling.keys().isdisjoint(resources):
+            continue
+        if (knob := _CAPS + disk.name) in now:
+            ours = [target.stream_cap(resource) for resource in resources for _ in "rw"]
+            wanted[knob] = list(map(lower_cap, ours, original[knob]))
+        if (knob := _WEIGHT + disk.name) in now:
+            owners = original[knob] or now[f"{knob}:default"]
+            wanted[knob] = _weight(target.rank, owners, disk) or original[knob]
+    return wanted
+
+
+def lower_cap(ours: float, owners: int) -> int:
+    """0 stands for no cap."""
+    cap = min(ours, owners or math.inf)
+    return 0 if math.isinf(cap) else max(round(cap), 1)
+
+
+def not_in_force(ceiling: Mapping[Resource, float], now: Settings) -> dict[Resource, str]:
+    return {
+        resource: "its cgroup has no io controller that EVRM may write to"
+        for resource, amount in ceiling.items()
+        if resource.kind.queued and amount < math.inf and f"{_CAPS}{resource.device}" not in now
+    }
+
+
+def put_knobs(cgroup: CgroupPaths, values: Settings) -> None:
+    """Write the disk knobs among `values` that differ."""
+    now = read_knobs(cgroup) if any(map(is_knob, values)) else {}
+    changes = {knob: values[knob] for knob in now if values.get(knob, now[knob]) != now[knob]}
+    for disk in block.disks().values():
+        if caps := changes.get(_CAPS + disk.name):
+            _write_caps(cgroup, disk, [*caps[:2], *(min(c, _MOST_OPERATIONS) for c in caps[2:])])
+        if (weight := changes.get(_WEIGHT + disk.name)) is not None:
+            text = f"{disk.number} {weight or 'default'}"
+            write_file(cgroup.scope, _weight_file(cgroup, disk), text)
+
+
+def start_counting(cgroup: CgroupPaths) -> None:
+    """From Linux 6.10, cgroup v1 counts a disk's use only once a group has been given a rule on it.
+
+    The rule that is written here is "no cap", in a group that has none.
+    """
+    for disk in () if cgroup.v2 else block.disks().values():
+        if not any(disk.number in _table(cgroup, name) for name in _V1_FILES):
+            with contextlib.suppress(EngineError):
+                write_file(cgroup, _V1_FILES[0], f"{disk.number} 0")
+
+
+def _write_caps(cgroup: CgroupPaths, disk: block.Disk, caps: list[int]) -> None:
+    if cgroup.v2:
+        words = (f"{key}={cap or 'max'}" for key, cap in zip(_V2_KEYS, caps, strict=True))
+        write_file(cgroup, "io.max", " ".join([disk.number, *words]))
+    else:
+        for name, cap in zip(_V1_FILES, caps, strict=True):
+            write_file(cgroup, name, f"{disk.number} {cap}")
+
+
+def _weight(rank: int, owners: int, disk: block.Disk) -> int | None:
+    if rank == STANDARD:
+        return None
+    factor = _BEST_EFFORT if rank == BEST_EFFORT else _ABOVE_STANDARD
+    return min(max(round(owners * factor), 1), 1000 if disk.weighted == "bfq" else 10_000)
+
+
+def _weight_file(cgroup: CgroupPaths, disk: block.Disk) -> str:
+    if disk.weighted != "bfq":
+        return "io.weight"
+    return "io.bfq.weight" if cgroup.v2 else "blkio.bfq.weight_device"
+
+
+def _writable(cgroup: CgroupPaths, name: str) -> bool:
+    return os.access(cgroup.file(name) or "", os.W_OK)
+
+
+def _table(cgroup: CgroupPaths, name: str) -> dict[str, str]:
+    """The rest of each line, by its first word."""
+    return dict(line.partition(" ")[::2] for line in (cgroup.read(name) or "").splitlines())
