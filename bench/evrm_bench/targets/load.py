@@ -28,7 +28,7 @@ class Load(ABC):
                 argv, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
             )
         with contextlib.suppress(OSError):  # a client that waits for CPU would measure itself
-            os.setpriority(os.PRIO_PROCESS, self._process.pid, -15)
+            os.sched_setscheduler(self._process.pid, os.SCHED_FIFO, os.sched_param(1))
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(text.encode())
