@@ -35,7 +35,7 @@ groups:
 
       - alert: EvrmInstanceStarved
         expr: >-
-          avg_over_time(evrm_instance_pressure_ratio[5m]) > 0.5
+          avg_over_time(evrm_instance_pressure_ratio{resource!~"disk.*"}[5m]) > 0.5
           and on (instance, name, backend) evrm_instance_info{class!="best-effort"}
           unless on (instance) evrm_dry_run == 1
         for: 10m
@@ -43,6 +43,38 @@ groups:
         annotations:
           summary: "{{ $labels.name }} is short of {{ $labels.resource }}"
           description: evrm explain shows which bound holds it back.
+
+      - alert: EvrmLatencyTargetMissed
+        expr: avg_over_time(evrm_instance_latency_missed[10m]) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} misses its latency target for over 5% of the time"
+          description: evrm explain says what it waits for, and who is squeezed for it.
+
+      - alert: EvrmLatencyUnexplained
+        expr: evrm_instance_latency_unexplained == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} is slow for a reason that no resource explains"
+          description: Look at the service itself, and at those that it calls.
+
+      - alert: EvrmLatencyUnknown
+        expr: evrm_instance_latency_known == 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "The latency of {{ $labels.name }} is unknown"
+          description: evrm status says whether its source fails, or it has too few requests.
+
+      - alert: EvrmNeighbourSqueezed
+        expr: evrm_instance_squeezing == 1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.neighbour }} has given up {{ $labels.resource }} to {{ $labels.name }} for an hour"
+          description: If its work is falling behind, move one of the two.
 
       - alert: EvrmOomKill
         # The second term is for an instance that was killed before its first scrape.

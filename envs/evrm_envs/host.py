@@ -9,12 +9,14 @@ from evrm.calculator.policy.offload import Pace
 from evrm.calculator.refine.decision import Refinement
 from evrm.calculator.refine.fitting import fit
 from evrm.calculator.step import Step, first_shares, inferred_pressure
-from evrm.core.resources import MIB, NET_IN
-from evrm.core.state import COMMON_LAYOUT, CPU_ROW, MEMORY_ROW, Array, HostState, Ints, Mask, total
+from evrm.core.resources import MIB, NET_IN, NET_OUT
+from evrm.core.state import CPU_ROW, MEMORY_ROW, Array, HostState, Ints, Mask, total
+from evrm_envs.disk import BYTES_ROW, OPERATIONS_ROW
 from evrm_envs.pages import Pages
+from evrm_envs.queues import Queues
 from evrm_envs.workload import Workload
 
-_NET_ROWS = np.s_[:, NET_IN:]
+_NET_ROWS = np.s_[:, NET_IN : NET_OUT.row + 1]
 WRITE_DELAY_S = 0.03  # from a decision until its limits are in force
 # When, in a tick that begins short, the guard's limits come into force. The real one looks ten
 # times; three are played, or one with lending, where the first gives all that there is.
@@ -69,10 +71,6 @@ class Outcome:
         return np.minimum(self.demand, self.offered - self.covered)
 
 
-def _compressible(ceiling: Array) -> Array:
-    return np.where(COMMON_LAYOUT.rate, ceiling, 0)
-
-
 class Hosts:
     """Host i plays the workload's host `source[i]` with `room[i]` times its mean demand as pool.
 
@@ -81,12 +79,12 @@ class Hosts:
     """
 
     def __init__(
-        self, workload: Workload, source: Ints, room: Array | float, control: Control
+        self, workload: Workload, source: Ints, room: Array | float, control: Control, seed: int = 0
     ) -> None:
-        self.workload, self.control = workload, control
+        self.workload, self.control, self.layout = workload, control, workload.layout
         self.settings = control.refinement(workload.step_s)
-        self.state = HostState.empty(len(source), workload.instances)
-        self._step = Step(len(source), workload.instances, self.settings)
+        self.state = HostState.empty(len(source), workload.instances, self.layout)
+        self._step = Step(len(source), workload.instances, self.settings, self.layout)
         self.history = self._step.history
         self.source, self.tick = source.copy(), np.zeros(len(source), int)
         self.waiting = np.zeros_like(self.state.share)
@@ -94,6 +92,9 @@ class Hosts:
         self._over_limit = np.zeros_like(self.alive)
         self._room = np.ones_like(self.state.pool)
         self.pages = Pages(workload.reuse.of(source)) if workload.reuse else None
+        self.queues: Queues | None = None
+        if workload.services:
+            self.queues = Queues(workload.services.of(source), np.random.default_rng(seed))
         self.restart(np.arange(len(source)), source, room)
         self._observe()
 
@@ -102,7 +103,7 @@ class Hosts:
         state, workload = self.state, self.workload
         self.source[hosts], self.tick[hosts], self._room[hosts] = source, 0, room
         self.mean, self._present = workload.mean[self.source], workload.present[self.source]
-        self.patience = workload.patience[self.source] * COMMON_LAYOUT.rate
+        self.patience = workload.patience[self.source] * self.layout.rate
         self._roughness = workload.roughness[self.source]
         self._coupling = workload.coupling[self.source]
         state.pool = workload.pool(self._room, self.source)
@@ -115,18 +116,25 @@ class Hosts:
             state.can_borrow = ~state.balloon
             state.offload = ~state.balloon & bool(self.control.offload)
             state.store_room_bytes[...] = np.inf
+        self._disk = workload.disk and workload.disk.of(self.source)
+        if self.queues and workload.services:
+            self.queues.services = workload.services.of(self.source)
+            state.rank = self.queues.services.rank
         self._admit(restarted=hosts)
 
     def step(self, proposed: Array, policy: object = None) -> Outcome:
-        """`policy` is asked for the pace of offload, if it has one of its own."""
-        state = self.state
+        """`policy` is asked about offload and latency targets, if it has ways of its own."""
+        state = held = self.state
+        if state.latency:
+            held, _ = self._step.hold(policy, state)
+            state.squeeze = held.squeeze  # for the guard
         if self.pages and self.control.offload:
-            self.pages.offload(self._step.offload(policy, self.control.offload, state))
+            self.pages.offload(self._step.offload(policy, self.control.offload, held))
         share, ceiling = state.share, state.ceiling
         if self.control.clip_only:
             self._clip(proposed)
         else:
-            decision = self._step.decide(proposed, state)
+            decision = self._step.decide(proposed, held)
             state.share, state.ceiling = decision.share, decision.ceiling
         outcome = self.run(share, ceiling, guard=self.control.guard)
         self._observe()
@@ -141,7 +149,7 @@ class Hosts:
         """A tick with no manager and no CPU or bandwidth limits: the kernel divides the pool."""
         state = self.state
         wanted = self.workload.demand[self.source, self.tick] + self.waiting
-        ceiling = np.where(COMMON_LAYOUT.rate, state.pool, state.owner_limit)
+        ceiling = np.where(self.layout.rate & ~self.layout.queued, state.pool, state.owner_limit)
         allowed = np.minimum(wanted, ceiling)
         state.share = fit([np.zeros_like(allowed), allowed], state.pool, state.rank)
         state.ceiling = ceiling
@@ -168,14 +176,19 @@ class Hosts:
                     break
                 rest = 1 - min(look_s / step_s, 1)
                 share = share + rest * (rescued.share - state.share)
-                ceiling = ceiling + rest * (
-                    _compressible(rescued.ceiling) - _compressible(state.ceiling)
-                )
+                pooled = self.layout.rate & ~self.layout.queued
+                before, after = (np.where(pooled, each.ceiling, 0) for each in (state, rescued))
+                ceiling = ceiling + rest * (after - before)
                 changes += rescued.share != state.share
                 state.share, state.ceiling = rescued.share, rescued.ceiling
         offered, served, state.held_bytes = self._serve(demand, share, ceiling, last_bytes)
         if self.pages:
             self.pages.play(state, step_s)
+        if self.queues and self._disk:
+            # A pool that is short holds a service back as a quota does.
+            short = served[CPU_ROW] < 0.999 * np.minimum(offered, ceiling)[CPU_ROW]
+            quota_cores = np.where(short, served[CPU_ROW], ceiling[CPU_ROW])
+            self.queues.play(state, demand[CPU_ROW], quota_cores, self._disk)
         over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
         killed, self._over_limit = over_limit & ~self._over_limit, over_limit
         self.waiting = np.minimum((offered - served) * self.patience, _QUEUE_S * self.mean)
@@ -218,17 +231,20 @@ class Hosts:
         allowed = np.minimum(offered, ceiling)
         allowed[MEMORY_ROW] = np.minimum(offered[MEMORY_ROW], limit_bytes)
         # Shares are served first, and the kernel divides what is left.
-        room = np.where(COMMON_LAYOUT.rate, state.pool, np.inf)
+        room = np.where(self.layout.rate & ~self.layout.queued, state.pool, np.inf)
         served = fit([np.zeros_like(share), np.minimum(allowed, share), allowed], room, state.rank)
+        if self._disk:
+            served[OPERATIONS_ROW] = self._disk.serve(allowed)
+            served[BYTES_ROW] = served[OPERATIONS_ROW] * self._disk.request_bytes
         idle_part = 1 - offered / (ceiling + 1e-9)
         brushing = np.maximum(1 - idle_part / self._roughness, 0) ** 2
         # Waiting work runs flat out, and so is throttled, until it has been cleared.
         clearing = self.waiting / np.maximum(ceiling - demand, 1e-9)
         state.pressure = np.minimum(np.maximum(brushing, clearing), 1) * state.managed
         if self.control.lend_spare:  # HTB lends, and has no throttling to count
-            state.pressure *= ~COMMON_LAYOUT.kernel_lends
+            state.pressure *= ~self.layout.kernel_lends
         state.pressure[MEMORY_ROW] = stall
-        state.usage = np.where(state.managed, served, np.nan)
+        state.usage = np.where(state.managed | state.uncapped, served, np.nan)
         state.growth_bytes_s = np.fmax(served[MEMORY_ROW] - last_bytes, 0) / step_s
         return offered, served, limit_bytes
 
@@ -242,18 +258,19 @@ class Hosts:
             return
         state = self.state
         self.alive = alive
-        state.managed = alive & self._present
+        present = alive & self._present
+        state.managed, state.uncapped = present & ~self.layout.queued, present & self.layout.queued
         self.history.forget(turned & alive)
         first = self.workload.demand[self.source, self.tick]
         limit = np.where(state.owner_limit < np.inf, state.owner_limit, state.pool)
-        limit[MEMORY_ROW] = state.owner_limit[MEMORY_ROW]
+        limit = np.where(self.layout.space | self.layout.queued, state.owner_limit, limit)
         # A guest is started with what it needs, not with its defined maximum.
         started = np.minimum(first[MEMORY_ROW] + 2 * self.settings.reserve_bytes, limit[MEMORY_ROW])
         limit[MEMORY_ROW] = np.where(state.hard_memory, started, limit[MEMORY_ROW])
-        limit = np.where(state.managed, limit, 0)
+        limit = np.where(present, limit, 0)
         usage = np.minimum(first, limit)
-        state.usage = np.where(state.managed, np.where(turned, usage, state.usage), np.nan)
-        state.ceiling = np.where(turned | ~state.managed, limit, state.ceiling)
+        state.usage = np.where(present, np.where(turned, usage, state.usage), np.nan)
+        state.ceiling = np.where(turned | ~present, limit, state.ceiling)
         # Without lending an equal part would be slack which no policy chose, and on a short trace
         # it would hide the differences between them.
         first_share = first_shares(state, state.headcount) if self.control.lend_spare else usage
@@ -262,6 +279,8 @@ class Hosts:
         state.held_bytes[state.held_bytes == np.inf] = 0
         if self.pages:
             self.pages.start(turned, state)
+        if self.queues:
+            self.queues.start(turned)
         for values in (state.pressure, state.growth_bytes_s, self.waiting):
             values *= ~turned
 
@@ -270,4 +289,5 @@ class Hosts:
         floors = state.layout.floor
         share = np.minimum(np.fmax(proposed, floors), state.maximum) * state.managed
         state.share = share * np.minimum(state.pool / (total(share) + 1e-9), 1)
-        state.ceiling = np.where(COMMON_LAYOUT.rate | state.hard_memory, state.share, state.ceiling)
+        follows = (self.layout.rate & ~self.layout.queued) | state.hard_memory
+        state.ceiling = np.where(follows, state.share, state.ceiling)

@@ -5,8 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from evrm.core.state import COMMON_LAYOUT, Array, Ints, Mask, total
+from evrm.core.state import COMMON_LAYOUT, Array, Ints, Layout, Mask, total
+from evrm_envs.disk import LAYOUT, Disk
 from evrm_envs.pages import Reuse
+from evrm_envs.queues import Services
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,13 @@ class Workload:
     step_s: float = 1.0
     left_out: tuple[int, ...] = (0, 0, 0, 0)  # per resource, instances with next to no demand
     reuse: Reuse | None = None  # without it, instances have no cache and nothing that is cold
+    # These two come together, with two more rows. They need steps of one second.
+    disk: Disk | None = None
+    services: Services | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUT if self.disk else COMMON_LAYOUT
 
     @property
     def hosts(self) -> int:
@@ -50,8 +59,10 @@ class Workload:
     def pool(self, room: Array | float, hosts: Ints) -> Array:
         """Pools of `room` times these hosts' mean demand.
 
-        A container's memory limit is a claim on the pool, so it counts in full instead.
+        A container's memory limit is a claim on the pool, so it counts in full instead. A disk
+        has no pool, as in a daemon that was given none.
         """
         limit = self.owner_limit[hosts]
-        claimed = COMMON_LAYOUT.space & ~self.guest[hosts] & (limit < np.inf)
-        return total(np.where(claimed, limit, self.mean[hosts] * room) * self.present[hosts])
+        claimed = self.layout.space & ~self.guest[hosts] & (limit < np.inf)
+        pooled = self.present[hosts] & ~self.layout.queued
+        return total(np.where(claimed, limit, self.mean[hosts] * room) * pooled)

@@ -77,6 +77,7 @@ def rescue(alarm: Mask, state: HostState, settings: Refinement) -> Decision:
         grown = np.where(leaps, grown, gently)
     grown = np.where(state.layout.rate, grown, state.share * (1 + state.pressure / 4))
     # A pool without an alarm is left exactly as it is.
-    in_trouble = replace(state, managed=state.managed & alarm.any(-1, keepdims=True))
+    managed = state.managed & alarm.any(-1, keepdims=True)
+    in_trouble = replace(state, managed=managed, target_share=np.nan)
     held = np.full_like(state.share, np.inf)
     return refine(np.where(alarm | waking, grown, state.share), in_trouble, held, settings)

@@ -59,6 +59,7 @@ def explain(
     else:
         described = described or explanation.from_recording(recording, name, at_s)
         explanation.add_events(described, recording)
+        explanation.add_latency(described, recording)
         explanation.add_kills(described, recording, at_s)
     if format is Format.json:
         print_json(described)

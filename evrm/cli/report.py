@@ -57,6 +57,7 @@ def report(
     """
     from evrm.telemetry.recording import Recording
     from evrm.telemetry.store import FOLDER
+    from evrm.views.latency import show_total
     from evrm.views.memory import show_kills
     from evrm.views.report import figures_of, to_json
     from evrm.views.report_page import to_html
@@ -95,6 +96,8 @@ def report(
             rows.append(["" if at else instance.name, resource, *amounts])
     print_table(("instance", "resource", *_COLUMNS), rows)
     print()
+    for total in summary.targets:
+        print("latency of " + "\n  ".join(map(printable, show_total(total))))
     for kills in summary.kills:
         print(printable(f"warning: {kills['instance']} had {show_kills(kills)}"))
     for name in summary.damaged:

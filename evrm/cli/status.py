@@ -4,8 +4,9 @@ from typing import Any
 
 from evrm.cli.common import Format, FormatOption, print_json, print_table
 from evrm.cli.host import ConfigOption, StateDirOption, find_state_dir
-from evrm.core.resources import show, show_ceiling
+from evrm.core.resources import Resource, show, show_ceiling
 from evrm.core.units import printable
+from evrm.views.latency import show_squeezed, show_state
 
 
 def status(
@@ -35,28 +36,36 @@ def status(
         print()
         print_table(
             ("instance", "resource", "use", "share", "ceiling", "reason"),
-            (row for instance in reply["instances"] for row in _rows(instance, pool)),
+            (row for instance in reply["instances"] for row in _rows(instance, reply["pool"])),
         )
+    for instance in reply["instances"]:
+        if latency := instance.get("latency"):
+            for line in (show_state(latency), *show_squeezed(latency)):
+                print(printable(f"latency of {instance['name']}: {line}"))
     notes = [f"{i['name']}: {note}" for i in reply["instances"] for note in i["notes"]]
     for label, lines in (("note", notes), ("warning", reply["warnings"])):
         for line in lines:
             print(printable(f"{label}: {line}"))
 
 
-def _rows(instance: dict[str, Any], pool: dict[str, float]) -> list[list[str]]:
+def _rows(instance: dict[str, Any], pool: dict[str, float | None]) -> list[list[str]]:
     titles = iter([instance["name"], f" {instance['class']}"])
     return [
         [
             next(titles, ""),
             name,
             show(name, figures["usage"]),
-            show(name, figures["share"]),
+            show(name, figures["share"]) if size else "-",
             show_ceiling(name, figures["ceiling"]) + " (not in force)" * _unenforced(figures),
             _reason(figures),
         ]
-        for name in pool
-        if (figures := instance[name])
+        for name, size in pool.items()
+        if (figures := instance[name]) and (size or _on_disk(name, figures))
     ]
+
+
+def _on_disk(name: str, figures: dict[str, Any]) -> bool:
+    return Resource(name).kind.queued and bool(figures["usage"] or figures["ceiling"])
 
 
 # `get`, since the daemon may be of an earlier release.

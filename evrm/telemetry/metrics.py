@@ -19,6 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from evrm.config.schema import Config
 from evrm.core.errors import EvrmError
+from evrm.core.latency import Cause, LatencyStatus
 from evrm.core.reasons import Reason
 from evrm.core.resources import CLASSES, PARTS, Kind
 from evrm.core.snapshot import Snapshot
@@ -141,6 +142,7 @@ class Metrics:
         if snapshot := self._snapshot:
             yield from _host(snapshot)
             yield from _instances(snapshot)
+            yield from _latencies(snapshot)
 
 
 def _without_created(family: Metric) -> Metric:
@@ -182,12 +184,13 @@ def _host(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _pooled_kinds(
-    state: HostState, observed_too: bool = False
+    state: HostState, key: str = "pool"
 ) -> Iterator[tuple[Kind, dict[int, list[str]], list[str]]]:
     """Each kind is one metric. With it come its rows, their label values, and those labels."""
     kinds: dict[Kind, dict[int, list[str]]] = defaultdict(dict)
     for row, resource in enumerate(state.layout):
-        if observed_too or state.pool[0, row, 0]:
+        # A disk can be capped without having a pool.
+        if key == "usage" or state.pool[0, row, 0] or (key == "ceiling" and resource.kind.queued):
             kinds[resource.kind][row] = [resource.device] if resource.device else []
     for kind, rows in kinds.items():
         yield kind, rows, ["device"] * any(rows.values())
@@ -240,7 +243,7 @@ def _instances(snapshot: Snapshot) -> Iterator[Metric]:
         ("owner_limit", "The cap that its owner set; absent if none.", state.owner_limit),
     ):
         by_row = array[0].tolist()
-        for kind, devices, labels in _pooled_kinds(state, observed_too=key == "usage"):
+        for kind, devices, labels in _pooled_kinds(state, key):
             amounts = (
                 ((*who, *device), by_row[row][i])
                 for row, device in devices.items()
@@ -248,6 +251,41 @@ def _instances(snapshot: Snapshot) -> Iterator[Metric]:
             )
             name = f"instance_{kind.name}_{key}_{kind.unit.name}"
             yield _gauge(name, about, [*_WHO, *labels], amounts)
+
+
+def _latencies(snapshot: Snapshot) -> Iterator[Metric]:
+    targets = {
+        (printable(r.name), r.backend): r.latency for r in snapshot.rows if r.latency
+    }.items()
+    figures: tuple[tuple[str, str, Callable[[LatencyStatus], float]], ...] = (
+        ("target_seconds", "The latency that it should keep under.", lambda s: s.target.target_s),
+        ("seconds", "Its latency at the target's quantile.", lambda s: s.reading.seen_s),
+        ("known", "0 while its latency is unknown.", lambda s: s.met is not None),
+        ("missed", "1 while it misses its target.", lambda s: s.met is False),
+        (
+            "unexplained",
+            "1 while no resource explains a miss.",
+            lambda s: s.cause is Cause.UNEXPLAINED,
+        ),
+    )
+    for key, about, figure in figures:
+        yield _gauge(f"instance_latency_{key}", about, _WHO, ((w, figure(s)) for w, s in targets))
+    for key in ("met", "missed"):
+        times = ((who, getattr(status, f"{key}_s")) for who, status in targets)
+        yield _counter(
+            f"instance_latency_{key}_seconds", f"Time with its target {key}.", _WHO, times
+        )
+    yield _gauge(
+        "instance_squeezing",
+        "1 while a resource is taken from a neighbour for its target.",
+        [*_WHO, "neighbour", "resource"],
+        (
+            ((*who, printable(name), resource), 1)
+            for who, status in targets
+            for name, ceilings in status.squeezed.items()
+            for resource in ceilings
+        ),
+    )
 
 
 Samples = Iterable[tuple[Sequence[str], float]]

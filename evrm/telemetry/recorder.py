@@ -1,12 +1,13 @@
 """Writing the recording: every tick's figures, every change, and what the engine confirmed."""
 
+import contextlib
 import errno
 import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from evrm.core.snapshot import Change, Kill, Row, Snapshot, finite, parts_to_jso
 from evrm.core.state import Layout
 from evrm.core.units import printable
 from evrm.telemetry import store
+from evrm.telemetry.latency_events import LatencyEvents
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Recorder:
         self._stamp, self._hour, self._size_bytes = "", 0, 0
         self._told: dict[str, object] = {}  # what this part already says of each instance
         self._parts_told: dict[tuple[str, str], Parts] = {}
+        self._latencies = LatencyEvents()
         self._archiving = threading.Lock()
         self._archiver: threading.Thread | None = None
         self._backoff, self._faults = Backoff(), Faults()
@@ -60,6 +63,9 @@ class Recorder:
         self._faults.update({"recording": self.fault} if self.fault else {})
 
     def close(self) -> None:
+        if self._fds:
+            with contextlib.suppress(OSError):
+                store.append(self._fds[1], _lines(self._latencies.rest()).encode())
         self._close_part()
         if self._archiver:
             self._archiver.join(2)  # the next start finishes what is left
@@ -76,7 +82,7 @@ class Recorder:
             raise OSError(errno.ENOSPC, "the disk is nearly full")
         if not os.fstat(self._fds[0]).st_nlink:  # deleted by hand, to make room
             self._open_part(now_s)
-        events = "".join(_encode(event) + "\n" for event in self._events(snapshot))
+        events = _lines(self._events(snapshot))
         for fd, text in zip(
             self._fds, (_rows(snapshot) if snapshot.rows else "", events), strict=True
         ):
@@ -137,6 +143,7 @@ class Recorder:
         yield from (_change(c, snapshot) for c in changes if c.time_unix_s < now_s)
         yield from (_kill(kill, now_s) for kill in snapshot.kills)
         yield from self._parts(snapshot)
+        yield from self._latencies.of(snapshot)
         told: dict[str, object] = {"": snapshot.warnings}
         if snapshot.warnings != self._told.get(""):
             yield {"time": now_s, "kind": "warnings", "warnings": dict(snapshot.warnings)}
@@ -157,6 +164,10 @@ class Recorder:
                 yield who | {"instance": printable(row.name)} | parts_to_json(told := row.parts)
             if told:
                 self._parts_told[key] = told
+
+
+def _lines(events: Iterable[dict[str, Any]]) -> str:
+    return "".join(_encode(event) + "\n" for event in events)
 
 
 def _moved(before: Parts, now: Parts) -> bool:

@@ -12,12 +12,22 @@ from evrm.config.instance import terms_for
 from evrm.config.schema import Config
 from evrm.core.contracts import Backend, Instance, Port
 from evrm.core.errors import EvrmError
-from evrm.core.resources import CLASSES, MEMORY, MIB, NET_IN, NET_OUT, show
+from evrm.core.resources import (
+    CLASSES,
+    MEMORY,
+    MIB,
+    NET_IN,
+    NET_OUT,
+    Resource,
+    disk_resources,
+    show,
+)
 from evrm.daemon.control import NotRunningError, ask
 from evrm.daemon.controller import Controller
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.policy import load_policy
 from evrm.executor.tc.shaper import Shaper
+from evrm.platform import block
 from evrm.views.offload import offload_finding
 from evrm.views.preview import preview
 
@@ -66,6 +76,7 @@ def examine(
     opted_in = any(m.terms.resources[MEMORY].offload for m in controller.roster.members.values())
     ready, text = offload_finding()
     checks.append(Check("offload", "ok" if ready else "warn" if opted_in else "note", text))
+    checks += _disks(snapshot.state.layout)
     checks.append(Check("pool", "ok", f"{pool}, with every instance opted in"))
     checks += [
         Check(subject, "warn", text)
@@ -121,6 +132,13 @@ def cgroups(root: Path = Path("/sys/fs/cgroup"), proc: Path = Path("/proc")) -> 
         (proc / "pressure/memory").read_text()
     except OSError:
         yield Check("pressure", "note", "the kernel reports no stalls; boot with psi=1")
+
+
+def _disks(layout: Sequence[Resource]) -> Iterator[Check]:
+    found = [disk for disk in block.disks().values() if disk_resources(disk.name)[0] in layout]
+    if found:
+        means = ", ".join(f"{disk.name} by {disk.weighted or 'caps'}" for disk in found)
+        yield Check("disks", "ok", f"a pool size or a latency target divides {means}")
 
 
 def _shaping(config: Config) -> Check:

@@ -9,6 +9,7 @@ from evrm.core.resources import MIB, PARTS
 from evrm.core.snapshot import finite
 from evrm.core.units import printable
 from evrm.telemetry.recording import Event, Recording, Rows
+from evrm.views.latency import squeezed_for
 from evrm.views.memory import group_kills, show_kills
 from evrm.views.moments import show_moment
 
@@ -16,6 +17,8 @@ Json = dict[str, Any]
 
 _SEARCHED_PARTS = 24
 _KILLS_S = 86_400  # how far back kills are shown
+_LATENCY_S = 75  # a target has an event at least this often
+_EVENT_KEYS = ("time", "kind", "instance", "backend", "for_s")
 _FIGURES = ("usage", "pressure", "proposed", "share", "ceiling", "owner_limit", "pool")
 _LIMITS = ("share", "ceiling")
 
@@ -36,6 +39,11 @@ def from_status(status: Json, name: str) -> Json | None:
             described[resource]["confirmed"] = now["confirmed"]
     described["cpu"]["weight"] = found["cpu"].get("weight")
     described["memory"] |= {key: found["memory"].get(key) for key in (*PARTS, "first_victim")}
+    latencies = {printable(each["name"]): each.get("latency") for each in status["instances"]}
+    described |= {
+        "latency": found.get("latency"),
+        "squeezed_for": squeezed_for(found["name"], latencies),
+    }
     return described | {"warnings": status["warnings"], "oom_kills": []}
 
 
@@ -124,6 +132,18 @@ def add_events(described: Json, recording: Recording) -> None:
         if "confirmed" not in figures:  # no engine reads this limit back, so none will answer
             for change in figures["changes"]:
                 change.pop("engine", None)
+
+
+def add_latency(described: Json, recording: Recording) -> None:
+    """Each target's last event, unless a daemon has said how it is now."""
+    at_s, name = described["time"] + 0.001, described["name"]
+    if "latency" not in described:
+        events = recording.of_kinds(["latency"], at_s - _LATENCY_S, at_s)
+        last = {event["instance"]: event for event in events}
+        described["squeezed_for"] = squeezed_for(name, last)
+        described["latency"] = last.get(name) and {
+            key: value for key, value in last[name].items() if key not in _EVENT_KEYS
+        }
 
 
 def add_kills(described: Json, recording: Recording, at_s: float) -> None:

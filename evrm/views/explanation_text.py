@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evrm.core.resources import show, show_ceiling
+from evrm.views.latency import show_squeezed, show_state
 from evrm.views.memory import show_kills, show_parts
 from evrm.views.moments import show_moment, show_span
 
@@ -18,6 +19,12 @@ def lines(described: Json, at_s: float) -> Iterator[str]:
         yield f"This is its last record, {show_span(gap_s)} before the time asked for."
     if described["dry_run"]:
         yield "Dry run: these are the changes that EVRM would have made."
+    if latency := described["latency"]:
+        yield ""
+        yield f"latency  {show_state(latency)}"
+        yield from (f"  {text}" for text in show_squeezed(latency))
+    for name in described["squeezed_for"]:
+        yield f"It is squeezed for the latency target of {name}."
     for resource in described["resources"]:
         if described[resource]["managed"]:
             yield ""
@@ -28,7 +35,7 @@ def lines(described: Json, at_s: float) -> Iterator[str]:
             why = figures["reason"] or "left alone"
             ceiling = figures["ceiling"]
             cap = "" if ceiling is None else f", ceiling {show(resource, ceiling)}"
-            yield f"{resource:<8} use {show(resource, figures['usage'])}{cap}; {why}"
+            yield f"{resource:<8} {_seen(resource, figures)}{cap}; {why}"
     faults = [described["fault"]] if described["fault"] else []
     for kills in described["oom_kills"]:
         yield f"killed: last at {show_moment(kills['time'])}; {show_kills(kills)}"

@@ -23,6 +23,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
             for instance in summary.instances
         ],
         "oom_kills": summary.kills,
+        "latency": summary.targets,
         "paste": rightsize.texts_to_paste(summary),
         "damaged": summary.damaged,
     }

@@ -11,6 +11,7 @@ from evrm.core.resources import Resource, show
 from evrm.core.state import Array
 from evrm.core.version import __version__
 from evrm.views import pages, plot, rightsize
+from evrm.views.latency import show_total
 from evrm.views.memory import show_kills
 from evrm.views.moments import show_moment, show_span
 from evrm.views.report import figures_of
@@ -44,6 +45,7 @@ def to_html(summary: Summary) -> str:
         moment=show_moment,
         span=show_span,
         show_kills=show_kills,
+        show_total=show_total,
         percent=_percent,
         amount=show,
         count="{:,.0f}".format,

@@ -14,6 +14,7 @@ from evrm.core.resources import CLASSES, CPU, MEMORY, Resource, show, show_ceili
 from evrm.core.units import printable
 from evrm.views import columns
 from evrm.views.columns import HISTORY_TICKS, Json, colour, fit
+from evrm.views.latency import show_squeezed, show_state
 from evrm.views.memory import show_parts
 from evrm.views.moments import show_moment
 
@@ -104,14 +105,16 @@ class Screen:
     def page(self, width: int, every_resource: bool = False) -> list[Text]:
         """Every instance, for a pipe or a single look."""
         titles, rows = self._table(self.shown(), width, True, every_resource)
-        return [self._title(width), *self._bars(width), Text(), *titles, *rows, *self._warnings()]
+        head = [self._title(width), *self._bars(width), *self._targets()]
+        return [*head, Text(), *titles, *rows, *self._warnings()]
 
     def frame(self, width: int, height: int) -> list[Text]:
         """Exactly `height` lines. On a small screen the table comes before the details."""
         shown, bars, most_bars = self.shown(), list(self._bars(width)), max(height // 3, 4)
         if len(bars) > most_bars:
             bars[most_bars - 1 :] = [Text(f" {len(bars) - most_bars + 1} more pools", "dim")]
-        head = [self._title(width), *bars, *list(self._warnings())[:3], Text()]
+        targets = list(self._targets())[: max(height // 6, 2)]
+        head = [self._title(width), *bars, *targets, *list(self._warnings())[:3], Text()]
         keys = [_key(instance) for instance in shown]
         chosen = keys.index(self._selected) if self._selected in keys else 0
         details = list(self._details(shown[chosen], width)) if shown else []
@@ -160,6 +163,16 @@ class Screen:
                     line.append(f" {show(resource, amount):>9} ").append(word, "dim")
                 yield line
 
+    def _targets(self) -> Iterator[Text]:
+        """Those that are missed come first."""
+        holders = [instance for instance in self.status["instances"] if instance.get("latency")]
+        for instance in sorted(holders, key=lambda each: each["latency"]["met"] is not False):
+            latency = instance["latency"]
+            text = show_state(latency | {"reason": None})
+            text += f"; squeezing {', '.join(latency['squeezed'])}" * bool(latency["squeezed"])
+            style = {True: "green", False: "red", None: "yellow"}[latency["met"]]
+            yield Text(printable(f" {instance['name']} {text}"), style)
+
     def _label(self, resource: Resource) -> str:
         return f" {printable(resource):<{max(map(len, self._layout))}} "
 
@@ -178,9 +191,15 @@ class Screen:
         longest = max([8, *(cell_len(printable(i["name"])) for i in self.status["instances"])])
         name_width = longest if whole_names else min(longest, max(width // 4, 8))
         room = width - 2 - min(name_width, width // 4)
-        chosen = columns.choose(self.status["pool"], room, self._sparkline, every_resource)
+        chosen = columns.choose(self._pools_in_use(), room, self._sparkline, every_resource)
         names = columns.Column("instance", name_width, columns.instance_name)
         return columns.draw([names, *chosen], instances)
+
+    def _pools_in_use(self) -> Json:
+        """A host may have dozens of disks that no instance has touched."""
+        used = {r for (_, r), past in self._history.items() if any(each > 0 for each in past)}
+        pools = self.status["pool"].items()
+        return {r: size for r, size in pools if size or r in used or not Resource(r).kind.queued}
 
     def _sparkline(self, resource: Resource, width: int, instance: Json) -> Text:
         """The height is the recent peak, or a twentieth of the pool, so that idle looks idle."""
@@ -195,7 +214,9 @@ class Screen:
         yield _rule("{name}: {backend}, {class}, {policy}".format_map(instance), width)
         for resource in self._layout:
             figures = instance[resource]
-            if resource.device and not (figures["managed"] or figures["usage"]):
+            if resource.device and not (
+                figures["managed"] or figures["usage"] or figures["ceiling"]
+            ):
                 continue  # most instances use few of a host's devices
             amounts = show(resource, figures["usage"])
             amounts += f" of {show(resource, figures['share'])}" if figures["managed"] else ""
@@ -207,6 +228,9 @@ class Screen:
             yield Text.assemble((self._label(resource), colour(resource)), *lead, reason)
             if resource == MEMORY and (parts := show_parts(figures)):
                 yield Text(" " * len(self._label(resource)) + parts, colour(resource))
+        if latency := instance.get("latency"):
+            for text in (show_state(latency), *show_squeezed(latency)):
+                yield Text(printable(f" latency {text}"))
         for text in filter(None, (instance["fault"], *instance["notes"])):
             yield Text(printable(f" ! {text}"), "yellow")
 

@@ -13,6 +13,7 @@ from evrm.core.resources import CPU, MEMORY, MIB, Resource
 from evrm.core.state import Array, Ints, Layout
 from evrm.telemetry.recording import Event, Recording, Rows
 from evrm.telemetry.store import start_of
+from evrm.views.latency import total_targets
 from evrm.views.memory import group_kills
 from evrm.views.moments import show_moment
 
@@ -113,6 +114,7 @@ class Summary:
     instances: list[InstanceSummary] = field(default_factory=list)
     policies: set[str] = field(default_factory=set)
     kills: list[Event] = field(default_factory=list)  # by instance and cause
+    targets: list[Event] = field(default_factory=list)  # by instance and latency target
     damaged: list[str] = field(default_factory=list)
 
     @property
@@ -184,21 +186,24 @@ def summarise(
     if not found:
         raise EvrmError(f"no recorded instance fits --match {match!r}; try '*'")
     summary.instances = sorted(found.values(), key=lambda i: (-i.use(CPU).totals["used"], i.name))
-    events = recording.of_kinds(["oom_kill", "memory"], since_s, until_s)
+    events = recording.of_kinds(["oom_kill", "memory", "latency"], since_s, until_s)
     _add_events(summary, (event for event in events if fnmatchcase(event["instance"], match)))
     summary.damaged = sorted(recording.damaged)
     return summary
 
 
 def _add_events(summary: Summary, events: Iterable[Event]) -> None:
-    kills, uses = [], {(each.name, each.backend): each.use(MEMORY) for each in summary.instances}
+    kills, latencies = [], []
+    uses = {(each.name, each.backend): each.use(MEMORY) for each in summary.instances}
     for event in events:
         if event["kind"] == "oom_kill":
             kills.append(event)
+        elif event["kind"] == "latency":
+            latencies.append(event)
         elif event["offloaded"] and (use := uses.get((event["instance"], event["backend"]))):
             # Without EVRM it would all be in memory, so a fixed limit must hold it.
             use.peak = max(use.peak, event["need"] + event["cache"] + event["offloaded"])
-    summary.kills = group_kills(kills)
+    summary.kills, summary.targets = group_kills(kills), total_targets(latencies)
 
 
 def _span(
@@ -231,8 +236,9 @@ def _span(
 def _add(instance: InstanceSummary, rows: Rows, summary: Summary) -> None:
     totals = _totals(instance, rows, summary.tick_s)
     curves = {key: rows.of(key) for key in _CURVES}
-    for key in ("share", "ceiling"):
-        curves[key] = np.where(rows.of("managed") > 0, curves[key], np.nan)
+    managed = rows.of("managed") > 0
+    curves["share"] = np.where(managed, curves["share"], np.nan)
+    curves["ceiling"] = np.where(managed | rows.layout.queued.T, curves["ceiling"], np.nan)
     buckets = np.clip(np.round((rows.time_s - summary.start_s) / summary.bucket_s), 0, _BUCKETS)
     starts = np.flatnonzero(np.diff(buckets, prepend=-1))
     known = np.isfinite(stacked := np.stack(list(curves.values()), 2))

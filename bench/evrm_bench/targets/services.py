@@ -22,7 +22,7 @@ class Nginx:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, web.served_file(folder, _FILE_BYTES)
-        self._script = web.server_script(folder, workers=1)
+        self._script = web.server_script(folder, workers=len(os.sched_getaffinity(0)))
 
     def start(self, engine: Engine, life_s: float, **host_config: object) -> Started:
         command = ["/bin/sh", "-c", f"{self._script} & exec sleep {life_s:.0f}"]

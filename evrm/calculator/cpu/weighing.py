@@ -11,7 +11,7 @@ from evrm.calculator.refine.decision import LEAST_CORES
 from evrm.calculator.seat import Seat
 from evrm.calculator.standing import BUSY
 from evrm.core.observation import CpuGroup, Machine
-from evrm.core.resources import CLASSES, CPU, STANDARD
+from evrm.core.resources import BEST_EFFORT, CLASSES, CPU, STANDARD
 from evrm.core.state import Mask
 
 # What a group is taken to win by its own weight when other groups fill the CPUs.
@@ -112,13 +112,15 @@ def _judge(
         spare_cores=spare_cores,
     )
     fair_cores = weights.fair_parts(rivals)
+    has_target = any(seat.seen.terms.latency for seat in seats)
     for seat, cores in zip(seats, fair_cores.tolist(), strict=False):
         figures = seat.seen.figures
         if figures.sample:
             seat.standing.observe(figures.sample.time_s, figures.sample.cpu_s)
         if figures.usage[CPU] >= 0:
             seat.standing.judge(figures.usage[CPU], cores, now_s)
-        if seat.seen.on_hold:  # a favour must not be frozen in
+        # A favour must not be frozen in, nor let a batch job's first moments spoil a target.
+        if seat.seen.on_hold or (seat.rank == BEST_EFFORT and has_target):
             seat.standing.favoured = False
     busy = rivals.used_cores > BUSY * fair_cores
     contest = _Contest(seats, rivals, busy[len(seats) :].tolist(), host_cpus)

@@ -17,7 +17,8 @@ from evrm.core.state import CPU_ROW, Array, HostState, Ints, Mask
 
 _DEEPEST_CUT = np.log(1 / 8)  # steps are logarithms of factors
 _QUICK_STEP = 0.15
-_AMPLE, _TIGHT = 0.5, 0.85  # parts of the target
+_CLEAN = 0.1  # a burn rate
+_TIGHT = 0.85  # of the target
 _MATERIAL_WAIT = 0.002
 _FREED_AT = 1.5  # times what the lower classes used when the squeeze began
 
@@ -92,11 +93,14 @@ def _suspicion(state: HostState, history: History, seen: Contention, aim: float)
 
 
 def _in_a_hurry(history: History, seen: Contention, tick_s: float) -> Array:
-    """Give back quickly where there is much slack, or no word from the source for a window."""
-    latency, unknown_s = seen.latency, history.kept("steering.unknown_s")[CPU_ROW]
+    """From 0 to 1: more the longer no request has been slow, and 1 once the source is silent."""
+    latency = seen.latency
+    unknown_s, streak = (
+        history.kept(f"steering.{key}")[CPU_ROW] for key in ("unknown_s", "streak")
+    )
     unknown_s[...] = (unknown_s + tick_s) * ~latency.known
-    ample = latency.news * (latency.recent_s < _AMPLE * latency.target_s)
-    hurry: Array = ample + (unknown_s > latency.window_s)
+    streak[...] = (streak + latency.news) * (latency.burn < _CLEAN)
+    hurry: Array = latency.news * np.clip((streak - 2) / 6, 0, 1) + (unknown_s > latency.window_s)
     return hurry
 
 

@@ -1,0 +1,63 @@
+"""Giving a generated workload a disk, services with latency targets, and batch work beside them."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from evrm.core.resources import BEST_EFFORT, LATENCY, MIB, STANDARD
+from evrm.core.state import CPU_ROW, Array
+from evrm_envs.disk import Disk
+from evrm_envs.generate import by_host, log_uniform, phases
+from evrm_envs.queues import Services
+from evrm_envs.workload import Workload
+
+
+def with_services(workload: Workload, rng: Generator, part: float = 0.25) -> Workload:
+    """The first slot of each host is a service, and so is a `part` of the others.
+
+    Half of the rest are best-effort, and half of those have spells of heavy work on the disk.
+    """
+    hosts, each = workload.hosts, (workload.hosts, 1, workload.instances)
+    serving = (rng.random(each) < part) | (np.arange(workload.instances) == 0)
+    batch = ~serving & (rng.random(each) < 0.5)
+    heavy = batch & (rng.random(each) < 0.5)
+    disk = Disk(
+        most_bytes_s=log_uniform(rng, 150 * MIB, 3000 * MIB, (hosts, 1, 1)),
+        most_operations_s=log_uniform(rng, 5e3, 2e5, (hosts, 1, 1)),
+        idle_latency_s=log_uniform(rng, 5e-5, 5e-4, (hosts, 1, 1)),
+        request_bytes=np.where(heavy, log_uniform(rng, 4096, MIB, each), 8192),
+        in_flight=np.where(heavy, log_uniform(rng, 4, 64, each), 1),
+    )
+    cores = workload.demand[:, :, CPU_ROW[1]]
+    cpu_s = np.maximum(workload.mean[CPU_ROW], 1e-3) / log_uniform(rng, 50, 400, each)
+    operations, fixed_s = rng.integers(0, 3, each) * serving, log_uniform(rng, 1e-4, 1e-3, each)
+    alone_s = 4 * cpu_s + operations * disk.idle_latency_s + fixed_s  # about its p99
+    services = Services(
+        target_s=np.where(serving, alone_s * log_uniform(rng, 1.5, 10, each), np.inf),
+        rank=np.select([serving, batch], [LATENCY, BEST_EFFORT], STANDARD),
+        cpu_s=cpu_s,
+        spread=rng.uniform(0.1, 0.5, each),
+        workers=np.ceil(np.maximum(cores.max(1) / 0.7, 1)),
+        operations=operations * 1.0,
+        fixed_s=fixed_s,
+    )
+    count = hosts * workload.instances
+    on, off = log_uniform(rng, 20, 300, count), log_uniform(rng, 20, 300, count)
+    spells = by_host(phases(rng, workload.ticks, on, off, np.full(count, 0.5))[0], hosts)
+    operations_s = cores * (operations / cpu_s)[:, None] + spells * (heavy / disk.cost_s)[:, None]
+    return with_disk(workload, disk, operations_s * workload.alive, services)
+
+
+def with_disk(workload: Workload, disk: Disk, operations_s: Array, services: Services) -> Workload:
+    """`operations_s` is the demand for the disk, [hosts, ticks, 1, instances]."""
+    rows = operations_s * disk.request_bytes[:, None], operations_s
+    added = np.ones((workload.hosts, len(rows), workload.instances))
+    return replace(
+        workload,
+        demand=np.concatenate([workload.demand, *rows], 2, dtype=np.float32),
+        present=np.concatenate([workload.present, added > 0], 1),
+        owner_limit=np.concatenate([workload.owner_limit, added * np.inf], 1),
+        disk=disk,
+        services=services,
+    )
