@@ -1,14 +1,16 @@
 """Giving a generated workload a disk, services with latency targets, and batch work beside them."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
 
-from evrm.core.resources import BEST_EFFORT, LATENCY, MIB, STANDARD
+from evrm.core.resources import BEST_EFFORT, CPU, LATENCY, MIB, STANDARD
 from evrm.core.state import CPU_ROW, Array
 from evrm_envs.disk import Disk
-from evrm_envs.generate import by_host, log_uniform, phases
+from evrm_envs.generate import by_host, generate, log_uniform, phases
+from evrm_envs.host import Control, Hosts
 from evrm_envs.queues import Services
 from evrm_envs.workload import Workload
 
@@ -61,3 +63,47 @@ def with_disk(workload: Workload, disk: Disk, operations_s: Array, services: Ser
         disk=disk,
         services=services,
     )
+
+
+@dataclass(frozen=True)
+class Load:
+    """One instance with steady demand. With `request_cpu_s` it is a service."""
+
+    cores: float
+    rank: int = LATENCY
+    request_cpu_s: float = 0.0
+    spread: float = 0.2
+    workers: int = 1
+    operations: float = 0.0  # of each request, on the disk
+    fixed_s: float = 0.0
+    target_s: float = 0.02
+    operations_s: float = 0.0  # beside those of its requests
+    request_bytes: float = 4096
+    in_flight: float = 1
+
+
+def one_host(
+    loads: Sequence[Load], cores: float, control: Control | None = None, **disk: float
+) -> Hosts:
+    """For comparing the simulator with a real host. `disk` has the figures of a `Disk`."""
+
+    def column(key: str) -> Array:
+        return np.array([[[getattr(load, key) for load in loads]]])
+
+    workload = generate(0, 1, len(loads), 2, kinds=["steady"], guests=0, churn=0)
+    workload.demand[:, :, CPU] = column("cores")
+    serving = column("request_cpu_s") > 0
+    cpu_s = np.where(serving, column("request_cpu_s"), 1.0)
+    services = Services(
+        np.where(serving, column("target_s"), np.inf),
+        column("rank").astype(int),
+        cpu_s,
+        *map(column, ("spread", "workers", "operations", "fixed_s")),
+    )
+    figures = {key: np.full((1, 1, 1), float(value)) for key, value in disk.items()}
+    shared = Disk(**figures, request_bytes=column("request_bytes"), in_flight=column("in_flight"))
+    operations_s = column("operations_s") + column("cores") / cpu_s * column("operations")
+    workload = with_disk(workload, shared, np.stack([operations_s] * 2, 1), services)
+    room = np.full((len(workload.layout), 1), 2.0)
+    room[CPU] = cores / column("cores").sum()
+    return Hosts(workload, np.zeros(1, int), room, control or Control())

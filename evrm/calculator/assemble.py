@@ -44,8 +44,8 @@ def assemble(
     state.growth_bytes_s[0, 0] = [each.figures.growth_bytes_s for each in seen]
     add_parts(state, [each.figures for each in seen])
     if any(each.terms.latency for each in seen):
-        *amounts, throttled = np.array(list(map(_latency, seen)), float).T[:, None, None]
-        state.latency = Latencies(*amounts, throttled=throttled > 0)  # type: ignore[misc]
+        columns = np.array(list(map(_latency, seen)), float).T[:, None, None]
+        state.latency = Latencies(*columns[:-2], *(columns[-2:] > 0))
 
     reset = np.isnan(ceiling) | np.array([each.restarted or each.owner_changed for each in seen])
     state.ceiling = np.where(reset | left_alone, in_force, ceiling)
@@ -72,7 +72,8 @@ def _latency(seen: Observation) -> tuple[float, ...]:
     """In the order of `Latencies`."""
     target, figures = seen.terms.latency or LatencyTarget(math.inf), seen.figures
     stalls = figures.cpu_stall, figures.parts.io_stall
-    return target.target_s, target.window_s, *seen.latency[:4], *stalls, figures.pressure[CPU]
+    flags = figures.pressure[CPU], seen.limits.idle
+    return target.target_s, target.window_s, *seen.latency[:4], *stalls, *flags
 
 
 def _columns(seat: Seat, layout: Layout) -> Array:

@@ -27,6 +27,7 @@ class Seat:
     cpus: tuple[int, ...] | None = None
     pin_refusal: str | None = None
     weight: float = 1.0  # CPU weight as a multiple of its owner's
+    idle: bool = False  # see `Target.idle`
     needs_quota: bool = True  # False where weights alone divide the CPUs
     borrows: bool = False  # it needs more memory than its owner's limit, or is about to
     streams: dict[Resource, float] = field(default_factory=dict)  # see `Target.largest_stream`
@@ -58,7 +59,7 @@ class Seat:
         """The same object for as long as nothing in it changes."""
         first_victim = self.borrows and ceiling[MEMORY] > self.seen.owner.memory_bytes
         self._follow_streams(layout, ceiling)
-        rest = self.rank, self.weight, cpus, self.needs_quota, first_victim, self.streams
+        rest = self.rank, self.weight, cpus, self.needs_quota, first_victim, self.idle, self.streams
         sources = share, ceiling, self.targeted, rest
         if not self._target or self._target[0] != sources:
             shares, ceilings = (
@@ -87,6 +88,7 @@ class Seat:
     @property
     def weight_reason(self) -> str:
         causes = [f"class {CLASSES[self.rank]}"] * (self.rank != STANDARD)
+        causes += ["giving way at once for a latency target"] * self.idle
         causes += ["favoured for staying under its fair part"] * self.standing.favoured
         if causes or self.weight == 1:
             return ", ".join(causes) or "as its owner set it"

@@ -131,6 +131,7 @@ class Limits:
     others: Mapping[Resource, float] = field(default_factory=dict)  # the other ceilings
     swap_bytes: float = math.inf
     first_victim: bool | None = None  # of a host that runs out of memory; None if it cannot be
+    idle: bool = False  # see `Target.idle`
 
     def ceiling(self, resource: Resource) -> float:
         if resource == CPU:
@@ -149,6 +150,7 @@ class Target:
     cpus: tuple[int, ...] | None = None  # pin to these; None for the owner's setting
     needs_quota: bool = True  # False where weights alone divide the CPUs, and shares do not
     first_victim: bool = False  # it needs more memory than its owner's limit
+    idle: bool = False  # if it can be, it runs only on CPUs that its siblings do not want
     largest_stream: Mapping[Resource, float] = field(default_factory=dict)  # as a part of its use
 
     def stream_cap(self, resource: Resource) -> float:

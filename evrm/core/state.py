@@ -75,6 +75,7 @@ class Latencies:
     cpu_stall: Array  # NaN where the kernel does not count it, like `io_stall`
     io_stall: Array
     throttled: Mask  # by its own quota
+    idle: Mask | np.bool_ = np.False_  # it gives up a CPU at once
 
     @property
     def has_target(self) -> Mask:

@@ -6,7 +6,7 @@ from evrm.core.contracts import KERNEL, Settings, Target
 from evrm.core.errors import EngineError, GoneError
 from evrm.executor import cgroup_files as files
 from evrm.executor import file_knobs
-from evrm.executor.cgroup_files import BURST, CPUSET, LIMIT
+from evrm.executor.cgroup_files import BURST, CPUSET, IDLE, LIMIT, WEIGHT
 from evrm.executor.file_knobs import UNSET, differing
 from evrm.executor.groups import GroupExecutor, read_kernel
 from evrm.platform.groups import make_id, name_in, paths_of
@@ -42,7 +42,10 @@ class CgroupExecutor(GroupExecutor):
             raise EngineError(f"cannot read {folder}: {error.strerror}; run as root") from None
 
     def _plan(self, target: Target, original: Settings, now: Settings) -> Settings:
-        return differing(file_knobs.plan(target, original, now), now)
+        wanted = file_knobs.plan(target, original, now)
+        if target.idle and WEIGHT in wanted and now[KERNEL].enforced.can_idle:
+            wanted[WEIGHT] = IDLE
+        return differing(wanted, now)
 
     def _still_has(self, id: str, values: Settings) -> bool:
         return not differing(values, self._read(id, values))

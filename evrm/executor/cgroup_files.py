@@ -30,6 +30,7 @@ _FILES = {  # v1, v2; in the order of writing
     SWAP: ("memory.memsw.limit_in_bytes", "memory.swap.max"),
 }
 _NO_LIMIT_FROM_BYTES = 2**62
+IDLE_FILE, IDLE = "cpu.idle", 0  # an idle group has no weight, whatever its file shows
 
 
 def read_knobs(cgroup: CgroupPaths, knobs: tuple[str, ...], writable: bool = True) -> Settings:
@@ -49,8 +50,8 @@ def read_knobs(cgroup: CgroupPaths, knobs: tuple[str, ...], writable: bool = Tru
                 period = read_text(path.with_name("cpu.cfs_period_us"))
                 text += f" {period or scheduler.DEFAULT_PERIOD_US}"
             settings[knob] = [int(word) for word in text.replace("max", "-1").split()]
-        elif knob == WEIGHT and read_text(path.with_name("cpu.idle")) == "1":
-            settings[knob] = 0  # an idle group has none, whatever its file shows
+        elif knob == WEIGHT and read_text(path.with_name(IDLE_FILE)) == "1":
+            settings[knob] = IDLE
         elif knob == CPUSET:
             settings[knob] = list(parse_cpu_list(text))
         elif text == "max" or int(text) >= _NO_LIMIT_FROM_BYTES:
@@ -148,6 +149,10 @@ def every_cpu() -> list[int]:
 
 
 def write_knob(cgroup: CgroupPaths, knob: str, value: Any) -> None:
+    if knob == WEIGHT and (value == IDLE or cgroup.scope.read(IDLE_FILE) == "1"):
+        write_file(cgroup.scope, IDLE_FILE, str(int(value == IDLE)))
+        if value == IDLE:
+            return
     if knob == QUOTA:
         text = f"{value[0]} {value[1]}".replace("-1", "max") if cgroup.v2 else str(value[0])
     elif knob == CPUSET:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from evrm.core.contracts import Limits, Settings
 from evrm.core.resources import CPU, MEMORY, Resource, show
 from evrm.executor import scheduler, victims
-from evrm.executor.cgroup_files import LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
+from evrm.executor.cgroup_files import IDLE_FILE, LIMIT, QUOTA, RESERVATION, SWAP, read_knobs
 from evrm.platform.cgroup import CgroupPaths
 
 
@@ -23,6 +23,7 @@ class Enforced:
     parent_memory_bytes: float
     parent_reservation_bytes: float  # memory.low protects no more than this
     oom_scores: frozenset[int] = frozenset()  # of its processes, if it can be or has been marked
+    can_idle: bool = False
 
 
 def read_enforced(cgroup: CgroupPaths, expected: Settings) -> Enforced:
@@ -48,6 +49,7 @@ def read_enforced(cgroup: CgroupPaths, expected: Settings) -> Enforced:
         _least_bytes(above_memory),
         min(lows, default=math.inf) if cgroup.v2 else math.inf,
         victims.read_scores(cgroup) if may_be_marked else frozenset(),
+        cgroup.scope.read(IDLE_FILE) is not None,
     )
 
 

@@ -6,7 +6,7 @@ import mmap
 from evrm.core.contracts import DRIFT, Limits, Settings, Target
 from evrm.core.resources import CPU, MEMORY, MIB
 from evrm.executor import disk_files, scheduler, victims
-from evrm.executor.cgroup_files import BURST, CPUSET, LIMIT, QUOTA, RESERVATION, WEIGHT
+from evrm.executor.cgroup_files import BURST, CPUSET, IDLE, LIMIT, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.enforced import Enforced, swap_limit_bytes
 
 LEAST_MEMORY_BYTES = 6 * MIB
@@ -32,6 +32,7 @@ def limits(knobs: Settings, kernel: Enforced | None) -> Limits:
         others=disk_files.ceilings(knobs),
         swap_bytes=swap_limit_bytes(kernel),
         first_victim=victims.is_first(knobs),
+        idle=knobs[WEIGHT] == IDLE,
     )
 
 

@@ -6,6 +6,7 @@ from evrm.core.resources import GIB, MIB
 from tests.lab import workloads
 from tests.lab.base import wait_for
 from tests.lab.daemon import Daemon
+from tests.lab.disks import Disk, until_rates
 from tests.lab.libvirt import LibvirtLab
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
@@ -232,3 +233,36 @@ def test_faults_of_other_guests_and_of_libvirtd_disturb_nobody(lab, evrm, guests
     wait_for(lambda: paused.balloon_bytes() == good.balloon_bytes() == GIB, 30, "the restore")
     assert good.quota_cores() == 0.321  # the owner has the last word
     assert (paused.quota_cores(), bare.quota_cores()) == (None, None)
+
+
+def test_a_guests_disk_is_observed_capped_and_restored(lab, evrm, tmp_path):
+    image = lab.directory / "reader.img"
+    image.write_bytes(bytes(32 * MIB))
+    disk, owners = Disk.holding(image), "<iotune><total_iops_sec>5000</total_iops_sec></iotune>"
+    source = f"<source file='{image}'/><target dev='vda' bus='virtio'/>"
+    device = f"<disk type='file' device='disk'>{source}{owners}</disk>"
+    guest = lab.boot("reader", memory_mib=384, modules=["virtio_blk"], devices=device)
+    guest.spawn("while dd if=/dev/vda of=/dev/null bs=256k iflag=direct 2>/dev/null; do :; done")
+
+    def caps():
+        return {
+            key: cap
+            for key, cap in guest.domain.blockIoTune("vda").items()
+            if "_sec" in key and cap
+        }
+
+    def read_bytes(_):
+        return int(guest.sh("cat /sys/block/vda/stat").split()[2]) * 512
+
+    before = caps(), guest.stored_xml()
+    with evrm("--manage=reader", "--pool=disk=8MiB/s") as daemon:
+
+        def usage():
+            return daemon.instance("reader")[f"disk:{disk.name}"]["usage"] or 0
+
+        until_rates(disk, [guest], lambda capped: 6 < capped < 10, read_bytes)
+        wait_for(lambda: 7 * MIB < usage() < 9 * MIB, 30, "its use to be seen")
+        assert caps() == {"total_iops_sec": 5000, "total_bytes_sec": pytest.approx(8 * MIB, 0.1)}
+        assert daemon.stop() == 0
+    assert (caps(), guest.stored_xml()) == before
+    until_rates(disk, [guest], lambda free: free > 16, read_bytes)

@@ -1,26 +1,21 @@
 """What is in deploy/, and EVRM installed away from its checkout."""
 
-import contextlib
-import json
 import re
-import shutil
 import sys
-from http.client import HTTPConnection
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 
 from tests.engines.harness import start, until
 from tests.lab import daemon as daemon_lab
-from tests.lab.base import require_programs, run, stop
+from tests.lab.base import require_programs, run
 from tests.lab.daemon import Daemon
+from tests.lab.prometheus import DEPLOY, Prometheus, dashboard_queries, needs_a_target
 from tests.lab.workloads import OPT_IN
 
 pytestmark = pytest.mark.engine
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-DEPLOY = CHECKOUT / "deploy"
 UNIT = (DEPLOY / "systemd/evrm.service").read_text()
 SOURCES = (
     "evrm",
@@ -35,52 +30,19 @@ SOURCES = (
 
 
 def test_prometheus_scrapes_the_daemon_and_answers_the_dashboard(namespace, tmp_path):
-    require_programs("prometheus")
-    config = (DEPLOY / "prometheus/prometheus.yml").read_text().replace("15s", "200ms")
-    (tmp_path / "prometheus.yml").write_text(config)
-    shutil.copy(DEPLOY / "prometheus/alerts.yml", tmp_path)
-
-    def ask(route, **arguments):
-        with namespace.entered(), contextlib.closing(HTTPConnection("127.0.0.1", 9090, 20)) as http:
-            try:
-                http.request("GET", f"/api/v1/{route}?{urlencode(arguments)}")
-            except ConnectionRefusedError:
-                return None
-            reply = http.getresponse()
-            assert reply.status in (200, 503), reply.read()
-            return json.load(reply)["data"] if reply.status == 200 else None
-
-    def values(query):
-        for variable, value in (("$host", ".*"), ("$name", ".*"), ("$__rate_interval", "10s")):
-            query = query.replace(variable, value)
-        found = ask("query", query=query) or {"result": []}
-        return [float(row["value"][1]) for row in found["result"] if row["value"][1] != "NaN"]
-
-    argv = ["prometheus", "--config.file=prometheus.yml", "--web.listen-address=127.0.0.1:9090"]
-    prometheus = namespace.popen(argv, cwd=tmp_path)
     arguments = ("--backend", "sim", "--manage", "*", "--listen", "9477")
-    try:
+    with Prometheus(namespace, tmp_path) as prometheus:
         with Daemon(tmp_path, *arguments, prefix=namespace.prefix) as daemon:
             sockets = namespace.run(["ss", "-Hltn", "sport = :9477"]).stdout
             assert sockets.split()[3] == "127.0.0.1:9477"
             count = len(daemon.status()["instances"])
-            until(lambda: values("evrm_instances") == [count], "a scrape", 60)
-            dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
-            queries = [t["expr"] for panel in dashboard["panels"] for t in panel["targets"]]
-            for variable in dashboard["templating"]["list"][1:]:
-                queries.append(re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1])
+            until(lambda: prometheus.values("evrm_instances") == [count], "a scrape", 60)
+            queries, rules = dashboard_queries(), prometheus.rules()
             assert len(queries) > 30
-            for query in queries:
-                until(lambda query=query: values(query), f"an answer to {query}")
-            rules = ask("rules")["groups"][0]["rules"]
             assert len(rules) == (tmp_path / "alerts.yml").read_text().count("alert:")
-            for rule in rules:
-                values(rule["query"])
-                assert all(values(name) for name in re.findall(r"evrm_\w+", rule["query"]))
-        (down,) = (rule["query"] for rule in rules if rule["name"] == "EvrmDown")
-        until(lambda: values(down), "Prometheus to miss the daemon")
-    finally:
-        stop(prometheus)
+            prometheus.answers([q for q in queries if not needs_a_target(q)])
+            prometheus.has_metrics_of([q for q in rules.values() if not needs_a_target(q)])
+        until(lambda: prometheus.values(rules["EvrmDown"]), "Prometheus to miss the daemon")
 
 
 def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):

@@ -23,6 +23,7 @@ PROPERTIES = {
     **dict.fromkeys(("CPUQuotaPerSecUSec", "CPUWeight", "MemoryMax"), INFINITY),
     "AllowedCPUs": b"",
     "MemoryLow": 0,
+    "IOAccounting": False,
     "LoadState": "loaded",
     "DropInPaths": [],
     "DefaultDependencies": True,

@@ -112,15 +112,17 @@ def _judge(
         spare_cores=spare_cores,
     )
     fair_cores = weights.fair_parts(rivals)
-    has_target = any(seat.seen.terms.latency for seat in seats)
+    has_target = any(seat.seen.terms.latency and seat.rank < BEST_EFFORT for seat in seats)
     for seat, cores in zip(seats, fair_cores.tolist(), strict=False):
         figures = seat.seen.figures
         if figures.sample:
             seat.standing.observe(figures.sample.time_s, figures.sample.cpu_s)
         if figures.usage[CPU] >= 0:
             seat.standing.judge(figures.usage[CPU], cores, now_s)
-        # A favour must not be frozen in, nor let a batch job's first moments spoil a target.
-        if seat.seen.on_hold or (seat.rank == BEST_EFFORT and has_target):
+        # The kernel wakes a service beside an idle group as it would on a free CPU.
+        minimum_cores = seat.seen.terms.resources[CPU].minimum
+        seat.idle = has_target and seat.rank == BEST_EFFORT and not minimum_cores
+        if seat.seen.on_hold or seat.idle:  # a favour must not be frozen in
             seat.standing.favoured = False
     busy = rivals.used_cores > BUSY * fair_cores
     contest = _Contest(seats, rivals, busy[len(seats) :].tolist(), host_cpus)

@@ -21,6 +21,7 @@ class Contention:
     least: Array  # the lowest ceiling that a squeeze may give it
     lower_use: Array  # by the squeezable instances of lower classes, together
     lower_least: Array  # what they would still use at their lowest ceilings
+    lower_idle: Array  # the CPU that they use only while nobody else wants it
 
     @property
     def can_give(self) -> Mask:
@@ -33,12 +34,14 @@ def contention(state: HostState, latency: Latencies) -> Contention:
     squeezable &= ~latency.unknown
     least = np.maximum(layout.floor, np.where(layout.is_cpu, LEAST_CORES, layout.least_ceiling))
     least = np.maximum(least, state.minimum)
-    lower_use, lower_least = np.zeros((2, *usage.shape))
+    lower_use, lower_least, lower_idle = np.zeros((3, *usage.shape))
     for rank in np.unique(state.rank[latency.has_target]):
         lower, holder = squeezable & (state.rank > rank), state.rank == rank
         lower_use += total(usage * lower) * holder
         lower_least += total(np.minimum(usage, least) * lower) * holder
-    return Contention(latency, _waits(state, latency), squeezable, least, lower_use, lower_least)
+        lower_idle += total(usage * (lower & latency.idle & layout.is_cpu)) * holder
+    waits = _waits(state, latency)
+    return Contention(latency, waits, squeezable, least, lower_use, lower_least, lower_idle)
 
 
 def _waits(state: HostState, latency: Latencies) -> Array:

@@ -10,7 +10,7 @@ from evrm.calculator.latency.keeper import Demands
 from evrm.calculator.refine.fitting import fit
 from evrm.core.state import Array, HostState, total
 
-_DEAD_BAND = 1.08
+_DEAD_BAND = 1.15  # each write takes CPU and disk time too
 _BINDING = 0.6  # use at this part of a cap shows that it wants more
 
 
@@ -47,8 +47,9 @@ def _caps(state: HostState, history: History, seen: Contention, budgets: Array) 
         kept = capped & (state.rank >= lowest.max(-1, keepdims=True))
         cap = np.maximum(granted + np.maximum(budget - total(granted), 0), seen.least)
         caps = np.where(lower & (kept | (granted < usage)), np.minimum(caps, cap), caps)
-    steady = (caps < last * _DEAD_BAND) & (caps * _DEAD_BAND > last) & (last >= seen.least)
-    caps = np.where(steady, last, caps)
+    steady = (caps < last * _DEAD_BAND) & (caps * _DEAD_BAND > last)
+    step = state.layout.step
+    caps = np.maximum(np.round(np.where(steady, last, caps) / step) * step, seen.least)
     # One that cannot be changed just now keeps what it has.
     np.copyto(last, np.where(caps < np.inf, caps, 0), where=seen.squeezable, casting="same_kind")
     return caps

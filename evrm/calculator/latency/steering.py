@@ -16,16 +16,19 @@ from evrm.core.latency import Cause
 from evrm.core.state import CPU_ROW, Array, HostState, Ints, Mask
 
 _DEEPEST_CUT = np.log(1 / 8)  # steps are logarithms of factors
-_QUICK_STEP = 0.15
+_QUICK_STEP = 0.1
 _CLEAN = 0.1  # a burn rate
 _TIGHT = 0.85  # of the target
 _MATERIAL_WAIT = 0.002
 _FREED_AT = 1.5  # times what the lower classes used when the squeeze began
 
-_FIRST_HEADROOM, _HEADROOMS = 1.8, (1.05, 16.0)
+_LEAST_HEADROOM, _FIRST_HEADROOM, _MOST_HEADROOM = 1.15, 1.5, 16.0
+_EDGE_STEP, _EDGE_DECAY = 0.1, 0.002
+_USE_TICKS = 8
 _LARGEST_RAISE = np.log(1.3)
 
 _LEAST_PATIENCE_S = 10.0
+_LASTING_S = 8.0
 _HELPED = 0.8  # of the latency before
 _WORSE = 1.5  # times the latency that it gave up at
 _RETEST_S, _REST_S = 120.0, 600.0
@@ -35,7 +38,7 @@ _RETEST_S, _REST_S = 120.0, 600.0
 class Steering:
     aim: float = 0.3  # the burn rate; slow requests come in bunches, so windows vary around it
     gain: float = 0.15
-    own_aim: float = 0.2  # a throttled period delays a whole bunch
+    own_aim: float = 0.15  # a throttled period delays a whole bunch
 
     def keep(
         self, state: HostState, history: History, seen: Contention, settings: Refinement
@@ -50,6 +53,9 @@ class Steering:
         cause, resting, released = _patience(history, seen, stuck, settings.tick_s)
 
         step = np.maximum(self.gain * latency.news * (self.aim - latency.burn), _DEEPEST_CUT)
+        suspect &= (seen.lower_idle < 0.9 * seen.lower_use) | _keeps_missing(
+            history, seen, settings.tick_s
+        )
         worst = suspicion >= (suspicion * suspect).max(1, keepdims=True)
         cut = suspect & worst & (step < 0) & ~resting
         free_use = history.kept("steering.free_use")
@@ -67,12 +73,19 @@ class Steering:
 
     def _least_share(self, history: History, seen: Contention) -> Array:
         """Its recent use, times the least head-room under which it keeps to its target."""
-        latency, level = seen.latency, history.kept("steering.headroom")[CPU_ROW]
+        latency = seen.latency
+        level, edge = (history.kept(f"steering.{key}")[CPU_ROW] for key in ("headroom", "edge"))
+        level[level == 0] = np.log(_FIRST_HEADROOM)
         step = self.gain * latency.news * (latency.burn - self.own_aim)
+        # The tail rises steeply once the quota bites, so remember where, and return there slowly.
+        bitten = latency.throttled & (latency.burn > 1)
+        edge[...] = np.where(bitten, np.minimum(level, edge + _LARGEST_RAISE) + _EDGE_STEP, edge)
+        edge[...] = np.maximum(edge - _EDGE_DECAY * latency.news, np.log(_LEAST_HEADROOM))
         level += np.where(step > 0, np.minimum(step, _LARGEST_RAISE) * latency.throttled, step)
-        np.clip(level, *np.log(np.array(_HEADROOMS) / _FIRST_HEADROOM), out=level)
-        recent = history.usage(3)[:, *CPU_ROW]
-        cores = np.maximum(recent[-1], recent.mean(0)) * _FIRST_HEADROOM * np.exp(level)
+        np.minimum(edge, np.log(_MOST_HEADROOM), out=edge)
+        np.clip(level, edge, np.log(_MOST_HEADROOM), out=level)
+        recent = history.usage(_USE_TICKS)[:, *CPU_ROW]
+        cores = np.maximum(recent[-1], recent.mean(0)) * np.exp(level)
         return np.where(latency.known, cores, np.nan)
 
 
@@ -90,6 +103,14 @@ def _suspicion(state: HostState, history: History, seen: Contention, aim: float)
     excess = np.where(latency.missed, np.maximum(excess, seen.waits / 100), excess)
     tight = latency.seen_s > _TIGHT * latency.target_s
     return np.where(tight & (seen.waits >= _MATERIAL_WAIT) & (excess > 0), excess, 0)
+
+
+def _keeps_missing(history: History, seen: Contention, tick_s: float) -> Mask:
+    """An idle group harms only in small ways, such as through caches, so it is suspected last."""
+    latency, over_s = seen.latency, history.kept("steering.over_s")[CPU_ROW]
+    over_s += np.where(latency.recent_s > latency.target_s, tick_s, -2 * tick_s)
+    np.clip(over_s, 0, 2 * _LASTING_S, out=over_s)
+    return over_s >= _LASTING_S
 
 
 def _in_a_hurry(history: History, seen: Contention, tick_s: float) -> Array:

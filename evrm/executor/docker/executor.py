@@ -8,7 +8,7 @@ or cannot unset again.
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,8 @@ class DockerExecutor(Executor):
         if cgroup := find_cgroup(pid, id, self._proc):
             settings |= self._read_files(cgroup, settings, expected)
             settings[KERNEL] = read_enforced(cgroup, expected)
+            if stored.get("CpuShares"):  # every update writes them, which an idle group refuses
+                settings[KERNEL] = replace(settings[KERNEL], can_idle=False)
             settings |= victims.knob(settings[KERNEL].oom_scores)
             # A quota that is neither the engine's nor ours is the owner's, and no drift.
             by_engine = _has_quota(settings) or "cpu" in expected

@@ -13,7 +13,7 @@ from typing import Any
 from evrm.core.contracts import DRIFT, KERNEL, Limits, Settings, Target
 from evrm.core.resources import CPU, LATENCY, MEMORY, MIB, Resource, show
 from evrm.executor import disk_files, scheduler, victims
-from evrm.executor.cgroup_files import BURST, CPUSET, QUOTA, RESERVATION, WEIGHT
+from evrm.executor.cgroup_files import BURST, CPUSET, IDLE, QUOTA, RESERVATION, WEIGHT
 from evrm.executor.docker import shares
 from evrm.executor.enforced import Enforced, capped_by_parents, swap_limit_bytes
 from evrm.executor.file_knobs import LEAST_MEMORY_BYTES, plan_reservation
@@ -41,6 +41,7 @@ def limits(settings: Settings, convert: shares.Conversion) -> Limits:
         others=disk_files.ceilings(settings),
         swap_bytes=min(swap_bytes, swap_limit_bytes(kernel)),
         first_victim=victims.is_first(settings),
+        idle=weight == IDLE,
     )
 
 
@@ -96,6 +97,8 @@ def plan_weight(
     v2 = convert is not shares.unchanged
     if WEIGHT in now:
         weight = scheduler.weight(target.weight, original[WEIGHT], now[WEIGHT], v2)
+        if target.idle and (kernel := now.get(KERNEL)) and kernel.can_idle:
+            weight = IDLE
         return {WEIGHT: weight, "weight": original["weight"]}
     owners, present = original["weight"], now["weight"]
     weight = scheduler.weight(target.weight, convert(owners), convert(present), v2)

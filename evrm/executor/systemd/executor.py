@@ -102,7 +102,7 @@ class SystemdExecutor(GroupExecutor):
 
     def _plan(self, target: Target, original: Settings, now: Settings) -> Settings:
         owners = self._as_files(original)
-        wanted: Settings = {_COUNTED: True} if block.disks() else {}
+        wanted: Settings = {_COUNTED: True} if target.share and block.disks() else {}
         for knob, value in file_knobs.plan(target, owners, self._as_files(now)).items():
             name = _PROPERTIES[knob]
             if value == owners[knob]:

@@ -17,6 +17,7 @@ from evrm.monitor.latency.window import Counts, Window
 
 _DEADLINE_S = 2.0
 _MOST_SERIES = 20_000
+_LABELS_AND_VALUE = r'\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*+")*+\} +[^\s#]+'
 
 
 class Source(Protocol):
@@ -58,7 +59,7 @@ class Histogram:
         from prometheus_client.parser import text_string_to_metric_families
 
         # The parser is slow, so it gets the histogram's lines alone, without their exemplars.
-        pattern = rf"(?m)^({re.escape(self._name)}_bucket\{{.*?\}} +[^\s#]+)"
+        pattern = f"(?m)^{re.escape(self._name)}_bucket{_LABELS_AND_VALUE}"
         lines = re.findall(pattern, body.decode(errors="replace"))
         where = f"histogram {self._name} at {fetch.address(self._url)}"
         if len(lines) > _MOST_SERIES:

@@ -1,0 +1,72 @@
+"""A real Prometheus with the shipped config and alerts, on a lab namespace's loopback."""
+
+import contextlib
+import json
+import re
+import shutil
+from http.client import HTTPConnection
+from pathlib import Path
+from urllib.parse import urlencode
+
+from tests.lab.base import require_programs, stop, wait_for
+
+DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
+
+
+def dashboard_queries():
+    dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    for variable in dashboard["templating"]["list"][1:]:
+        queries.append(re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1])
+    return queries
+
+
+def needs_a_target(query):
+    """Whether it has an answer only where a disk is squeezed for a latency target."""
+    return bool(re.search("evrm_instance_(latency|squeezing|disk)", query))
+
+
+class Prometheus:
+    def __init__(self, namespace, folder):
+        require_programs("prometheus")
+        config = (DEPLOY / "prometheus/prometheus.yml").read_text().replace("15s", "200ms")
+        (folder / "prometheus.yml").write_text(config)
+        shutil.copy(DEPLOY / "prometheus/alerts.yml", folder)
+        argv = ["prometheus", "--config.file=prometheus.yml", "--web.listen-address=127.0.0.1:9090"]
+        self._namespace, self._process = namespace, namespace.popen(argv, cwd=folder)
+
+    def _ask(self, route, **arguments):
+        http = HTTPConnection("127.0.0.1", 9090, 20)
+        with self._namespace.entered(), contextlib.closing(http):
+            try:
+                http.request("GET", f"/api/v1/{route}?{urlencode(arguments)}")
+            except ConnectionRefusedError:
+                return None
+            reply = http.getresponse()
+            assert reply.status in (200, 503), reply.read()
+            return json.load(reply)["data"] if reply.status == 200 else None
+
+    def values(self, query):
+        for variable, value in (("$host", ".*"), ("$name", ".*"), ("$__rate_interval", "10s")):
+            query = query.replace(variable, value)
+        found = self._ask("query", query=query) or {"result": []}
+        return [float(row["value"][1]) for row in found["result"] if row["value"][1] != "NaN"]
+
+    def rules(self):
+        return {rule["name"]: rule["query"] for rule in self._ask("rules")["groups"][0]["rules"]}
+
+    def answers(self, queries):
+        assert queries
+        for query in queries:
+            wait_for(lambda query=query: self.values(query), 30, f"an answer to {query}")
+
+    def has_metrics_of(self, rules):
+        for query in rules:
+            self.values(query)
+        self.answers([name for query in rules for name in re.findall(r"evrm_\w+", query)])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        stop(self._process)
