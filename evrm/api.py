@@ -13,7 +13,7 @@ from evrm.core.contracts import Capabilities, Instance, Limits, ResourceTerms, T
 from evrm.core.errors import EvrmError
 from evrm.core.latency import LatencyReading, LatencyTarget
 from evrm.core.observation import Figures, Observation, Parts
-from evrm.core.resources import CLASSES, CPU, MEMORY, Objective, ServiceClass, is_known
+from evrm.core.resources import CLASSES, CPU, MEMORY, Objective, Resource, ServiceClass, is_known
 from evrm.core.state import Layout
 
 __all__ = ["Allocation", "Calculator", "EvrmError", "ModelError", "Reading"]
@@ -64,7 +64,7 @@ class Calculator:
         overcommit: bool = False,
     ) -> None:
         """Only the resources in `pool` are divided."""
-        self._layout = Layout(name for name in pool if is_known(str(name)))
+        self._layout = Layout(filter(_is_resource, pool))
         self._pool = self._row(pool, 0.0, "the pool")
         if not any(self._pool):
             raise EvrmError('the pool needs a finite size for some resource, as in {"cpu": 4}')
@@ -154,6 +154,12 @@ class Calculator:
                 raise EvrmError(f"{what} has {name}={value!r}; give a finite number, 0 or more")
             row[name] = default if math.isnan(value) else float(value)
         return list(row.values())
+
+
+def _is_resource(name: object) -> bool:
+    """A disk's pool must name its device."""
+    resource = Resource(name)
+    return is_known(resource) and bool(resource.device or not resource.kind.queued)
 
 
 def _latency(reading: Reading) -> tuple[LatencyTarget | None, LatencyReading, float, float]:

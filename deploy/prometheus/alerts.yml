@@ -62,7 +62,7 @@ groups:
 
       - alert: EvrmLatencyUnknown
         expr: evrm_instance_latency_known == 0
-        for: 30m
+        for: 15m
         labels: {severity: info}
         annotations:
           summary: "The latency of {{ $labels.name }} is unknown"
@@ -70,10 +70,10 @@ groups:
 
       - alert: EvrmNeighbourSqueezed
         expr: evrm_instance_squeezing == 1
-        for: 1h
+        for: 15m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.neighbour }} has given up {{ $labels.resource }} to {{ $labels.name }} for an hour"
+          summary: "{{ $labels.neighbour }} has given up {{ $labels.resource }} to {{ $labels.name }} for 15 minutes"
           description: If its work is falling behind, move one of the two.
 
       - alert: EvrmOomKill

@@ -54,9 +54,10 @@ def make_run(policy, round=1, problem=None, model=None, metric="seconds", scale=
     )
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(shipped()) - {"short", "mixes", "cached-guest", "memory-stack"})
-)
+OTHER_KINDS = {"short", "mixes", "cached-guest", "memory-stack", "database-target", "least-share"}
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped()) - OTHER_KINDS))
 def test_shipped_scenarios_compare_with_every_baseline(name):
     _, scenario = load_scenario(name)
     policies = {parse_contender(t, scenario).policy.partition(":")[0] for t in scenario.policies}

@@ -216,7 +216,7 @@ def test_an_option_that_does_not_fit_is_named(tmp_path, name, policy, mixes, mes
 def test_results_of_the_first_release_open_and_can_be_resumed():
     runs = load_runs(RELEASED)
     stored = json.loads((RELEASED / "results.json").read_text())
-    assert summarise(runs) == stored | {"mixes": [], "stacks": []}
+    assert summarise(runs) == stored | {"mixes": [], "stacks": [], "targets": []}
     _, scenario = load_scenario(str(RELEASED / "short.toml"))
     workload = scenario.model_dump_json(exclude={"policies", "about"})
     assert digest(workload.encode()) == runs[0].setting.workload

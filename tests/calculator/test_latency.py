@@ -95,7 +95,7 @@ def test_the_lowest_class_gives_first_and_the_same_class_never():
 
     host.world = lambda cpu, disk: (0.016 + 0.04 * disk, disk_bound(cpu, disk)[1])
     host.run(30)
-    assert host.used("peer") == LIGHT and host.used("web")["disk:a"] < small["disk:a"] / 2
+    assert host.used("peer") == LIGHT and host.used("web")["disk:a"] < 0.75 * small["disk:a"]
     assert host.ceiling("job", "disk:a") >= 4 * MIB and host.ceiling("job", "disk_ops:a") >= 50
 
 

@@ -103,3 +103,26 @@ def test_a_mix_survives_an_interruption(docker_lab, tmp_path):
     assert 0 < job["owner_cores"]["median"] < 1.2 * job["quota_cores"]
     owners = json.loads(next(tmp_path.glob("runs/*owner*")).read_text())
     assert not any(record["over_quota"] for record in owners["members"])
+
+
+def test_a_target_scenario_runs_postgres_beside_its_job(docker_lab, tmp_path):
+    require_programs("pgbench", "fio")
+    before = inventory(docker_lab)
+    (tmp_path / "rates.txt").write_text("40\n120\n" * 20)
+    (tmp_path / "db.toml").write_text(
+        'policies = ["cap:cpu=0.1,disk=8MiB/s", "ddpg"]\nlead_in = "5s"\n'
+        'phases = [{ name = "disk", duration = "10s", job = "fio" },'
+        ' { name = "cpu", duration = "10s", job = "spin" }]\n'
+        'service = { program = "postgres", trace = "rates.txt", target_over_alone = 1.5 }\n'
+    )
+    where = ("--traces", tmp_path, "--out", tmp_path)
+    process = start(docker_lab, tmp_path / "db.toml", "--repeat=1", "--scale=0.3", *where)
+    output, progress = process.communicate(timeout=240)
+    assert process.returncode == 0, progress
+    capped, managed = json.loads(output)["targets"][0]["policies"]
+    assert capped["figures"]["target_s"] == managed["figures"]["target_s"]
+    assert 2**20 < capped["figures"]["disk.job_bytes_s"]["median"] < 12 * 2**20
+    assert 0.02 < capped["figures"]["cpu.job_cores"]["median"] < 0.15
+    assert (managed["totals"]["windows"], managed["decided_by"]) == (2, ["ddpg"])
+    assert "windows met" in (tmp_path / "report.html").read_text()
+    assert inventory(docker_lab) == before

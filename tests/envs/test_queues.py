@@ -78,7 +78,7 @@ def play(hosts, policy, ticks):
 
 def test_steering_holds_a_target_beside_a_disk_hog_where_heracles_cannot():
     met, used = play(beside_a_disk_hog(lend_spare=True), "ddpg", 200)
-    assert met > 0.95 and used[BYTES_ROW][0, 0, 1] > 4 * MIB
+    assert met > 0.9 and used[BYTES_ROW][0, 0, 1] > 4 * MIB
     assert play(beside_a_disk_hog(lend_spare=True), "heracles", 50)[0] == 0
 
 

@@ -38,6 +38,7 @@ def snapshot(
     short=None,
     others=None,
     kills=(),
+    latency=None,
 ):
     """The owner set 1 core and 512 MiB; the shares are 0.75 and 200 MiB. Bandwidth is observed.
 
@@ -62,7 +63,13 @@ def snapshot(
     owner = Limits(1.0, 512 * MIB)
     described = backend, "ddpg", reasons, (), None, fault, confirmed, owner
     rows = [
-        Row(f"id{i}", name, *described, parts=Parts(60 * MIB, 40 * MIB, 30 * MIB, 20 * MIB))
+        Row(
+            f"id{i}",
+            name,
+            *described,
+            parts=Parts(60 * MIB, 40 * MIB, 30 * MIB, 20 * MIB),
+            latency=latency,
+        )
         for i, name in enumerate(names)
     ]
     return Snapshot(

@@ -12,6 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from evrm.core.errors import EvrmError
+from evrm.core.latency import Cause, LatencyReading, LatencyStatus, LatencyTarget
 from evrm.core.units import printable
 from evrm.telemetry.metrics import Metrics, parse_listen
 from tests.lab.base import require_programs, run
@@ -98,6 +99,10 @@ def test_addresses(served):
 
 # For each alert, the series of a healthy daemon that go wrong, and their values by the minute.
 TROUBLE = {
+    "EvrmLatencyTargetMissed": {"evrm_instance_latency_missed": "0 0 0 1 " * 8},
+    "EvrmLatencyUnexplained": {"evrm_instance_latency_unexplained": "1x30"},
+    "EvrmLatencyUnknown": {"evrm_instance_latency_known": "0x30"},
+    "EvrmNeighbourSqueezed": {"evrm_instance_squeezing": "1x30"},
     "EvrmDown": {"up": "0x30"},
     "EvrmStuck": {"evrm_last_tick_timestamp_seconds": "0x30"},
     "EvrmEngineUnreachable": {"evrm_backend_up": "0x30"},
@@ -117,8 +122,10 @@ TROUBLE = {
 def test_each_alert_fires_on_its_trouble_alone(served, tmp_path):
     require_programs("promtool")
     assert set(re.findall(r"alert: (\w+)", ALERTS.read_text())) == set(TROUBLE)
-    served.metrics.on_tick(snapshot())
+    met = LatencyStatus(LatencyTarget(0.02), LatencyReading(0.01), 1, 0, None, Cause.NONE, {})
+    served.metrics.on_tick(snapshot(latency=met))
     healthy = [("up", {}, 1), *((s.name, s.labels, s.value) for s in served.samples())]
+    healthy.append(("evrm_instance_squeezing", {}, 0))
     running = dict.fromkeys(("evrm_last_tick_timestamp_seconds", "evrm_ticks_total"), "0+60x30")
 
     def case(alerts, trouble):

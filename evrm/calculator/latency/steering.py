@@ -52,7 +52,7 @@ class Steering:
         stuck = suspect.sum(1, keepdims=True) == 0
         cause, resting, released = _patience(history, seen, stuck, settings.tick_s)
 
-        step = np.maximum(self.gain * latency.news * (self.aim - latency.burn), _DEEPEST_CUT)
+        step = self.gain * latency.news * (self.aim - latency.burn)
         suspect &= (seen.lower_idle < 0.9 * seen.lower_use) | _keeps_missing(
             history, seen, settings.tick_s
         )
@@ -62,7 +62,7 @@ class Steering:
         np.copyto(free_use, seen.lower_use, where=cut & (budget == 0), casting="same_kind")
         in_use = np.where(budget > 0, np.minimum(budget, seen.lower_use), seen.lower_use)
         rise = np.maximum(step, 0) + _QUICK_STEP * _in_a_hurry(history, seen, settings.tick_s)
-        lowered = np.maximum(in_use * np.exp(step), seen.lower_least)
+        lowered = np.maximum(in_use * np.exp(np.maximum(2 * step, _DEEPEST_CUT)), seen.lower_least)
         budget[...] = np.where(cut, lowered, budget * np.exp(rise))
         budget *= ~(released | (budget > _FREED_AT * np.maximum(free_use, seen.lower_use)))
 
