@@ -59,7 +59,16 @@ class Seat:
         """The same object for as long as nothing in it changes."""
         first_victim = self.borrows and ceiling[MEMORY] > self.seen.owner.memory_bytes
         self._follow_streams(layout, ceiling)
-        rest = self.rank, self.weight, cpus, self.needs_quota, first_victim, self.idle, self.streams
+        rest = (
+            self.rank,
+            self.weight,
+            cpus,
+            self.needs_quota,
+            first_victim,
+            self.idle,
+            self.streams,
+            self.seen.weighted,
+        )
         sources = share, ceiling, self.targeted, rest
         if not self._target or self._target[0] != sources:
             shares, ceilings = (

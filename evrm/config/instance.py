@@ -36,14 +36,13 @@ def terms_for(
     given = _last(rule.service_class for rule in rules)
     latency = _last(rule.latency for rule in rules)
     # A target can take only from lower classes.
-    given = given or ("latency" if latency else None)
-    rank = CLASSES.index(given or "standard")
+    rank = CLASSES.index(given or ("latency" if latency else "standard"))
     if labels.service_class:
         allowed = given or config.labels.highest_class
         rank = max(CLASSES.index(labels.service_class), CLASSES.index(allowed))
         if CLASSES[rank] != labels.service_class:
             notes.append(f"asks for class {labels.service_class}; the config allows {allowed}")
-    elif not given:
+    elif not (given or latency):
         rank = max(rank, CLASSES.index(config.labels.highest_class))
     resources = {
         each: _resource_terms(

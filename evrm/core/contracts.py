@@ -152,6 +152,7 @@ class Target:
     first_victim: bool = False  # it needs more memory than its owner's limit
     idle: bool = False  # if it can be, it runs only on CPUs that its siblings do not want
     largest_stream: Mapping[Resource, float] = field(default_factory=dict)  # as a part of its use
+    weighted: frozenset[Resource] = frozenset()  # the disks on which its class sets its weight
 
     def stream_cap(self, resource: Resource) -> float:
         """The cap on each stream, such as reads or writes, that holds their sum to the ceiling."""

@@ -29,6 +29,7 @@ class LatencyReading(NamedTuple):
     news: float = 0.0  # how far `burn` can be trusted: 0 with no new request, 1 with enough
     unknown: str | None = None  # why
     source_failed: bool = False
+    doubt: str | None = None  # why a known figure may be on the wrong side of the target
 
     @classmethod
     def of_quantile(cls, seen_s: float, target: LatencyTarget, news: float) -> "LatencyReading":

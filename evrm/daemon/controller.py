@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 EVERYTHING = ""  # in `paused`: all instances
 _STALE_TICKS = 3.5
 _NO_LATENCY = LatencyReading()
-_UNSIZED = "no pool size: only a latency target or a max caps it"
+UNSIZED = "observed only, but for a max or a latency target: the pool has no size for it"
 _NOTHING = "nothing is opted in; pass --manage GLOB, or see `evrm doctor` for other ways"
 
 
@@ -67,7 +67,6 @@ class Controller:
         self._lookout = Lookout(self._rivals.total_cpu_s)
         self.reclaimer, self._kills = Reclaimer(writer), Kills(self.allocator, self._is_paused)
         self.feeds = Feeds()
-        self._divided_disks: set[Resource] = set()
         self._guarding = False
         self._changes: list[Change] = []
         self._short: frozenset[str] = frozenset()
@@ -80,11 +79,8 @@ class Controller:
         self.allocator.settings = _settings(config)
         self.roster.reconsider()
         targets = any(rule.latency for rule in config.instances)
-        disks = {r for r in self.layout if r.kind.queued and (targets or config.pool.amount(r))}
-        if self._divided_disks - disks:
-            self._guarding = False
-            self.roster.start_over()
-        self._divided_disks = disks
+        disks = (resource for resource in self.layout if resource.kind.queued)
+        self.divided_disks = frozenset(r for r in disks if targets or config.pool.amount(r))
 
     def pause(self, names: frozenset[str]) -> None:
         """At once: queued writes are dropped, and the guard waits for the next tick."""
@@ -123,6 +119,7 @@ class Controller:
                 self._left_alone(member, pool),
                 self.reclaimer.may_offload(member),
                 latencies.get(member.instance.name, _NO_LATENCY),
+                self.divided_disks,
                 now_unix_s,
             )
             for member in ready
@@ -188,7 +185,7 @@ class Controller:
         reasons = {}
         for resource, size in zip(self.layout, pool, strict=True):
             why = member.instance.refusals.get(resource)
-            if not size and resource not in (CPU, MEMORY, *self._divided_disks):
+            if not size and not (resource in (CPU, MEMORY) or resource.kind.queued):
                 why = "observed only: the pool has no size for it"
             elif not why and resource not in member.backend.monitor.resources:
                 why = self.devices.refusal(member, resource)
@@ -247,7 +244,7 @@ class Controller:
             tuple(
                 left_alone.get(resource)
                 or member.on_hold
-                or seat.reasons.get(resource, "unchanged" if size else _UNSIZED)
+                or seat.reasons.get(resource, "unchanged" if size else UNSIZED)
                 for resource, size in zip(self.layout, plan.seen.pool.flat, strict=True)
             ),
             tuple(filter(None, (*member.notes, *others))),
@@ -286,6 +283,8 @@ class Controller:
             elif latency and latency.reading.source_failed:
                 text = f"the latency of {row.name} is unknown: {latency.reason}"
                 faults[f"latency source of {row.name}"] = text
+            if latency and (doubt := latency.reading.doubt):
+                faults[f"latency buckets of {row.name}"] = f"{row.name}: {doubt}"
             for resource, why in row.not_in_force.items():
                 text = f"{row.name}: its {resource} limit is not in force: {why}"
                 faults[f"{resource} of {row.name}"] = text

@@ -117,6 +117,7 @@ class Member:
         left_alone: Mapping[Resource, str],
         offload: bool,
         latency: LatencyReading,
+        divided_disks: frozenset[Resource],
         now_unix_s: float,
     ) -> Observation:
         """What the coming decision rests on."""
@@ -140,7 +141,7 @@ class Member:
             restarted=restarted,
             owner_changed=before is not None and before.owner_changes != view.owner_changes,
             offload=offload,
-            weighted=self.backend.monitor.weighted,
+            weighted=self.backend.monitor.weighted & divided_disks,
             latency=latency,
         )
 

@@ -55,11 +55,6 @@ class Roster:
         """The config has changed."""
         self._seen.clear()
 
-    def start_over(self) -> None:
-        """A resource is no longer divided."""
-        for member in list(self.members.values()):
-            self._start_over(member)
-
     def update(self, config: Config) -> None:
         present = {}
         for backend in self._backends:

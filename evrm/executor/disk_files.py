@@ -8,7 +8,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from evrm.core.contracts import Settings, Target
 from evrm.core.errors import EngineError
@@ -28,6 +28,10 @@ _ABOVE_STANDARD, _BEST_EFFORT = 10, 1 / 25
 
 def is_knob(knob: str) -> bool:
     return knob.startswith((_CAPS, _WEIGHT))
+
+
+def is_caps(knob: str) -> bool:
+    return knob.startswith(_CAPS)
 
 
 def read_knobs(cgroup: CgroupPaths) -> Settings:
@@ -52,7 +56,7 @@ def ceilings(knobs: Settings) -> dict[Resource, float]:
     """The cap of the direction that may do more."""
     found: dict[Resource, float] = {}
     for knob, caps in knobs.items():
-        if knob.startswith(_CAPS):
+        if is_caps(knob):
             pairs = zip(disk_resources(knob.removeprefix(_CAPS)), (caps[:2], caps[2:]), strict=True)
             found |= {resource: max(pair) if all(pair) else math.inf for resource, pair in pairs}
     return found
@@ -70,8 +74,17 @@ def plan(target: Target, original: Settings, now: Settings) -> Settings:
             wanted[knob] = list(map(lower_cap, ours, original[knob]))
         if (knob := _WEIGHT + disk.name) in now:
             owners = original[knob] or now[f"{knob}:default"]
-            wanted[knob] = _weight(target.rank, owners, disk) or original[knob]
+            rank = STANDARD if target.weighted.isdisjoint(resources) else target.rank
+            wanted[knob] = _weight(rank, owners, disk) or original[knob]
     return wanted
+
+
+def owners_caps(original: list[int], ours: Sequence[list[int]], now: list[int]) -> list[int]:
+    """An owner who changes one of the caps leaves ours in the others."""
+    return [
+        before if any(cap == each[at] for each in ours) else cap
+        for at, (before, cap) in enumerate(zip(original, now, strict=True))
+    ]
 
 
 def lower_cap(ours: float, owners: int) -> int:

@@ -3,9 +3,10 @@
 import math
 import threading
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from evrm.core.contracts import KERNEL, Executor, Instance, Limits, Settings, Target
 from evrm.core.errors import DeferredError
@@ -95,6 +96,9 @@ class GroupExecutor(Executor):
             staying = (*self._memory_knobs, SCORE)
             return {knob: value for knob, value in changes.items() if knob not in staying}, [why]
         return changes, []
+
+    def owners_value(self, knob: str, original: Any, ours: Sequence[Any], now: Any) -> Any:
+        return disk_files.owners_caps(original, ours, now) if disk_files.is_caps(knob) else now
 
     def _would_kill(self, changes: Settings, now: Settings) -> str | None:
         """cgroup v2 accepts a limit under what is in use, and kills to meet it."""

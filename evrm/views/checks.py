@@ -23,7 +23,7 @@ from evrm.core.resources import (
     show,
 )
 from evrm.daemon.control import NotRunningError, ask
-from evrm.daemon.controller import Controller
+from evrm.daemon.controller import UNSIZED, Controller
 from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.policy import load_policy
 from evrm.executor.tc.shaper import Shaper
@@ -228,6 +228,8 @@ def _verdict(backend: str, instance: Instance, controller: Controller, config: C
         verdict.notes.append(member.fault or "no figures yet; run `evrm doctor` again")
         return verdict
     left_alone, layout = dict(seat.seen.left_alone), controller.layout
+    undivided = (r for r in layout if r.kind.queued and r not in controller.divided_disks)
+    left_alone = dict.fromkeys(undivided, UNSIZED) | left_alone
     ports = () if NET_IN in left_alone else member.backend.monitor.ports(instance)
     if ports and (why := _foreign_shaping(ports)):
         left_alone |= dict.fromkeys((NET_IN, NET_OUT), why)

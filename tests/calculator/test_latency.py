@@ -114,6 +114,15 @@ def test_a_squeeze_that_does_not_help_is_undone_until_things_get_worse():
     assert host.run(60).used("job")["cpu"] == 0.1
 
 
+@pytest.mark.parametrize(
+    ("latency_s", "waits"), [(0.018, {"cpu": 0.01, "disk": 0.05}), (0.0165, {})]
+)
+def test_a_target_that_is_only_just_met_keeps_nobody_squeezed_in_vain(latency_s, waits):
+    host = Host(cpu_bound).run(5)
+    host.world = lambda cpu, disk: (latency_s, waits)
+    assert host.run(400).used("job") == HOG
+
+
 def test_nothing_is_taken_from_one_whose_latency_is_unknown_and_its_squeeze_ends():
     host = Host(disk_bound, lend_spare=False).run(30)
     shares = {r: each.share for r, each in host.allocations["db"].items()}
@@ -153,6 +162,8 @@ def test_heracles_stops_batch_work_after_a_miss_and_knows_no_disk():
     host = Host(cpu_bound, "heracles:pause=40").run(1)
     assert host.ceiling("job", "cpu") == 0.1
     assert host.run(39).ceiling("job", "cpu") == 0.1 < host.run(20).ceiling("job", "cpu")
+    host.world = lambda cpu, disk: (math.nan, {})
+    assert host.run(12).used("job") == HOG
     assert Host(disk_bound, "heracles").run(60).used("job")["disk:a"] == HOG["disk:a"]
 
 

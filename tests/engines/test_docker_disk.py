@@ -69,8 +69,15 @@ def test_use_is_observed_and_a_pool_is_lent_divided_and_restored_after_a_kill(
 
         daemon.kill()
         assert disk.caps(groups[1])
+        # Its owner sets one cap beside ours, and that one alone must stay.
+        v2 = lab.cgroup_version == 2
+        file, text = ("io.max", "wiops=900") if v2 else ("blkio.throttle.write_iops_device", "900")
+        (groups[1] / file).write_text(f"{disk.number} {text}")
         assert daemon.cli("restore").returncode == 0
-    assert [disk.caps(each) for each in groups] == [before, {}]
+    assert disk.caps(groups[0]) == before
+    assert [cap for caps in disk.caps(groups[1]).values() for cap in caps if "max" not in cap] == [
+        text
+    ]
 
 
 def test_a_target_caps_a_disk_hog_and_lets_it_go(docker_lab, disk, tmp_path):
@@ -107,7 +114,7 @@ def test_a_target_caps_a_disk_hog_and_lets_it_go(docker_lab, disk, tmp_path):
         until(lambda: pushing(0.005, lambda: not disk.caps(groups[0])), "the cap's end", 60)
         until(lambda: pushing(0.05, lambda: disk.caps(groups[0])), "another cap")
         daemon.config_path.write_text(NO_STARTUP)
-        assert daemon.cli("reload").returncode == 0
+        assert daemon.cli("restart").returncode == 0
         until(lambda: not disk.caps(groups[0]), "the cap to go with the target")
         assert daemon.stop() == 0
     assert (lab.limits(job), idle.read_text()) == (replace(limits, quota_us=90_000), "0\n")

@@ -12,9 +12,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.modern]
 
 FILES = sorted((Path(__file__).parents[1] / "modern").glob("test_*.py"))
 PARTS = {file.stem.removeprefix("test_"): f"tests/modern/{file.name}" for file in FILES}
-# The longest file goes in two parts, so that two guests finish at about the same time.
-PARTS["systemd_driver_runc"] = f"{PARTS['systemd_driver']} -k 'runc and hold'"
-PARTS["systemd_driver"] += " -k 'not (runc and hold)'"
+# The longest go first, so that two guests finish at about the same time.
+PARTS = {name: PARTS[name] for name in ("systemd_driver", "ledger", "kubelet")} | PARTS
 
 
 @pytest.fixture(scope="module")

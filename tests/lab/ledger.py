@@ -16,8 +16,8 @@ class Managed:
         self.executor, self.instance = executor, Instance(container.id, container.name)
         self.ledger = Ledger("docker", executor, journal, container.id, container.name)
 
-    def set(self, cores=math.inf, memory_bytes=None, reserved_bytes=0, **more):
-        ceiling = {CPU: cores} | ({MEMORY: memory_bytes} if memory_bytes else {})
+    def set(self, cores=math.inf, memory_bytes=None, reserved_bytes=0, others=(), **more):
+        ceiling = {CPU: cores} | dict(others) | ({MEMORY: memory_bytes} if memory_bytes else {})
         share = {CPU: 0.0} | ({MEMORY: reserved_bytes} if memory_bytes else {})
         self.ledger.apply(self.instance, Target(share, ceiling, **more), self.ledger.refresh())
         return self.ledger.view

@@ -4,11 +4,12 @@ import math
 
 import pytest
 
-from evrm.core.resources import LATENCY, MIB
+from evrm.core.resources import LATENCY, MIB, Resource
+from tests.lab.disks import Disk
 from tests.lab.ledger import manager
 from tests.lab.modern_inside import ENGINES, engine, systemctl
 
-FILES = ("cpu.max", "cpu.weight", "cpu.max.burst", "cpuset.cpus.effective")
+FILES = ("cpu.max", "cpu.weight", "cpu.idle", "cpu.max.burst", "cpuset.cpus.effective")
 FILES += ("memory.max", "memory.swap.max", "memory.low")
 
 
@@ -38,6 +39,13 @@ def test_every_knob_outlasts_updates_and_a_reload_and_comes_back(lab, manage):
     managed.set(0.125, weight=2)
     assert kernel(lab, tenant)[0] == before[0] | {"cpu.weight": "200"}
 
+    disk, inner = Disk.named("vda"), lab.cgroups(tenant)[-1]
+    for cores in (0.125, 0.5):  # the second goes through the engine
+        managed.set(cores, idle=True, others={Resource("disk:vda"): 8 * MIB})
+    systemctl("daemon-reload")
+    assert (lab.cgroups(tenant)[0] / "cpu.idle").read_text() == "1\n"
+    assert disk.caps(inner)["io.max"][:2] == [f"rbps={8 * MIB}", f"wbps={8 * MIB}"]
+
     wishes = {"reserved_bytes": 64 * MIB, "weight": 16, "rank": LATENCY, "cpus": (1,)}
     managed.set(0.9, 300 * MIB, **wishes)
     managed.set(1.237, 300 * MIB, **wishes)
@@ -51,7 +59,7 @@ def test_every_knob_outlasts_updates_and_a_reload_and_comes_back(lab, manage):
         assert (group["memory.low"], group["cpu.max.burst"]) == (str(64 * MIB), "50000")
 
     assert manage(tenant).ledger.restore() == []
-    assert kernel(lab, tenant) == before
+    assert kernel(lab, tenant) == before and disk.caps(inner) == {}
     tenant.reload()
     assert tenant.attrs["HostConfig"]["RestartPolicy"]["Name"] == "always"
 

@@ -1,4 +1,4 @@
-"""EVRM under the shipped unit, on Docker with runc 1.1 and 1.4, and on Podman with crun."""
+"""EVRM under the shipped unit, on Docker and on Podman. test_ledger.py covers runc 1.1 too."""
 
 import shutil
 
@@ -6,7 +6,7 @@ import pytest
 
 from evrm.core.resources import MIB
 from tests.engines.harness import NO_STARTUP, until
-from tests.lab.modern_inside import ENGINES, NO_SWAP, RESTART, Service, engine, systemctl
+from tests.lab.modern_inside import NO_SWAP, RESTART, Service, engine, systemctl
 from tests.lab.modern_settings import cpus, differences, settings
 from tests.lab.workloads import OPT_IN, go, rest
 
@@ -19,7 +19,7 @@ pool.cpu = 1.5
 """
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.fixture(params=["runc14", "podman"])
 def lab(request):
     yield engine(request.param)
     engine(request.param).clear()
@@ -68,7 +68,7 @@ def test_limits_hold_without_alarms_and_come_back_after_a_stop_and_a_kill(lab):
     service = Service(lab, PINNING + NO_STARTUP)
     alone = OPT_IN | {"evrm.class": "exclusive", "evrm.cpu.min": "1"}
     containers += lab.run_hogs(exclusive={"labels": alone})
-    # The first reading stands: the reload just now has rounded runc 1.1's quota of 0.125 core.
+    # The first reading stands, since the reload just now may have rounded the quota of 0.125 core.
     before, untouched = settings(lab, containers) | before, settings(lab, [unmanaged])
     with service:
         until(lambda: allowed(neighbour) == {0} and allowed(containers[-1]) == {1}, "pinning")

@@ -140,6 +140,23 @@ def test_a_histogram_in_milliseconds_is_known_by_its_name(server, service):
     assert polled(*scraping).seen_s == pytest.approx(0.00995)
 
 
+@pytest.mark.parametrize(("buckets", "doubted"), [((0.01, 0.025), True), ((0.01, 0.02), False)])
+def test_a_bucket_that_holds_both_the_latency_and_the_target_is_said(
+    server, service, buckets, doubted
+):
+    serve = service(buckets=buckets)
+    scraping = scraper(server)
+    serve(100, 0.011)
+    assert bool(polled(*scraping).doubt) == doubted
+
+
+@pytest.mark.parametrize(("target_s", "latency_s"), [(0.02, 1.5), (0.5, 0.3)])
+def test_the_probes_that_fit_into_a_window_are_enough(target_s, latency_s):
+    window = Window(LatencyTarget(target_s, source="probe"))
+    window.add_requests(0, [latency_s] * int(9 / latency_s))
+    assert window.read(0).seen_s == pytest.approx(latency_s, rel=0.03)
+
+
 def test_a_reset_counter_is_unknown_until_new_requests_come(server, service):
     serve = service()
     scraping = scraper(server)

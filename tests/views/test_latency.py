@@ -28,7 +28,7 @@ RULES = [
 @pytest.fixture
 def host(loop, tmp_path, monkeypatch):  # noqa: F811
     """A daemon's socket, recording and metrics. `run` pushes a latency before each tick."""
-    fake = loop({"db": 0.3, "job": 1.5}, instances=RULES, refinement={})
+    fake = loop({"db": 0.3, "job": 1.5, "bystander": 0.02}, instances=RULES, refinement={})
     requests = Requests(fake.controller, None, None, None)
     server, recorder = (
         control.Server(tmp_path, requests.answer),
@@ -100,6 +100,12 @@ def test_a_miss_that_no_resource_explains_is_said_and_the_neighbour_is_let_go(ho
     assert "no resource explains it" in latency["reason"] and latency["squeezed"] == {}
     assert host.quota["job"] >= 1.5
     assert 'evrm_instance_latency_unexplained{name="db"} 1.0' in host.scrape()
+
+
+def test_a_paused_neighbour_is_still_shown_as_squeezed(host):
+    host.run(2, 0.1)
+    host.controller.pause(frozenset(["job"]))
+    assert host.run(30, 0.1)["squeezed"] == {"job": {"cpu": host.quota["job"]}}
 
 
 def test_a_dry_run_shows_the_miss_and_judges_no_squeeze(host):
@@ -180,6 +186,11 @@ def test_a_target_implies_the_latency_class_and_no_label_can_give_or_change_one(
     for more, expected in (("", "latency"), ('class = "standard"', "standard")):
         terms = terms_for(Instance("1", "db"), config(tmp_path, f"{line}\n{more}"))
         assert (CLASSES[terms.rank], terms.latency.source) == (expected, "probe")
+    allowing = config(tmp_path, f'{line}\n[labels]\nhighest_class = "reserved"')
+    assert (
+        CLASSES[terms_for(Instance("1", "db", {"evrm.class": "reserved"}), allowing).rank]
+        == "reserved"
+    )
     labelled = Instance("1", "db", {"evrm.latency.probe": "http://127.0.0.1:2"})
     with pytest.raises(EvrmError, match="only the config can give a latency target"):
         terms_for(labelled, config(tmp_path, line))

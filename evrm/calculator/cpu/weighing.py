@@ -120,8 +120,8 @@ def _judge(
         if figures.usage[CPU] >= 0:
             seat.standing.judge(figures.usage[CPU], cores, now_s)
         # The kernel wakes a service beside an idle group as it would on a free CPU.
-        minimum_cores = seat.seen.terms.resources[CPU].minimum
-        seat.idle = has_target and seat.rank == BEST_EFFORT and not minimum_cores
+        promised = seat.seen.terms.resources[CPU].minimum or seat.seen.terms.latency
+        seat.idle = has_target and seat.rank == BEST_EFFORT and not promised
         if seat.seen.on_hold or seat.idle:  # a favour must not be frozen in
             seat.standing.favoured = False
     busy = rivals.used_cores > BUSY * fair_cores

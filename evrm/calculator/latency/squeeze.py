@@ -48,8 +48,9 @@ def _caps(state: HostState, history: History, seen: Contention, budgets: Array) 
         cap = np.maximum(granted + np.maximum(budget - total(granted), 0), seen.least)
         caps = np.where(lower & (kept | (granted < usage)), np.minimum(caps, cap), caps)
     steady = (caps < last * _DEAD_BAND) & (caps * _DEAD_BAND > last)
-    step = state.layout.step
-    caps = np.maximum(np.round(np.where(steady, last, caps) / step) * step, seen.least)
     # One that cannot be changed just now keeps what it has.
-    np.copyto(last, np.where(caps < np.inf, caps, 0), where=seen.squeezable, casting="same_kind")
+    frozen = ~(state.managed | state.uncapped) | np.isnan(state.usage)
+    caps, step = np.where(steady | (frozen & capped), last, caps), state.layout.step
+    caps = np.maximum(np.round(caps / step) * step, seen.least)
+    last[...] = np.where(caps < np.inf, caps, 0)
     return caps

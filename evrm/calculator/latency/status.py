@@ -17,12 +17,14 @@ def statuses(
     found = {}
     suspicion = np.broadcast_to(demands.suspicion, state.share.shape)[0]
     causes = np.broadcast_to(demands.cause, state.rank.shape)[0, 0]
-    held = (state.ceiling >= state.squeeze)[0]
+    held = (np.isfinite(state.squeeze) & (state.ceiling >= state.squeeze))[0]
+    on_hold = np.array([seat.seen.on_hold for seat in seats])
     for seat in seats:
         if not (target := seat.seen.terms.latency):
             continue
         slot, reading, squeezed = seat.slot, seat.seen.latency, dict[str, dict[str, float]]()
-        for_it = held & (demands.budget[0, :, slot, None] < np.inf) & (state.rank[0] > seat.rank)
+        asked = (demands.budget[0, :, slot, None] < np.inf) | on_hold
+        for_it = held & asked & (state.rank[0] > seat.rank)
         for row, other in np.argwhere(for_it).tolist():
             ceilings = squeezed.setdefault(seats[other].seen.instance.name, {})
             ceilings[state.layout[row]] = float(state.ceiling[0, row, other])

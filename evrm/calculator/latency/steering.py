@@ -13,10 +13,10 @@ from evrm.calculator.latency.contention import Contention
 from evrm.calculator.latency.keeper import Demands
 from evrm.calculator.refine.decision import Refinement
 from evrm.core.latency import Cause
-from evrm.core.state import CPU_ROW, Array, HostState, Ints, Mask
+from evrm.core.state import CPU_ROW, Array, HostState, Ints, Latencies, Mask
 
 _DEEPEST_CUT = np.log(1 / 8)  # steps are logarithms of factors
-_QUICK_STEP = 0.1
+_SLOW_STEP, _QUICK_STEP = 0.01, 0.1
 _CLEAN = 0.1  # a burn rate
 _TIGHT = 0.85  # of the target
 _MATERIAL_WAIT = 0.002
@@ -61,7 +61,8 @@ class Steering:
         free_use = history.kept("steering.free_use")
         np.copyto(free_use, seen.lower_use, where=cut & (budget == 0), casting="same_kind")
         in_use = np.where(budget > 0, np.minimum(budget, seen.lower_use), seen.lower_use)
-        rise = np.maximum(step, 0) + _QUICK_STEP * _in_a_hurry(history, seen, settings.tick_s)
+        rise = np.maximum(step, _SLOW_STEP * latency.news * ~_tight(latency))
+        rise += _QUICK_STEP * _in_a_hurry(history, seen, settings.tick_s)
         lowered = np.maximum(in_use * np.exp(np.maximum(2 * step, _DEEPEST_CUT)), seen.lower_least)
         budget[...] = np.where(cut, lowered, budget * np.exp(rise))
         budget *= ~(released | (budget > _FREED_AT * np.maximum(free_use, seen.lower_use)))
@@ -89,6 +90,10 @@ class Steering:
         return np.where(latency.known, cores, np.nan)
 
 
+def _tight(latency: Latencies) -> Mask:
+    return latency.seen_s > _TIGHT * latency.target_s
+
+
 def _suspicion(state: HostState, history: History, seen: Contention, aim: float) -> Array:
     """How much longer than usual it waits for each resource, while its target is in danger.
 
@@ -101,8 +106,7 @@ def _suspicion(state: HostState, history: History, seen: Contention, aim: float)
     excess = seen.waits - usual * cores
     # A few slow requests add little to a sum of waits, so a miss makes every real wait a suspect.
     excess = np.where(latency.missed, np.maximum(excess, seen.waits / 100), excess)
-    tight = latency.seen_s > _TIGHT * latency.target_s
-    return np.where(tight & (seen.waits >= _MATERIAL_WAIT) & (excess > 0), excess, 0)
+    return np.where(_tight(latency) & (seen.waits >= _MATERIAL_WAIT) & (excess > 0), excess, 0)
 
 
 def _keeps_missing(history: History, seen: Contention, tick_s: float) -> Mask:
@@ -139,15 +143,18 @@ def _patience(
     )
     squeezing = (history.kept("steering.budget") > 0).any(1, keepdims=True)
     over = (latency.seen_s < _TIGHT * latency.target_s) | (latency.seen_s > _WORSE * gave_up_at_s)
+    over |= missed & (gave_up_at_s <= latency.target_s)
     rest_s[...] = np.maximum(rest_s - tick_s, 0) * ~over
     resting = rest_s > 0
 
+    age_s *= ~(missed & (before_s <= latency.target_s) & ~stuck)  # a miss is a new experiment
     before_s[...] = np.fmax(before_s * (age_s > 0), latency.recent_s * (age_s < 2 * tick_s))
-    age_s[...] = (age_s + tick_s) * (missed & ~resting)
-    in_vain = stuck & (latency.recent_s > latency.target_s)
+    age_s[...] = (age_s + tick_s) * (_tight(latency) & ~resting)
+    in_vain = stuck & (latency.recent_s > _TIGHT * latency.target_s)
     stuck_s[...] = np.maximum(stuck_s + np.where(in_vain, tick_s, -tick_s), 0) * (age_s > 0)
     judged = stuck_s >= np.maximum(latency.window_s, _LEAST_PATIENCE_S)
-    useless = judged & squeezing & (latency.seen_s > _HELPED * before_s)
+    mended = ~missed & (before_s > latency.target_s)
+    useless = judged & squeezing & (latency.seen_s > _HELPED * before_s) & ~mended
     # What it helped with may have passed since, which only letting go can show.
     retest = squeezing & (stuck_s >= latency.window_s + _RETEST_S)
     rest_s[useless], gave_up_at_s[useless] = _REST_S, latency.seen_s[useless]

@@ -47,8 +47,11 @@ class Heracles:
         grown = np.minimum(cores + self.step * pool * (slack >= 0.1) * (ticks % 2 == 0), pool)
         grown = np.where(slack < 0.05, np.minimum(grown, 2 * self.step * pool), grown)
         cores[...] = np.where(paused > 0, 0, grown)
+        unknown_s = history.kept("heracles.unknown_s")[CPU_ROW]
+        unknown_s[...] = (unknown_s + settings.tick_s) * ~latency.known
+        in_force = (cores < pool) & (ticks > 0) & (unknown_s <= latency.window_s)
         budget = np.full_like(state.share, np.inf)
-        budget[CPU_ROW] = np.where((cores < pool) & (ticks > 0), cores, np.inf)
+        budget[CPU_ROW] = np.where(in_force, cores, np.inf)
         return Demands(budget)
 
 

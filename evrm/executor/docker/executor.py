@@ -229,6 +229,8 @@ class DockerExecutor(Executor):
         return changes, left
 
     def owners_value(self, knob: str, original: Any, ours: Sequence[Any], now: Any) -> Any:
+        if disk_files.is_caps(knob):
+            return disk_files.owners_caps(original, ours, now)
         # A change of the swap allowance or the period alone leaves our limit beside it.
         if knob in ("cpu", "memory") and any(now[:-1] == value[:-1] for value in ours):
             return [*original[:-1], now[-1]]

@@ -4,16 +4,17 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from evrm.config.libvirt import LibvirtConfig
 from evrm.core.contracts import Entry, Executor, Instance, Limits, Sample, Settings, Target, View
 from evrm.core.errors import DeferredError, EngineError, GoneError
 from evrm.core.resources import CPU, MEMORY, MIB, show
+from evrm.executor.disk_files import owners_caps
 from evrm.executor.libvirt import balloon, cpu, disks, record
 from evrm.executor.libvirt.balloon import PERIOD, SIZE, STATS_PERIOD_S, Move
 from evrm.executor.libvirt.vcpus import OFFLINE, PLUGGED, Scaling, count_offline, set_offline
@@ -187,6 +188,9 @@ class LibvirtExecutor(Executor):
                 )
         wanted |= vcpus
         return {k: value for k, value in wanted.items() if k in now and value != now[k]}, lines
+
+    def owners_value(self, knob: str, original: Any, ours: Sequence[Any], now: Any) -> Any:
+        return owners_caps(original, ours, now) if knob.startswith(disks.PREFIX) else now
 
     def _size_back(
         self, id: str, report: Report, now_bytes: int, owner_bytes: int

@@ -13,8 +13,13 @@ from evrm.core.state import Array
 
 # Single latencies are counted in buckets of 3%, one of which ends at the target.
 _RATIOS = 1.03 ** np.arange(-250, 251)
+_AROUND = np.array([0.99, 1.01])
+_DOUBT = "its latency and its target lie in one bucket of the histogram; add an edge at the target"
 _SLOT_S = 0.25  # what comes within this long is kept together
-_SURELY_MISSED = 10  # so many slow requests need no quick ones to be judged
+_SURELY_MISSED, _SURELY_MISSED_PROBES = (
+    10,
+    3,
+)  # so many slow requests need no quick ones to be judged
 
 
 class Counts(NamedTuple):
@@ -82,7 +87,11 @@ class Window:
         target, allowed = self._target, 1 - self._target.quantile
         since = np.cumsum([up_to for _, up_to in reversed(self._slots)], 0)
         whole, needed = since[-1], math.ceil(round(0.5 / allowed, 6))
-        if whole[-1] < needed and self._slow(whole) < _SURELY_MISSED:
+        surely_missed = _SURELY_MISSED
+        if target.source == "probe":  # they go one at a time, so a slow service gets few
+            needed = min(needed, math.ceil(target.window_s / 2 / max(target.target_s, 0.02)))
+            surely_missed = _SURELY_MISSED_PROBES
+        if whole[-1] < needed and self._slow(whole) < surely_missed:
             return LatencyReading(
                 unknown=f"it has too few requests: {needed} in {target.window_s:g} s are needed"
             )
@@ -93,7 +102,10 @@ class Window:
         enough = since[:, -1] >= max(4 * needed, new[-1])
         recent_s = self._quantile_s(since[enough.argmax()]) if enough.any() else seen_s
         burn = self._slow(new) / new[-1] / allowed if new[-1] else 0.0
-        return LatencyReading(seen_s, recent_s, float(burn), min(float(new[-1]) * allowed, 1.0))
+        news = min(float(new[-1]) * allowed, 1.0)
+        seen_in, *target_in = np.searchsorted(self._edges_s, [seen_s, *target.target_s * _AROUND])
+        doubt = _DOUBT if {seen_in} == set(target_in) else None
+        return LatencyReading(seen_s, recent_s, float(burn), news, doubt=doubt)
 
     def _slow(self, up_to: Array) -> float:
         quick = np.interp(self._target.target_s, [0, *self._edges_s], [0, *up_to[:-1]])
