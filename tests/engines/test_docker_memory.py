@@ -34,8 +34,13 @@ def test_cache_earns_a_raise_only_by_refaults_and_never_holds_up_a_restore(docke
         until(lambda: lab.limits(scanner).memory_bytes == 192 * MIB, "a raise", 60)
         until(lambda: lab.memory_used_bytes(scanner) > 155 * MIB, "all its files to be cached")
         until(lambda: b"done" in passer.logs(), "the files to be read")
-        parts = daemon.instance("passer")["memory"]
-        assert parts["need"] < 16 * MIB < 100 * MIB < parts["cache"] + parts["cold"]
+
+        def files_are_cache():
+            # The kernel may have dropped more of them than the limit called for.
+            parts, used_bytes = daemon.instance("passer")["memory"], lab.memory_used_bytes(passer)
+            return 40 * MIB < used_bytes < parts["cache"] + parts["cold"] + 16 * MIB and parts
+
+        assert until(files_are_cache, "its files to count as cache")["need"] < 16 * MIB
         assert "  parts     need " in daemon.cli("explain", "passer").stdout
         assert lab.limits(passer).memory_bytes == 128 * MIB
         assert "reading back cache" in daemon.log
