@@ -68,7 +68,8 @@ def show_total(total: Json) -> Iterator[str]:
     for reason, for_s in sorted(total["reasons"].items(), key=lambda pair: -pair[1])[
         :_MOST_REASONS
     ]:
-        yield f"for {show_span(for_s)}: {reason}"
+        if for_s >= 1:
+            yield f"for {show_span(for_s)}: {reason}"
     for name, times_s in total["squeezed_s"].items():
         yield f"{name} was squeezed: " + ", ".join(
             f"{resource} for {show_span(for_s)}" for resource, for_s in times_s.items()

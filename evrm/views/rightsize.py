@@ -18,7 +18,7 @@ def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
     else:
         amount = 1.3 * use.peak if kind.space else 1.25 * use.quantile(0.99)
     # CPU and memory go into an engine's settings, which have bounds of their own.
-    least, step = kind.floor, kind.step
+    least, step = max(kind.floor, kind.least_ceiling), kind.step
     if resource == CPU:
         # Docker refuses more cores than the host has. A measured peak can overshoot them a little.
         amount = min(amount, math.ceil(max(use.largest_pool, 0.95 * use.peak, 1)))
