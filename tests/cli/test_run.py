@@ -55,7 +55,8 @@ def test_the_fallback_is_announced(tmp_path):
     config = 'backends = "sim"\nmodel = "evrm.toml"\nmodel_fallback = true\n'
     with Daemon(tmp_path, config=config) as daemon:
         assert {instance["policy"] for instance in daemon.status()["instances"]} == {"threshold"}
-        assert daemon.log.count("falling back to the threshold rule") == 1
+    # The log is written on a thread of its own, and is whole only after the stop.
+    assert daemon.log.count("falling back to the threshold rule") == 1
 
 
 def test_status_has_its_fixed_keys_and_the_daemon_no_torch(tmp_path):
