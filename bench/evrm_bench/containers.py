@@ -15,6 +15,7 @@ from typing import Any
 from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import STANDARD
 from evrm.executor.cgroup_files import LIMIT, QUOTA, read_knobs
+from evrm.executor.scheduler import DEFAULT_PERIOD_US, quota_us
 from evrm.executor.tc.shaper import Shaper
 from evrm.platform.cgroup import CgroupReader
 from evrm.platform.netdev import namespace_traffic
@@ -93,7 +94,7 @@ class Containers:
     def _start(self, tenant: Tenant, contender: Contender) -> None:
         pool, count = self._scenario.pool, len(self._scenario.tenants)
         limits: dict[str, Any] = {
-            "cpu_quota": max(round((pool.cpu or 0) / count * 100_000), 1000),
+            "cpu_quota": quota_us((pool.cpu or 0) / count, DEFAULT_PERIOD_US),
             "mem_limit": int(pool.memory / count),
             "memswap_limit": int(pool.memory / count),
         }

@@ -16,14 +16,13 @@ from evrm.core.units import parse_bytes
 from evrm_bench.cached_reads import Reads
 from evrm_bench.target_scenario import OUTSIDE as OUTSIDE
 from evrm_bench.target_scenario import UNLIMITED as UNLIMITED
-from evrm_bench.target_scenario import TargetScenario
+from evrm_bench.target_scenario import Span, TargetScenario
 
 STATIC = "static"
 OWNER, CONTROL = "owner", "control"  # for mixes; both are the owners' settings
 ROOMY, SMALLER = "roomy", "smaller"  # for stacks
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,19}$")]
-Span = Annotated[Seconds, Field(le=86_400)]
 FileBytes = Annotated[float, BeforeValidator(parse_bytes), Field(ge=1, le=GIB)]
 
 

@@ -82,6 +82,7 @@ class Hosts:
         self, workload: Workload, source: Ints, room: Array | float, control: Control, seed: int = 0
     ) -> None:
         self.workload, self.control, self.layout = workload, control, workload.layout
+        self._pooled = self.layout.rate & ~self.layout.queued  # rates with a known total
         self.settings = control.refinement(workload.step_s)
         self.state = HostState.empty(len(source), workload.instances, self.layout)
         self._step = Step(len(source), workload.instances, self.settings, self.layout)
@@ -149,7 +150,7 @@ class Hosts:
         """A tick with no manager and no CPU or bandwidth limits: the kernel divides the pool."""
         state = self.state
         wanted = self.workload.demand[self.source, self.tick] + self.waiting
-        ceiling = np.where(self.layout.rate & ~self.layout.queued, state.pool, state.owner_limit)
+        ceiling = np.where(self._pooled, state.pool, state.owner_limit)
         allowed = np.minimum(wanted, ceiling)
         state.share = fit([np.zeros_like(allowed), allowed], state.pool, state.rank)
         state.ceiling = ceiling
@@ -176,8 +177,9 @@ class Hosts:
                     break
                 rest = 1 - min(look_s / step_s, 1)
                 share = share + rest * (rescued.share - state.share)
-                pooled = self.layout.rate & ~self.layout.queued
-                before, after = (np.where(pooled, each.ceiling, 0) for each in (state, rescued))
+                before, after = (
+                    np.where(self._pooled, each.ceiling, 0) for each in (state, rescued)
+                )
                 ceiling = ceiling + rest * (after - before)
                 changes += rescued.share != state.share
                 state.share, state.ceiling = rescued.share, rescued.ceiling
@@ -231,7 +233,7 @@ class Hosts:
         allowed = np.minimum(offered, ceiling)
         allowed[MEMORY_ROW] = np.minimum(offered[MEMORY_ROW], limit_bytes)
         # Shares are served first, and the kernel divides what is left.
-        room = np.where(self.layout.rate & ~self.layout.queued, state.pool, np.inf)
+        room = np.where(self._pooled, state.pool, np.inf)
         served = fit([np.zeros_like(share), np.minimum(allowed, share), allowed], room, state.rank)
         if self._disk:
             served[OPERATIONS_ROW] = self._disk.serve(allowed)
@@ -289,5 +291,5 @@ class Hosts:
         floors = state.layout.floor
         share = np.minimum(np.fmax(proposed, floors), state.maximum) * state.managed
         state.share = share * np.minimum(state.pool / (total(share) + 1e-9), 1)
-        follows = (self.layout.rate & ~self.layout.queued) | state.hard_memory
+        follows = self._pooled | state.hard_memory
         state.ceiling = np.where(follows, state.share, state.ceiling)

@@ -249,12 +249,13 @@ class CgroupReader:
     def _read_counters(self, clock: bytes) -> None:
         stat = clock if self._v2 else self._text("cpu.stat")
         events = self._text("memory.events" if self._v2 else "memory.oom_control")
+        bursts = _field(stat, b"nr_bursts", 0)
         self._figures.update(
             cpu_s=_field(clock, b"usage_usec") / 1e6 if self._v2 else _number(clock) / 1e9,
             periods=_field(stat, b"nr_periods"),
             # A period that ran on its burst wanted more than the quota, just as a throttled one.
-            throttled_periods=_field(stat, b"nr_throttled") + _field(stat, b"nr_bursts", 0),
-            burst_periods=_field(stat, b"nr_bursts", 0),
+            throttled_periods=_field(stat, b"nr_throttled") + bursts,
+            burst_periods=bursts,
             cpu_stall_s=_stall_s(self._text("cpu.pressure")),
             memory_stall_s=_stall_s(self._text("memory.pressure")),
             oom_kills=_field(events, b"oom_kill"),

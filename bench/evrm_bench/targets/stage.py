@@ -15,7 +15,7 @@ from typing import Any
 
 from evrm.core.errors import EvrmError
 from evrm.executor.cgroup_files import QUOTA, read_knobs
-from evrm.executor.scheduler import quota_cores
+from evrm.executor.scheduler import DEFAULT_PERIOD_US, quota_cores, quota_us
 from evrm.platform.cgroup import CgroupPaths, sample_once
 from evrm_bench import fio, web
 from evrm_bench.contender import Contender
@@ -165,7 +165,7 @@ class TargetStage:
 
     def _limits(self, contender: Contender) -> dict[str, Any]:
         caps = contender.caps
-        quota = {"cpu_quota": max(round(caps["cpu"] * 100_000), 1000)} if "cpu" in caps else {}
+        quota = {"cpu_quota": quota_us(caps["cpu"], DEFAULT_PERIOD_US)} if "cpu" in caps else {}
         return quota | (self._fio.caps(caps["disk"]) if self._fio and "disk" in caps else {})
 
     def _job_script(self) -> str:

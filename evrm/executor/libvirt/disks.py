@@ -1,6 +1,6 @@
 """A guest's caps on each of its disks, which QEMU enforces.
 
-`iotune:DISK` is libvirt's six caps in the order of `IOTUNE`, with 0 for none.
+`iotune:TARGET:HOST_DISK` is libvirt's six caps in the order of `IOTUNE`, with 0 for none.
 """
 
 import math

@@ -5,7 +5,6 @@ import math
 import re
 import time
 from collections import defaultdict
-from typing import Protocol
 from urllib.parse import urlencode, urlsplit
 
 import numpy as np
@@ -20,17 +19,12 @@ _MOST_SERIES = 20_000
 _LABELS_AND_VALUE = r'\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*+")*+\} +[^\s#]+'
 
 
-class Source(Protocol):
-    gap_s: float  # between the starts of two polls
-
-    def poll(self, window: Window) -> None: ...
-
-
 class Histogram:
     """A service's own Prometheus histogram. All its series with the given labels are summed."""
 
     def __init__(self, target: LatencyTarget, tick_s: float) -> None:
-        self.gap_s, self._url = max(tick_s / 2, 0.25), urlsplit(target.url)
+        self.gap_s = max(tick_s / 2, 0.25)  # between the starts of two polls
+        self._url = urlsplit(target.url)
         self._name = target.query.partition("{")[0].removesuffix("_bucket")
         self._labels = dict(re.findall(r'(\w+)\s*=\s*"([^"]*)"', target.query)).items()
         self._unit_s = 0.001 if self._name.endswith(("_milliseconds", "_ms")) else 1.0
