@@ -14,7 +14,7 @@ from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import CPU, MEMORY
 from evrm.monitor.oom_counts import OomCounts
 from evrm.platform import block
-from evrm.platform.cgroup import CgroupReader, read_text
+from evrm.platform.cgroup import CgroupReader, oom_kills_in, read_text
 from evrm.platform.groups import engine_of, holds_us, paths_of
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,14 @@ class GroupMonitor(Monitor):
         self._instances: dict[Group, Instance] = {}
         self._settings: dict[Group, list[object]] = {}
         self._readers: dict[str, tuple[Group, CgroupReader]] = {}
-        self._oom_counts = OomCounts()
+        self._oom_counts = OomCounts(
+            lambda gone: self._ended_by_kill(self._instances[Group(*gone)])
+        )
+        self._kills_read: dict[Group, float] = {}  # at the start, or by the last sample
         self._oom_ended: deque[Instance] = deque(maxlen=1000)
         self._closed = threading.Event()
         self._scan()
+        self._kills_read = {group: oom_kills_in(group.folder) for group in self._instances}
         threading.Thread(target=self._follow, name="groups", daemon=True).start()
 
     @abstractmethod
@@ -56,11 +60,17 @@ class GroupMonitor(Monitor):
         """A new value means that any settings may have changed, though their files have not."""
         return 0
 
+    def _ended_by_kill(self, instance: Instance) -> bool:
+        """Whether its manager says so."""
+        return False
+
     def instances(self) -> Sequence[Instance]:
         return list(self._instances.values())
 
     def sample(self, instance: Instance) -> Sample | None:
-        return self._reader(instance).sample()
+        if sample := self._reader(instance).sample():
+            self._kills_read[instance.details] = sample.oom_kills
+        return sample
 
     def glance(self, instance: Instance) -> Sample | None:
         return self._reader(instance).glance()
@@ -119,8 +129,10 @@ class GroupMonitor(Monitor):
                 if settings[group] != self._settings.get(group):
                     instance = replace(instance, revision=instance.revision + 1)
             instances[group] = instance
-        killed = self._oom_counts.ended({(group.folder, group.inode) for group in instances})
-        self._oom_ended.extend(self._instances[Group(*each)] for each in killed)
+        present = {(group.folder, group.inode) for group in instances}
+        for gone, kills in self._oom_counts.ended(present).items():
+            if kills > self._kills_read.pop(Group(*gone), 0):
+                self._oom_ended.append(self._instances[Group(*gone)])
         self._instances, self._settings = instances, settings
 
 

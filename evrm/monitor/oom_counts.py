@@ -1,5 +1,7 @@
 """OOM kills in cgroup v2 folders that have since been removed, as a failed unit's is at once."""
 
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from evrm.platform.cgroup import oom_kills_in
@@ -10,29 +12,38 @@ Folder = tuple[Path, int]  # with its inode, which tells it from a later one of 
 class OomCounts:
     """A parent counts its children's kills too. What no living child explains was a dead one's."""
 
-    def __init__(self) -> None:
+    def __init__(self, ended_by_kill: Callable[[Folder], bool]) -> None:
+        """`ended_by_kill` is asked when more children have gone than there are kills for."""
+        self._ended_by_kill = ended_by_kill
         self._parents: dict[Path, int] = {}
+        self._explained: Counter[Path] = Counter()  # of each parent's count
         self._children: dict[Folder, int] = {}
-        self._just_hit: set[Folder] = set()  # they may have been on their way out
 
-    def ended(self, present: set[Folder]) -> set[Folder]:
-        """Those that have gone since the last call, if a kill is left over for each of them."""
-        before, killed = self._children, self._just_hit - present
-        self._just_hit = set()
+    def ended(self, present: set[Folder]) -> dict[Folder, int]:
+        """Those that have gone since the last call, with the kills that each had in all."""
+        before = self._children
         self._children = {child: before.get(child, 0) for child in present}
-        parents = {path.parent: 0 for path, _ in (*present, *before)}
-        for parent in parents:
-            parents[parent] = oom_kills_in(parent)
-            unexplained = parents[parent] - self._parents.get(parent, 0)
-            if unexplained <= 0:
-                continue
-            for child in [child for child in present if child[0].parent == parent]:
-                count = oom_kills_in(child[0])
-                unexplained -= count - self._children[child]
-                if count > before.get(child, count):
-                    self._just_hit.add(child)
-                self._children[child] = count
-            gone = [child for child in before.keys() - present if child[0].parent == parent]
-            killed.update(gone if unexplained >= len(gone) else ())
-        self._parents = parents
-        return killed
+        gone = {child: before[child] for child in before.keys() - present}
+        parents = {path.parent for path, _ in (*present, *before)}
+        totals = {parent: oom_kills_in(parent) for parent in parents}
+        for parent, total in totals.items():
+            self._explain(parent, total, gone)
+            # A child may go just after it was listed, so its kill waits for one more call.
+            self._explained[parent] = max(self._explained[parent], self._parents.get(parent, total))
+        self._parents = totals
+        self._explained = Counter({parent: self._explained[parent] for parent in parents})
+        return gone
+
+    def _explain(self, parent: Path, total: int, gone: dict[Folder, int]) -> None:
+        if total <= self._explained[parent]:
+            return
+        for child, known in self._children.items():
+            if child[0].parent == parent:
+                self._children[child] = max(oom_kills_in(child[0]), known)
+                self._explained[parent] += self._children[child] - known
+        unexplained = total - self._explained[parent]
+        suspects = [child for child in gone if child[0].parent == parent and unexplained > 0]
+        for child in suspects:
+            if unexplained >= len(suspects) or self._ended_by_kill(child):
+                gone[child] += 1
+                self._explained[parent] += 1

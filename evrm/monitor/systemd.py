@@ -1,5 +1,6 @@
 """Finding the services and scopes that have processes."""
 
+import contextlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,11 @@ class SystemdMonitor(GroupMonitor):
     def _generation(self) -> int:
         # systemd 257 resets the properties at a reload, but may leave the files until later.
         return self._bus.loaded_at_us()
+
+    def _ended_by_kill(self, instance: Instance) -> bool:
+        with contextlib.suppress(EvrmError):
+            return bool(self._bus.get(instance.name, "Result") == "oom-kill")
+        return False
 
     def _describe(self, group: Group) -> Instance:
         # systemd writes _cpu.service for a name that could be a kernel file's.

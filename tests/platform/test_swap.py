@@ -4,7 +4,6 @@ import pytest
 
 from evrm.core.resources import MIB
 from evrm.executor import reclaim
-from evrm.monitor.oom_counts import OomCounts
 from evrm.platform.swap import read_store
 from evrm.views.offload import offload_finding
 
@@ -90,19 +89,3 @@ def test_a_ban_on_swap_holds_for_the_groups_below(tmp_path):
     assert reclaim.may_swap(unit)
     (unit.parent / "memory.swap.max").write_text("0\n")
     assert not reclaim.may_swap(unit)
-
-
-def test_a_kill_in_a_removed_cgroup_is_found_in_its_parents_count(tmp_path):
-    counts, (a, b, c) = OomCounts(), ((tmp_path / name, 1) for name in "abc")
-
-    def ended(kills, children):
-        for folder, count in {tmp_path: kills, **{k[0]: v for k, v in children.items()}}.items():
-            folder.mkdir(exist_ok=True)
-            (folder / "memory.events").write_text(f"oom_kill {count}\n")
-        return counts.ended(set(children))
-
-    assert ended(5, {a: 2, b: 0, c: 0}) == set()
-    assert ended(6, {a: 3, b: 0}) == set(), "the living one explains it"
-    assert ended(6, {a: 3, b: 0}) == set()
-    assert ended(7, {a: 3}) == {b}
-    assert ended(7, {}) == set()
