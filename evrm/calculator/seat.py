@@ -91,8 +91,9 @@ class Seat:
 
     @property
     def used_cores(self) -> float:
-        cores = self.seen.figures.usage[CPU]
-        return 0.0 if math.isnan(cores) else cores
+        """When a tick is too late to have a rate, its use as last known."""
+        known = self.seen.figures.usage[CPU], self.standing.recent_cores
+        return next((cores for cores in known if cores >= 0), 0.0)
 
     @property
     def weight_reason(self) -> str:

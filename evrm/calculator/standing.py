@@ -17,7 +17,7 @@ class Standing:
         self.favoured = False
         self.affordable: deque[float] = deque(maxlen=_HELD_TICKS)  # favours, tick by tick
         self._fair_cores = math.inf
-        self._recent_cores = math.nan
+        self.recent_cores = math.nan
         self._clock = (math.nan, math.nan)  # monotonic time, and CPU time
         self._busy_at_s = -math.inf
 
@@ -38,18 +38,18 @@ class Standing:
             return False
         kept = math.exp(-elapsed_s / _SMOOTHING_S)
         cores = used_s / elapsed_s
-        known = not math.isnan(self._recent_cores)
-        self._recent_cores = cores + (self._recent_cores - cores) * kept if known else cores
-        lost = self.favoured and self._recent_cores > BUSY * self._fair_cores
+        known = not math.isnan(self.recent_cores)
+        self.recent_cores = cores + (self.recent_cores - cores) * kept if known else cores
+        lost = self.favoured and self.recent_cores > BUSY * self._fair_cores
         if lost:
             self.favoured, self._busy_at_s = False, time_s
         return lost
 
     def judge(self, used_cores: float, fair_cores: float, now_s: float) -> None:
-        """Once a tick, with its use over that tick."""
+        """Once a tick, with its use over that tick. Unknown use wins no favour."""
         self._fair_cores = fair_cores
-        cores = max(used_cores, self._recent_cores)  # which passes over a NaN in second place
-        if cores > BUSY * fair_cores:
+        cores = max(used_cores, self.recent_cores)  # which passes over a NaN in second place
+        if cores > BUSY * fair_cores or self.recent_cores > BUSY * fair_cores:
             self.favoured, self._busy_at_s = False, now_s
         elif cores <= _LIGHT * fair_cores and not self.busy(now_s):
             self.favoured = True

@@ -169,6 +169,19 @@ def test_beside_several_rivals_the_favour_adds_little_load_and_falls_with_use(ma
     assert kernel.weight("light") == 16
 
 
+def test_busy_instances_stay_busy_while_ticks_come_too_late_for_a_rate(managed):
+    names = ("a", "b", "c")
+    labels = {name: {"evrm.class": "latency"} for name in names}
+    kernel = managed(dict.fromkeys(names, ALL), labels=labels)
+    kernel.run(5)
+    before = [kernel.weight(name) for name in names]
+    assert sum(before) == pytest.approx(3 + 8 * CPUS)
+    for _ in range(4):
+        kernel.advance(12)
+        kernel.controller.tick()
+        assert [kernel.weight(name) for name in names] == before
+
+
 def test_a_favour_does_not_grow_between_bursts(managed):
     kernel, seen = managed({"bursty": 0, "job": ALL, "other": ALL}), []
     for kernel.wants["bursty"] in [0.2, 0, 0] * 5:

@@ -49,6 +49,8 @@ class Weighing:
         alike = all(s.rank == STANDARD and not s.seen.terms.resources[CPU].minimum for s in seats)
         by_default = alike and lend_spare and allowed_cores >= self._machine.cpu_count
         for seat in seats:
+            if sample := seat.seen.figures.sample:
+                seat.standing.observe(sample.time_s, sample.cpu_s)
             # A pod's weight is its request, so by default the owners' requests divide the CPUs.
             seat.needs_quota = not (by_default and seat.seen.can.requests)
         by_key, self._contests = {seat.seen.key: seat for seat in seats}, []
@@ -114,11 +116,7 @@ def _judge(
     fair_cores = weights.fair_parts(rivals)
     has_target = any(seat.seen.terms.latency and seat.rank < BEST_EFFORT for seat in seats)
     for seat, cores in zip(seats, fair_cores.tolist(), strict=False):
-        figures = seat.seen.figures
-        if figures.sample:
-            seat.standing.observe(figures.sample.time_s, figures.sample.cpu_s)
-        if figures.usage[CPU] >= 0:
-            seat.standing.judge(figures.usage[CPU], cores, now_s)
+        seat.standing.judge(seat.seen.figures.usage[CPU], cores, now_s)
         # The kernel wakes a service beside an idle group as it would on a free CPU.
         promised = seat.seen.terms.resources[CPU].minimum or seat.seen.terms.latency
         seat.idle = has_target and seat.rank == BEST_EFFORT and not promised
