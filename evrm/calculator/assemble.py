@@ -78,10 +78,10 @@ def _latency(seen: Observation) -> tuple[float, ...]:
 
 def _columns(seat: Seat, layout: Layout) -> Array:
     seen = seat.seen
-    sources = seen.terms, seen.instance, seen.limits, seen.owner, seen.left_alone, seen.on_hold
-    if not seat.columns or seat.columns[0] != (sources, seat.cpus, seat.rank):
-        rows = np.array([_terms(seat, resource) for resource in layout], float)
-        seat.columns = (sources, seat.cpus, seat.rank), rows
+    settings = seen.terms, seen.instance, seen.limits, seen.owner
+    sources = settings, seen.left_alone, seen.on_hold, seen.weighted, seat.cpus, seat.rank
+    if not seat.columns or seat.columns[0] != sources:
+        seat.columns = sources, np.array([_terms(seat, resource) for resource in layout], float)
     return seat.columns[1]
 
 

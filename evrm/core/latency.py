@@ -82,7 +82,7 @@ class LatencyStatus:
         if self.met is not False:
             return self.reading.unknown
         if self.cause:
-            return _CAUSES[self.cause].format(self.waiting_for)
+            return _CAUSES[self.cause].format(self.waiting_for or "a resource")
         return (
             f"it waits for {self.waiting_for}" if self.waiting_for else "the cause is not known yet"
         )
