@@ -15,6 +15,7 @@ from evrm.daemon.controller import Controller
 from evrm.daemon.observers import Relay
 from evrm.daemon.requests import Requests
 from evrm.daemon.upkeep import Upkeep
+from evrm.platform import scheduling
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Loop:
         self._controller, self._relays = controller, relays
         self._faults = Faults()
         self._blind_since_s: float | None = None
+        self._gives_way = False
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
     def wake(self) -> None:
@@ -95,6 +97,10 @@ class Loop:
 
     def _tick(self, requests: Requests, upkeep: Upkeep) -> None:
         snapshot = self._controller.tick()
+        if not self._gives_way and any(row.latency for row in snapshot.rows):
+            # A tick takes about 1% of the time, which is all that a p99 allows.
+            scheduling.all_threads_give_way()
+            self._gives_way = True
         self._blind_since_s = None
         self._faults.update({})
         faults = {relay.name: relay.fault for relay in self._relays if relay.fault}

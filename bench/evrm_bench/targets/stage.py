@@ -16,6 +16,7 @@ from typing import Any
 from evrm.core.errors import EvrmError
 from evrm.executor.cgroup_files import QUOTA, read_knobs
 from evrm.executor.scheduler import DEFAULT_PERIOD_US, quota_cores, quota_us
+from evrm.platform import scheduling
 from evrm.platform.cgroup import CgroupPaths, sample_once
 from evrm_bench import fio, web
 from evrm_bench.contender import Contender
@@ -26,6 +27,7 @@ from evrm_bench.results import Measures, Run, Track
 from evrm_bench.stage import Interruption, Options
 from evrm_bench.target_scenario import ALONE, WEIGHTS, TargetScenario
 from evrm_bench.targets import measure
+from evrm_bench.targets.load import Load
 from evrm_bench.targets.measure import Log
 from evrm_bench.targets.services import Nginx, Postgres
 
@@ -34,6 +36,8 @@ _GRACE_S = 240  # after which a container ends by itself
 _WARM_UP_S = 3.0  # before the p99 alone is measured
 # What an operator would set by hand: the service high, and the job as low as it goes.
 _SERVICE_SHARES, _JOB_SHARES = 16_384, 2
+
+_Push = Callable[[Sequence[float]], None]  # gives the daemon single requests' latencies
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class TargetStage:
         with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as undo:
             service = undo.enter_context(self._serving(contender))
             job = self._start_job(contender)
-            push: Callable[[Sequence[float]], object] = len
+            push: _Push | None = None
             if contender.managed:
                 latency = {
                     "latency.target": target_s,
@@ -110,7 +114,7 @@ class TargetStage:
             with self._serving(Contender(ALONE, ALONE, {})) as started:
                 # Rates from all of the round, so that it has its peaks too.
                 sample = [rates[second * len(rates) // seconds] for second in range(seconds)]
-                alone_s = self._play(started, None, sample, number, len).p99_s(
+                alone_s = self._play(started, None, sample, number, None).p99_s(
                     _WARM_UP_S * scale, seconds
                 )
             if math.isnan(alone_s):
@@ -174,10 +178,12 @@ class TargetStage:
             seconds, start_s = end_s - start_s, end_s
             if phase.job == "fio" and self._fio:
                 steps.append(self._fio.script(seconds))
-            else:
-                loops = 2 * len(os.sched_getaffinity(0)) * (phase.job == "spin")
+            elif phase.job == "spin":
+                loops = 2 * len(os.sched_getaffinity(0))
                 start = '(while :; do :; done) & loops="$loops $!"; ' * loops
                 steps.append(f"loops=; {start}sleep {seconds:g}; kill $loops")
+            else:
+                steps.append(f"sleep {seconds:g}")
         return "\n".join(steps)
 
     def _play(
@@ -186,24 +192,30 @@ class TargetStage:
         job: Started | None,
         rates: Sequence[float],
         seed: int,
-        push: Callable[[Sequence[float]], object],
+        push: _Push | None,
     ) -> Log:
-        log, ended = Log(), False
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # off the disk under test
             load = self._service.load(self._address(service), rates, seed, Path(folder))
-            with contextlib.closing(load):
-                while not ended:
-                    self._stop.wait(_SAMPLE_S)
-                    ended, new = load.ended(), load.drain()
-                    log.requests += new
-                    push([latency_s for _, latency_s in new])
-                    log.time_s.append(time.time() - load.began_unix_s)
-                    quota = read_knobs(service.cgroup, (QUOTA,), writable=False).get(QUOTA, [-1, 1])
-                    log.quota_cores.append(quota_cores(*quota))
-                    log.used_cpu_s.append(sample_once(service.cgroup).cpu_s)
-                    log.job_cpu_s.append(sample_once(job.cgroup).cpu_s if job else 0.0)
-                    moved_bytes = _moved_bytes(job.cgroup) if job else 0
-                    log.job_bytes.append(max([moved_bytes, *log.job_bytes[-1:]]))
+            # Our own readings must not slow the service. A later daemon must not inherit that.
+            watcher = ThreadPoolExecutor(1, initializer=scheduling.give_way)
+            with watcher, contextlib.closing(load):
+                return watcher.submit(self._watch, load, service, job, push).result()
+
+    def _watch(self, load: Load, service: Started, job: Started | None, push: _Push | None) -> Log:
+        log, ended = Log(), False
+        while not ended:
+            self._stop.wait(_SAMPLE_S)
+            ended, new = load.ended(), load.drain()
+            log.requests += new
+            if push:
+                push([latency_s for _, latency_s in new])
+            log.time_s.append(time.time() - load.began_unix_s)
+            quota = read_knobs(service.cgroup, (QUOTA,), writable=False).get(QUOTA, [-1, 1])
+            log.quota_cores.append(quota_cores(*quota))
+            log.used_cpu_s.append(sample_once(service.cgroup).cpu_s)
+            log.job_cpu_s.append(sample_once(job.cgroup).cpu_s if job else 0.0)
+            moved_bytes = _moved_bytes(job.cgroup) if job else 0
+            log.job_bytes.append(max([moved_bytes, *log.job_bytes[-1:]]))
         return log
 
 
