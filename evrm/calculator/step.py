@@ -66,7 +66,7 @@ class Step:
     def decide(self, proposed: Array, state: HostState) -> Decision:
         # The last second's average is no reason to undo a rescue from a moment ago.
         rescued = self._just_rescued
-        held = replace(state, pressure=np.maximum(state.pressure, rescued))
+        held = replace(state, pressure=np.maximum(state.pressure, rescued * ~state.on_target))
         rescued[...] = 0
         peak = trends.lasting_peak(state, self.history, self.settings)
         return refine(proposed, held, peak, self.settings)

@@ -186,6 +186,13 @@ class HostState:
         return np.minimum(self.need_bytes, self.usage[MEMORY_ROW])
 
     @property
+    def on_target(self) -> Mask | np.bool_:
+        """Its target sizes the share and is being met, so the share needs no other caution."""
+        if not self.latency:
+            return np.False_
+        return (self.target_share >= 0) & (self.latency.burn <= 1)
+
+    @property
     def resident_bytes(self) -> Array:
         return np.fmax(self.need, 0) + self.cache_bytes + self.cold_bytes
 

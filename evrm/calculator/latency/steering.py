@@ -22,7 +22,7 @@ _TIGHT = 0.85  # of the target
 _MATERIAL_WAIT = 0.002
 _FREED_AT = 1.5  # times what the lower classes used when the squeeze began
 
-_LEAST_HEADROOM, _FIRST_HEADROOM, _MOST_HEADROOM = 1.15, 1.5, 16.0
+_LEAST_HEADROOM, _FIRST_HEADROOM, _MOST_HEADROOM = 1.03, 1.25, 16.0
 _EDGE_STEP, _EDGE_DECAY = 0.1, 0.002
 _USE_TICKS = 8
 _LARGEST_RAISE = np.log(1.3)

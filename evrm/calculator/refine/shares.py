@@ -46,7 +46,7 @@ def _hold(want: Array, state: HostState) -> Array:
 
 def _shrink_slowly(want: Array, state: HostState, settings: Refinement) -> Array:
     most = np.where(state.layout.rate, settings.shrink_step, settings.memory_shrink_step)
-    least: Array = state.share * (1 - most)
+    least: Array = state.share * (1 - most) * ~state.on_target
     return np.maximum(want, least)
 
 
