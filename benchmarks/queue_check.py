@@ -3,7 +3,8 @@
     python -m benchmarks.queue_check [--rounds 5]
 
 nginx serves under several quotas, and a reader shares the disk with a job under several caps. The
-simulator gets only what each did alone, and has to predict the p99 of every other case.
+simulator gets what a request cost in each case, and what the reader and the job each did alone. It
+has to predict the p99.
 """
 
 import argparse
@@ -14,7 +15,9 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,19 +35,30 @@ CAPS = (0, 0.005, 0.05, 0.3, math.inf)  # parts of what the job moves alone
 READS_S, JOB_BYTES, JOB_IN_FLIGHT = 1000, 128 * 1024, 16
 
 
-def simulated_p99_s(loads, disk, cpu_cores=math.inf, job_bytes_s=math.inf):
-    hosts, found = one_host(loads, 2, **disk), []
+Case = tuple[str, float, float]  # its name, and its real and simulated p99
+
+
+def simulated_p99_s(
+    loads: Sequence[Load],
+    disk: Mapping[str, float],
+    cpu_cores: float = math.inf,
+    job_bytes_s: float = math.inf,
+) -> float:
+    """The median of runs as short as the real ones, most of which miss a rare long queue."""
+    hosts, p99s_s = one_host(loads, 2, **disk), []
     state = hosts.state
     state.share[...], state.ceiling[...] = 0, np.inf
     state.ceiling[0, CPU, 0], state.ceiling[BYTES_ROW][..., 1:] = cpu_cores, job_bytes_s
-    for _ in range(60):
-        hosts.run(state.share, state.ceiling, guard=False)
-        found += hosts.queues.latencies_s[0].tolist()
-    return float(np.nanpercentile(found, 99))
+    for _ in range(21):
+        found = []
+        for _ in range(SECONDS):
+            hosts.run(state.share, state.ceiling, guard=False)
+            found += hosts.queues.latencies_s[0].tolist()
+        p99s_s.append(np.nanpercentile(found, 99))
+    return float(np.median(p99s_s))
 
 
-def queues(lab, folder, seed):
-    """Yields each case with its real and simulated p99."""
+def queues(lab: DockerLab, folder: Path, seed: int) -> Iterator[Case]:
     path, script = web.served_file(folder, 48 * 1024), web.server_script(folder, 1)
     volumes = {str(folder): {"bind": str(folder), "mode": "ro"}}
     server = lab.run("nginx", script, host_programs=True, volumes=volumes)
@@ -71,12 +85,12 @@ def queues(lab, folder, seed):
     lab.clear()
 
 
-def disk(lab, job):
-    def start(name, arguments, seconds, **options):
+def disk(lab: DockerLab, job: Fio) -> Iterator[Case]:
+    def start(name: str, arguments: str, seconds: float, **options: object) -> Any:
         command = f"{job.script(seconds)} {arguments} --output-format=json"
         return lab.run(name, command, host_programs=True, volumes=job.binds, **options)
 
-    def result(container):
+    def result(container: Any) -> Any:
         container.wait()
         text = container.logs(stderr=False).decode()
         container.remove()
@@ -113,7 +127,7 @@ def disk(lab, job):
         yield case, waits_ns["percentile"]["99.000000"] / 1e9, predicted_s
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     found, rounds = defaultdict(list), parser.parse_args().rounds

@@ -15,6 +15,8 @@ from evrm_envs.disk import OPERATIONS_ROW, Disk
 
 _PERIODS, _PERIOD_S = 10, 0.1
 _BURST_S = 0.05  # as the daemon sets it for the higher classes
+_OVERRUN_S = 0.002  # the kernel notices a spent quota only at its next tick, and repays it later
+_DISK_SPREAD = 0.7  # an idle disk's p99 is about four times its mean
 _LONGEST_QUEUE_S = 5.0  # of CPU time; the rest is dropped
 # The mean wait for a CPU that a neighbour has: one of a lower class, or any other.
 _PREEMPTION_S, _SLICE_S = 0.0004, 0.003
@@ -56,17 +58,15 @@ class Queues:
         counts = rng.poisson(demand_cores[at] / own.cpu_s)
         real = np.arange(counts.max(initial=1)) < counts[:, None]
         due_s = np.sort(np.where(real, rng.random(real.shape), 1.0), 1)
-        spread = own.spread[:, None]
-        work_s = own.cpu_s[:, None] * rng.lognormal(-(spread**2) / 2, spread, real.shape) * real
+        work_s = own.cpu_s[:, None] * self._varied(own.spread[:, None], real.shape) * real
 
         done_s, throttled = self._on_cpu(at, due_s, work_s, quota_cores[at], own)
         taken, slice_s = _rivalry(state)
         cpu_wait_s = self._wait_s(taken[at], slice_s[at], real.shape)
         busy, queue_s = disk.interference(np.fmax(state.usage[OPERATIONS_ROW], 0))
         idle_s = np.broadcast_to(disk.idle_latency_s, at.shape)[at]
-        disk_s = own.operations[:, None] * (
-            idle_s[:, None] + self._wait_s(busy[at], queue_s[at], real.shape)
-        )
+        own_s = idle_s[:, None] * self._varied(_DISK_SPREAD, real.shape)
+        disk_s = own.operations[:, None] * (own_s + self._wait_s(busy[at], queue_s[at], real.shape))
         latencies_s = done_s - due_s + cpu_wait_s + disk_s + own.fixed_s[:, None]
         self.latencies_s = np.where(real, latencies_s, np.nan)
 
@@ -92,7 +92,7 @@ class Queues:
         for end_s in _PERIOD_S * np.arange(1, _PERIODS + 1):
             arrived_s = backlog_s[:, 0] + (work_s * (due_s < end_s)).sum(1)
             available_s = quota_s + np.minimum(bank_s, burst_s)
-            used_s = np.minimum(arrived_s - supplied_s, available_s)
+            used_s = np.minimum(arrived_s - supplied_s, available_s + _OVERRUN_S)
             supplied_s, bank_s = supplied_s + used_s, available_s - used_s
             throttled += arrived_s > supplied_s + 1e-12
             left_s = asked_s - supplied_s[:, None]
@@ -103,6 +103,10 @@ class Queues:
         self._backlog_s[at] = np.minimum(arrived_s - supplied_s, _LONGEST_QUEUE_S)
         self._bank_s[at] = bank_s
         return np.maximum(start_s + work_s, resumed_s), throttled / _PERIODS
+
+    def _varied(self, spread: Array | float, shape: tuple[int, ...]) -> Array:
+        """Log-normal factors with a mean of 1."""
+        return self._rng.lognormal(-(spread**2) / 2, spread, shape)
 
     def _wait_s(self, chance: Array, mean_s: Array, shape: tuple[int, ...]) -> Array:
         """Those who wait find a queue of any length up to twice its mean."""

@@ -52,7 +52,7 @@ def test_a_disk_is_divided_by_requests_in_flight_and_within_its_time():
 
 
 def beside_a_disk_hog(**control):
-    service = Load(0.1, request_cpu_s=0.0005, operations=1, target_s=0.003)
+    service = Load(0.1, request_cpu_s=0.0005, operations=1, target_s=0.008)
     hog = Load(0.1, rank=BEST_EFFORT, operations_s=1e6, request_bytes=128 * 1024, in_flight=16)
     return one_host([service, hog], 2, control=Control(**control), **DISK)
 
@@ -78,7 +78,7 @@ def play(hosts, policy, ticks):
 
 def test_steering_holds_a_target_beside_a_disk_hog_where_heracles_cannot():
     met, used = play(beside_a_disk_hog(lend_spare=True), "ddpg", 200)
-    assert met > 0.9 and used[BYTES_ROW][0, 0, 1] > 4 * MIB
+    assert met > 0.95 and used[BYTES_ROW][0, 0, 1] > 6 * MIB  # its least is 4
     assert play(beside_a_disk_hog(lend_spare=True), "heracles", 50)[0] == 0
 
 
