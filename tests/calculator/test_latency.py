@@ -1,6 +1,7 @@
 """Holding latency targets, on a small model of a host whose rules each test chooses."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,11 @@ from hypothesis import strategies as st
 from evrm import Calculator, EvrmError, Reading
 from evrm.calculator.latency.keeper import Demands
 from evrm.calculator.policy.rules import Threshold
-from evrm.core.resources import CLASSES, MIB
+from evrm.calculator.refine.decision import Refinement
+from evrm.calculator.step import Step
+from evrm.core.latency import LatencyReading, LatencyTarget
+from evrm.core.resources import CLASSES, CPU, LATENCY, MIB
+from evrm.core.state import HostState, Latencies
 
 POOL = {"cpu": 4, "disk:a": 1000 * MIB, "disk_ops:a": 10_000}
 HOG = {"cpu": 3, "disk:a": 800 * MIB, "disk_ops:a": 8000}
@@ -140,6 +145,22 @@ def test_with_lending_off_it_finds_the_least_share_that_meets_the_target():
     # 20 ms is reached at 0.45 core.
     assert 0.45 < host.run(120).ceiling("db", "cpu") < 0.57
     assert max(host.latencies_s[60:]) <= 0.02
+
+
+@pytest.mark.parametrize(("latency_s", "most_cores"), [(0.005, 0.55), (0.03, None)])
+def test_a_rescue_outlasts_the_tick_only_while_requests_are_slow(latency_s, most_cores):
+    state = HostState.empty(1, 1)
+    state.pool[0, CPU], state.managed[0, CPU], state.rank[...] = 4, True, LATENCY
+    state.usage[0, CPU], state.share[0, CPU], state.ceiling[0, CPU] = 0.4, 0.9, 0.9
+    reading = LatencyReading.of_quantile(latency_s, LatencyTarget(0.02), 1)
+    columns = np.array([0.02, 10, *reading[:4], 0, 0]).reshape(-1, 1, 1, 1)
+    state.latency = Latencies(*columns, np.zeros((1, 1, 1), bool))
+    step = Step(1, 1, Refinement(lend_spare=False))
+    state = step.observe(state)
+    rescue = step.rescue(state.managed, state)
+    state, _ = step.hold(None, replace(state, share=rescue.share, ceiling=rescue.ceiling))
+    cores = step.decide(state.share, state).share[0, CPU, 0]
+    assert 0.4 < cores < most_cores if most_cores else cores == rescue.share[0, CPU, 0] > 0.9
 
 
 def test_a_higher_target_squeezes_a_lower_one_and_equal_ones_leave_each_other_alone():

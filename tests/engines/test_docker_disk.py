@@ -1,5 +1,6 @@
 """Disks and latency targets on real containers. Figures come from the kernel and from fio."""
 
+import os
 import time
 from dataclasses import replace
 
@@ -101,6 +102,7 @@ def test_a_target_caps_a_disk_hog_and_lets_it_go(docker_lab, disk, tmp_path):
 
         until(lambda: daemon.instance("asker")["latency"]["seen_s"] == 0.003, "the query", 60)
         assert disk.caps(groups[0]) == {} and idle.read_text() == "1\n"
+        assert os.sched_getscheduler(daemon.process.pid) == os.SCHED_BATCH
         job.update(cpu_quota=90_000)  # its owner can still change it
         until(lambda: pushing(0.05, lambda: disk.caps(groups[0])), "a cap")
         latency = daemon.instance("db")["latency"]
