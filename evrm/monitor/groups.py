@@ -68,7 +68,8 @@ class GroupMonitor(Monitor):
         return list(self._instances.values())
 
     def sample(self, instance: Instance) -> Sample | None:
-        if sample := self._reader(instance).sample():
+        sample = self._reader(instance).sample()
+        if sample.oom_kills >= 0:  # unknown once the folder has gone
             self._kills_read[instance.details] = sample.oom_kills
         return sample
 

@@ -99,3 +99,11 @@ def test_an_unexplained_kill_is_forgotten(units):
     assert units.killed() == units.killed() == []
     units.remove("a")
     assert units.killed() == []
+
+
+def test_a_sample_of_a_group_that_has_just_gone_hides_no_kill(units):
+    killed = next(each for each in units.instances() if each.name == "a")
+    units.kill("a")
+    units.remove("a")
+    assert not units.sample(killed).oom_kills >= 0
+    assert units.killed() == ["a"]
