@@ -31,7 +31,7 @@ def fio(lab, name, how, labels=OPT_IN, **options):
     """Its file is in the container's own overlay. The limit leaves CPU for the other tests."""
     job = f"--rw={how} --bs=64k --size=8m --direct=1 --time_based --runtime=200"
     job += " --rate=60m" * ("--rate" not in how)
-    command = f"fio --name=job --thread --filename=/data {job}"
+    command = f"exec fio --name=job --thread --filename=/data {job}"
     return lab.run(name, command, labels=labels, host_programs=True, **options)
 
 
@@ -64,9 +64,10 @@ def test_use_is_observed_and_a_pool_is_lent_divided_and_restored_after_a_kill(
         until_rates(disk, groups, lambda alone: 27 < alone < 33)  # an owner's cap is not raised
         groups.append(group(lab, fio(lab, "mixer", "randrw")))
         until_rates(disk, groups, lambda a, b: 15 < a < 25 and 15 < b < 25 and a + b < 45)
-        reader.pause()
+        # Not `docker pause`: on cgroup v1, runc may fail to freeze one that waits under a cap.
+        reader.kill("SIGSTOP")
         until_rates(disk, groups, lambda _, lent: 33 < lent < 45)
-        reader.unpause()
+        reader.kill("SIGCONT")
 
         daemon.kill()
         assert disk.caps(groups[1])
