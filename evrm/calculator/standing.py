@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+import numpy as np
+
 _SMOOTHING_S = 1.0
 # Of its fair part. The gap keeps an instance near one mark from going back and forth.
 _LIGHT, BUSY = 1 / 2, 2 / 3
@@ -48,8 +50,8 @@ class Standing:
     def judge(self, used_cores: float, fair_cores: float, now_s: float) -> None:
         """Once a tick, with its use over that tick. Unknown use wins no favour."""
         self._fair_cores = fair_cores
-        cores = max(used_cores, self.recent_cores)  # which passes over a NaN in second place
-        if cores > BUSY * fair_cores or self.recent_cores > BUSY * fair_cores:
+        cores = np.fmax(used_cores, self.recent_cores)
+        if cores > BUSY * fair_cores:
             self.favoured, self._busy_at_s = False, now_s
-        elif cores <= _LIGHT * fair_cores and not self.busy(now_s):
+        elif used_cores >= 0 and cores <= _LIGHT * fair_cores and not self.busy(now_s):
             self.favoured = True

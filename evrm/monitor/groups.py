@@ -14,7 +14,7 @@ from evrm.core.errors import EvrmError, GoneError
 from evrm.core.resources import CPU, MEMORY
 from evrm.monitor.oom_counts import OomCounts
 from evrm.platform import block
-from evrm.platform.cgroup import CgroupReader, oom_kills_in, read_text
+from evrm.platform.cgroup import CgroupReader, read_text
 from evrm.platform.groups import engine_of, holds_us, paths_of
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class GroupMonitor(Monitor):
         self._oom_ended: deque[Instance] = deque(maxlen=1000)
         self._closed = threading.Event()
         self._scan()
-        self._kills_read = {group: oom_kills_in(group.folder) for group in self._instances}
+        self._kills_read = {Group(*each): n for each, n in self._oom_counts.children.items()}
         threading.Thread(target=self._follow, name="groups", daemon=True).start()
 
     @abstractmethod

@@ -17,12 +17,12 @@ class OomCounts:
         self._ended_by_kill = ended_by_kill
         self._parents: dict[Path, int] = {}
         self._explained: Counter[Path] = Counter()  # of each parent's count
-        self._children: dict[Folder, int] = {}
+        self.children: dict[Folder, int] = {}  # the living, with their kills so far
 
     def ended(self, present: set[Folder]) -> dict[Folder, int]:
         """Those that have gone since the last call, with the kills that each had in all."""
-        before = self._children
-        self._children = {child: before.get(child, 0) for child in present}
+        before = self.children
+        self.children = {child: before.get(child, 0) for child in present}
         gone = {child: before[child] for child in before.keys() - present}
         parents = {path.parent for path, _ in (*present, *before)}
         totals = {parent: oom_kills_in(parent) for parent in parents}
@@ -37,10 +37,10 @@ class OomCounts:
     def _explain(self, parent: Path, total: int, gone: dict[Folder, int]) -> None:
         if total <= self._explained[parent]:
             return
-        for child, known in self._children.items():
+        for child, known in self.children.items():
             if child[0].parent == parent:
-                self._children[child] = max(oom_kills_in(child[0]), known)
-                self._explained[parent] += self._children[child] - known
+                self.children[child] = max(oom_kills_in(child[0]), known)
+                self._explained[parent] += self.children[child] - known
         unexplained = total - self._explained[parent]
         suspects = [child for child in gone if child[0].parent == parent and unexplained > 0]
         for child in suspects:

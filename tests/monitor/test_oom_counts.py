@@ -107,3 +107,15 @@ def test_a_sample_of_a_group_that_has_just_gone_hides_no_kill(units):
     units.remove("a")
     assert not units.sample(killed).oom_kills >= 0
     assert units.killed() == ["a"]
+
+
+def test_kills_from_before_the_start_are_not_told(tmp_path):
+    class Scarred(Slice):
+        def _groups(self):
+            if not self.total:
+                self.kill("a")
+            return super()._groups()
+
+    units = Scarred(tmp_path)
+    units.remove("a")
+    assert units.killed() == []
