@@ -103,7 +103,12 @@ def test_cache_is_told_from_need_and_only_reads_without_room_are_refaults(host):
     assert cached.need_bytes < idle.need_bytes + 40 * MIB
     assert cached.need_bytes + cached.cache_bytes < FULL_BYTES - 100 * MIB
     assert cached.refault_bytes == 0
-    assert cached.backed_bytes == pytest.approx(min(guest.host_resident_bytes(), FULL_BYTES), 0.05)
+
+    def backed_as_the_kernel_says():  # the last poll may be from the middle of the read
+        resident_bytes = min(guest.host_resident_bytes(), FULL_BYTES)
+        return host.sample().backed_bytes == pytest.approx(resident_bytes, 0.05)
+
+    wait_for(backed_as_the_kernel_says, 20, host.sample)
 
     host.give({MEMORY: 256 * MIB})
     wait_for_size(guest, 256 * MIB)
@@ -113,7 +118,7 @@ def test_cache_is_told_from_need_and_only_reads_without_room_are_refaults(host):
         return host.sample().refault_bytes > 100 * MIB
 
     wait_for(refaulted, 30, host.sample)
-    assert host.sample().backed_bytes <= 256 * MIB
+    wait_for(lambda: host.sample().backed_bytes <= 256 * MIB, 20, host.sample)
     guest.sh("killall sleep")
 
 
