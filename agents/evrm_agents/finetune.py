@@ -3,16 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from evrm.calculator.policy.actor import PRICES, Agent
 from evrm.calculator.policy.model import Model
 from evrm.core.errors import EvrmError
-from evrm_agents.training import Recorded
-from evrm_envs.evaluation.tally import play
-from evrm_envs.host import Control
+from evrm_agents.experience import Recorded
+from evrm_envs.evaluation.tally import priced_cost
 from evrm_envs.replay import common_step_s, replay, series_of
 from evrm_envs.traces import Trace
 from evrm_envs.workload import Workload
@@ -75,13 +72,5 @@ def split_in_time(traces: Sequence[Trace]) -> tuple[Recorded, Workload]:
     return Recorded(*series_of(part(later=False))), held_out
 
 
-def cost(model: Model, workload: Workload) -> float:
-    make, prices = partial(Agent, model), np.array(list(PRICES.values()))
-    tally = play(workload, Control(), [(make, {"price": price}) for price in prices])
-    unmet, unused = tally.unmet.sum((1, 2, 3)), (tally.share - tally.covered).sum((1, 2, 3))
-    # Over the root of the price, the objectives weigh about the same.
-    return float(np.mean((unmet + prices * unused) / np.sqrt(prices)) / tally.demand[0].sum())
-
-
 def judge(current: Model, tuned: Model, held_out: Workload) -> Verdict:
-    return Verdict(cost(current, held_out), cost(tuned, held_out))
+    return Verdict(priced_cost(current, held_out), priced_cost(tuned, held_out))

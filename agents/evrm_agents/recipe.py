@@ -24,6 +24,7 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    decision: Literal["shares", "reserve", "budget", "offload", "ask"] = "shares"
     features: Literal["history", "paper"] = "history"
     refinement: Literal["full", "clip"] = "full"
     reward: Literal["price", "paper"] = "price"
@@ -73,7 +74,19 @@ class Recipe(BaseModel):
         )
 
 
+def shipped() -> dict[str, Path]:
+    """The recipes that come with EVRM, by name."""
+    here = Path(__file__).parent
+    folder = (
+        here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "configs/recipes"
+    )
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
 def load_recipe(path: Path | None = None, **overrides: object) -> Recipe:
+    """`path` is a file, or else the name of a shipped recipe."""
+    if path is not None and not path.is_file():
+        path = shipped().get(str(path), path)
     try:
         settings = {}
         if path is not None:
@@ -84,7 +97,9 @@ def load_recipe(path: Path | None = None, **overrides: object) -> Recipe:
             settings = tomllib.loads(text.decode("utf-8-sig"))
         return Recipe.model_validate(settings | overrides)
     except OSError as error:
-        cause = f"cannot read the recipe {path}: {error.strerror}"
+        names = ", ".join(shipped())
+        cause = f"cannot read the recipe {path}: {error.strerror}; give a file or one of {names}"
+        raise EvrmError(printable(cause)) from None
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"recipe setting {first['loc'][0]}: {first['msg'].lower()}"
@@ -92,4 +107,4 @@ def load_recipe(path: Path | None = None, **overrides: object) -> Recipe:
             cause = f"a recipe has no setting {first['loc'][0]!r}"
     except (ValueError, RecursionError) as error:
         cause = f"the recipe {path} is not usable TOML: {error}"
-    raise EvrmError(printable(f"{cause}; see configs/recipes/default.toml"))
+    raise EvrmError(printable(f"{cause}; see {shipped()['default']}"))

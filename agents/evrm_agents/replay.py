@@ -10,19 +10,14 @@ from evrm.core.state import Array
 
 
 class Batch(NamedTuple):
-    """Amounts are in units of the instance's mean demand."""
-
     features: Tensor
-    hindsight: Tensor
+    hindsight: Tensor  # what only a critic or an objective may know
     action: Tensor  # as proposed: refinement is part of the environment
     reward: Tensor
     counted: Tensor  # 1 for a managed instance that is still there a tick later
-    price: Tensor
-    change_cost: Tensor
-    reference: Tensor
-    last_share: Tensor
-    offered: Tensor
-    decided: Tensor  # the share that refinement made of the action
+
+    def first(self, rows: int) -> "Batch":
+        return Batch(*(column[:rows] for column in self))
 
 
 class Replay:

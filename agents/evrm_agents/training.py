@@ -1,8 +1,6 @@
 """The training loop: step a few batches of hosts, then learn from replay."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,33 +9,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from evrm import __version__
+from evrm.calculator.policy.features import FEATURE_SETS
 from evrm.calculator.policy.model import Model, write_whole
 from evrm.core.errors import EvrmError
 from evrm.core.state import Array
-from evrm_agents.ddpg import Learner
+from evrm_agents.ddpg import DDPG
+from evrm_agents.experience import Lasting, Recorded, Shares
+from evrm_agents.foresight import ForesightDDPG, Known
+from evrm_agents.networks import Actor
 from evrm_agents.recipe import Recipe
 from evrm_agents.replay import Replay
-from evrm_envs.generate import generate
-from evrm_envs.host import Control
-from evrm_envs.patterns import patterns
-from evrm_envs.replay import excerpts, replay
-from evrm_envs.task import Task
+from evrm_agents.rounds import Rounds
 
-# As evaluated, with the guard, and as the daemon runs by default.
-_CONTROLS = (Control(), Control(guard=True), Control(lend_spare=True, guard=True))
-_SLEEPY = 0.15  # real hosts have many idle instances, which the benchmarks leave out
 _FIRST_TICKS = 16  # in replay before the first update
 _PROGRESS_VERSION = 1
 _MAX_LIBRARY_SAMPLES = 10_000_000
 _MAX_REPLAY_ROWS = 20_000_000
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """Demand from traces, as `evrm_envs.replay.series_of` gives it."""
-
-    series: Sequence[Array]
-    step_s: float
 
 
 class Trainer:
@@ -60,16 +47,17 @@ class Trainer:
                 f"workloads would exceed {_MAX_LIBRARY_SAMPLES:,} samples; lower library_hosts"
             )
         self._recorded = recorded
-        self._tasks = self._make_tasks()
-        first = self._tasks[0]
-        widths = len(first.features), len(first.hindsight())
-        rows = sum(task.reference.size for task in self._tasks)
+        shares = recipe.decision == "shares"
+        self._source = Shares(recipe, self._rng, recorded) if shares else Lasting(recipe, self._rng)
+        rows, widths = self._source.rows, self._source.widths
         if rows * recipe.replay_ticks > _MAX_REPLAY_ROWS:
             raise EvrmError(f"replay would exceed {_MAX_REPLAY_ROWS:,} rows; lower replay_ticks")
-        self.learner = Learner(recipe, *widths, self.device)
+        self.learner = _learner(recipe, *widths, self.device)
         if start is not None:
-            self.learner.start_from(start)
+            for actor in (self.learner.actor, self.learner.target_actor):
+                actor.load_arrays(start.layers)
         self._replay = Replay(recipe.replay_ticks, rows, widths, self.device)
+        self._rounds = Rounds(self.learner, self._replay)
         # Most rows explore a little and some a lot, so that states stay near those met in use.
         self._noise = recipe.exploration * self._rng.exponential(size=rows)
         self._ticks, self._first_ticks = 0, _FIRST_TICKS
@@ -79,18 +67,23 @@ class Trainer:
     def finished(self) -> bool:
         return self.learner.updates >= self.recipe.updates
 
-    def advance(self) -> None:
-        """One tick on every host, and the updates that go with it."""
-        self._collect()
+    def advance(self) -> float:
+        """One tick on every host, and the updates that go with it. Gives the mean reward."""
+        *_, reward, counted = columns = self._source.collect(self._explore)
+        self._replay.add(columns)
         self._ticks += 1
         if self._ticks >= self._first_ticks:
-            self.learner.learn(self._replay)
+            self._rounds.run()
+        return float(reward @ counted / max(counted.sum(), 1))
 
     def model(self) -> Model:
+        """The actor so far."""
         traces = len(self._recorded.series) if self._recorded else 0
         about = {"evrm": __version__, "seed": self.seed, "traces": traces}
         about |= {"fine_tuned": self._start is not None, "device": self.device.type}
-        return self.learner.model(about | {"recipe": self.recipe.model_dump()})
+        recipe = self.recipe
+        features = recipe.features if recipe.decision == "shares" else recipe.decision
+        return Model(features, self.learner.actor.arrays(), about | {"recipe": recipe.model_dump()})
 
     def save_progress(self, path: Path) -> None:
         arrays = {name: value.cpu().numpy() for name, value in self.learner.snapshot().items()}
@@ -113,64 +106,33 @@ class Trainer:
 
     def _identity(self) -> str:
         """A digest of everything that must be the same for a run to be resumed."""
-        digest = hashlib.sha256(f"{self.seed} {self.recipe.model_dump_json()}".encode())
+        # Released progress files are of the shares, and their digests lack the decision.
+        implied = {"decision"} if self.recipe.decision == "shares" else set()
+        recipe = self.recipe.model_dump_json(exclude=implied)
+        digest = hashlib.sha256(f"{self.seed} {recipe}".encode())
         weights = [weight for weight, _ in self._start.layers] if self._start else []
         for array in (*weights, *(self._recorded.series if self._recorded else ())):
             digest.update(array.tobytes())
         return f"progress {_PROGRESS_VERSION} {digest.hexdigest()}"
 
-    def _collect(self) -> None:
-        seen = [task.features.reshape(len(task.features), -1) for task in self._tasks]
+    def _explore(self, features: Array) -> Array:
         with torch.no_grad():
-            features = torch.from_numpy(np.concatenate(seen, 1)).to(self.device)
-            actions = self.learner.actor(features.T)[:, 0].cpu().numpy()
-        actions = np.clip(actions + self._noise * self._rng.standard_normal(len(actions)), -1, 1)
+            seen = torch.from_numpy(features).to(self.device)
+            actions: Array = self.learner.actor(seen.T)[:, 0].cpu().numpy()
         if np.isnan(actions).any():
             raise EvrmError("training diverged; lower actor_rate and critic_rate in the recipe")
-        starts = np.cumsum([task.reference.size for task in self._tasks])[:-1]
-        columns = []
-        for task, action in zip(self._tasks, np.split(actions, starts), strict=True):
-            before = [task.features, task.hindsight()]
-            unit, change_cost = task.unit, task.change_cost
-            amounts = [task.reference, task.hosts.state.share]
-            action = action.reshape(unit.shape)
-            step = task.step(action)
-            amounts += [step.outcome.offered, step.outcome.decided]
-            counted = step.counted & ~step.ended
-            rest = np.array([action, step.reward, counted, step.price, change_cost])
-            table = np.concatenate([*before, rest, np.array(amounts) / unit], dtype=np.float32)
-            columns.append(table.reshape(len(table), -1))
-        self._replay.add(np.concatenate(columns, 1))
+        return np.clip(actions + self._noise * self._rng.standard_normal(len(actions)), -1, 1)
 
-    def _make_tasks(self) -> list[Task]:
-        recipe, rng, recorded = self.recipe, self._rng, self._recorded
-        generated = generate(
-            rng, recipe.library_hosts, recipe.instances, recipe.episode_ticks, sleepy=_SLEEPY
-        )
-        plans = [(generated, recipe.hosts, _CONTROLS[0])]
-        plans += [(generated, max(recipe.hosts // 2, 1), control) for control in _CONTROLS[1:]]
-        if recipe.pattern_hosts:
-            varied = patterns(rng, recipe.library_hosts, recipe.instances, recipe.episode_ticks)
-            plans.append((varied, recipe.pattern_hosts, _CONTROLS[0]))
-        if recorded is not None:
-            count = recipe.library_hosts * recipe.instances
-            parts = excerpts(
-                recorded.series, rng, count, 2 * recipe.episode_ticks, recipe.trace_variety
-            )
-            replayed = replay(parts, recorded.step_s, rng, recipe.instances)
-            controls = _CONTROLS[:1] if replayed.coarse else _CONTROLS[::2]
-            plans += [(replayed, recipe.trace_hosts // len(controls), each) for each in controls]
-        return [
-            Task(
-                workload,
-                hosts,
-                replace(control, clip_only=recipe.refinement == "clip"),
-                rng,
-                recipe.reward_weights(),
-                recipe.features,
-            )
-            for workload, hosts, control in plans
-        ]
+
+def _learner(recipe: Recipe, features: int, hindsight: int, device: torch.device) -> DDPG:
+    if recipe.decision != "shares":
+        inputs = features + 1 + hindsight * recipe.hindsight
+        return DDPG(recipe, Actor(features, recipe.actor_layers, 0), inputs, device)
+    actor = Actor(
+        features, recipe.actor_layers, FEATURE_SETS[recipe.features].amounts * recipe.blend
+    )
+    hints = (hindsight - len(Known._fields) + 1) * recipe.hindsight
+    return ForesightDDPG(recipe, actor, features + 1 + hints, device)
 
 
 def _usable(name: str) -> torch.device:

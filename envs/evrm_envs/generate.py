@@ -22,7 +22,7 @@ def log_uniform(rng: Generator, low: float, high: float, size: int | tuple[int, 
     return np.exp(rng.uniform(np.log(low), np.log(high), size))
 
 
-def _smooth(values: Array, window: Array) -> Array:
+def smooth(values: Array, window: Array) -> Array:
     smoothed = values.copy()
     for tick in range(1, len(values)):
         smoothed[tick] = smoothed[tick - 1] + (values[tick] - smoothed[tick - 1]) / window
@@ -33,7 +33,7 @@ def wander(rng: Generator, ticks: int, size: Array, window: Array) -> Array:
     """A factor around 1 whose log has the deviation `size` and a memory of `window` ticks."""
     noise = rng.standard_normal((ticks, len(size)))
     noise[1:] *= np.sqrt(2 * window - 1)
-    factor: Array = np.exp(size * _smooth(noise, window))
+    factor: Array = np.exp(size * smooth(noise, window))
     return factor
 
 
@@ -60,7 +60,7 @@ def _heights(rng: Generator, number: Ints, spread: Array) -> Array:
 def _following(rng: Generator, load: Array) -> Array:
     """Memory that rises and falls with the load, some way behind it."""
     count = load.shape[1]
-    lagging = _smooth(load / load.max(0), log_uniform(rng, 3, 60, count))
+    lagging = smooth(load / load.max(0), log_uniform(rng, 3, 60, count))
     return 1 + log_uniform(rng, 0.05, 2, count) * lagging
 
 
@@ -94,7 +94,7 @@ def batch(rng: Generator, ticks: int, count: int) -> Shapes:
     on, off = log_uniform(rng, 10, 300, count), log_uniform(rng, 10, 300, count)
     active, number = phases(rng, ticks, on, off, rng.uniform(0.05, 0.8, count))
     active *= _heights(rng, number, rng.uniform(0, 0.4, count))
-    filled = np.minimum(_smooth(active, log_uniform(rng, 2, 20, count)), 3 * active)
+    filled = np.minimum(smooth(active, log_uniform(rng, 2, 20, count)), 3 * active)
     return log_uniform(rng, 1e-4, 0.05, count) + active, 1 + rng.uniform(0.3, 3, count) * filled
 
 

@@ -141,6 +141,13 @@ class Hosts:
         self._observe()
         return outcome
 
+    def hold(self, limits: Array) -> Outcome:
+        """A tick under fixed limits."""
+        self.state.share = self.state.ceiling = limits
+        outcome = self.run(limits, limits, guard=False)
+        self._observe()
+        return outcome
+
     def _observe(self) -> None:
         # Without lending only ceilings hold anybody back, and their throttling is counted exactly.
         counted = not self.control.lend_spare
@@ -169,11 +176,16 @@ class Hosts:
         if not self.workload.coarse:
             late = np.minimum(ceiling, last_ceiling)
             ceiling = late * (WRITE_DELAY_S / step_s) + ceiling * (1 - WRITE_DELAY_S / step_s)
+        # Where there are requests, their queue says when the guard acts, and not the smooth demand.
+        by_queue = np.zeros_like(state.managed)
+        if self.queues and guard and not self.control.lend_spare:
+            by_queue[CPU_ROW] = self.queues.services.target_s < np.inf
         if guard and not self.workload.coarse:
             for look_s in GUARD_LOOKS_S[: 1 if self.control.lend_spare else None]:
                 self._serve(demand.copy(), state.share, state.ceiling, last_bytes)
                 state.pressure = inferred_pressure(state, not self.control.lend_spare)
-                if not (rescued := self._step.rescue(alarms(state, self.settings), state)):
+                alarm = alarms(state, self.settings) & ~by_queue
+                if not (rescued := self._step.rescue(alarm, state)):
                     break
                 rest = 1 - min(look_s / step_s, 1)
                 share = share + rest * (rescued.share - state.share)
@@ -190,13 +202,25 @@ class Hosts:
             # A pool that is short holds a service back as a quota does.
             short = served[CPU_ROW] < 0.999 * np.minimum(offered, ceiling)[CPU_ROW]
             quota_cores = np.where(short, served[CPU_ROW], ceiling[CPU_ROW])
-            self.queues.play(state, demand[CPU_ROW], quota_cores, self._disk)
+            guarded = by_queue[CPU_ROW] & ~short
+            self.queues.play(state, demand[CPU_ROW], quota_cores, self._disk, guarded)
+            share = self._after_rescues(share, *self.queues.rescued)
         over_limit = demand[MEMORY_ROW] > state.held_bytes + self._swap_bytes
         killed, self._over_limit = over_limit & ~self._over_limit, over_limit
         self.waiting = np.minimum((offered - served) * self.patience, _QUEUE_S * self.mean)
         self.tick = (self.tick + 1) % self.workload.ticks
         self._admit()
         return Outcome(demand, wanted - demand, offered, served, decided, share, killed, changes)
+
+    def _after_rescues(self, mean_share: Array, *factors: Array) -> Array:
+        """Raise services' CPU by their queues' factors, as far as the pool has room."""
+        state = self.state
+        cores = state.share[CPU_ROW]
+        mean, last = (cores * (factor - 1) for factor in factors)
+        room = np.maximum(state.pool[CPU_ROW] - total(cores), 0)
+        part = self.layout.is_cpu * np.minimum(room / np.maximum(total(last), 1e-9), 1)
+        state.share, state.ceiling = state.share + part * last, state.ceiling + part * last
+        return mean_share + part * mean
 
     def peek(self) -> Outcome:
         """The coming tick as it would go under the present limits, without moving on."""

@@ -65,6 +65,7 @@ class Pages:
         self.use(reuse)
         self.present = np.ones_like(self._parts)  # the part of each band that is in memory
         self._sizes, self._rates = np.zeros_like(self._parts), np.ones_like(self._parts)
+        self.moved_bytes: Array = np.zeros_like(reuse.file_bytes)  # by the last offload
 
     def use(self, reuse: Reuse) -> None:
         self.reuse = reuse
@@ -81,6 +82,19 @@ class Pages:
         """The memory that each host's compressed store takes."""
         return total((self._sizes * (1 - self.present))[0].sum(0) * self.reuse.compressed)
 
+    @property
+    def saved_bytes(self) -> Array:
+        """What is out of memory, less its place in the store."""
+        heap_bytes, files_bytes = (self._sizes * (1 - self.present)).sum(1)
+        saved: Array = heap_bytes * (1 - self.reuse.compressed) + files_bytes
+        return saved
+
+    def outlook(self, within_s: float) -> tuple[Array, Array]:
+        """Resident heap and files that will go untouched for so long, and what will come back."""
+        untouched = np.exp(-self._rates * within_s)
+        returning = self._sizes * (1 - self.present) * (1 - untouched)
+        return (self._sizes * self.present * untouched).sum(1), returning.sum((0, 1))
+
     def start(self, slots: Mask, state: HostState) -> None:
         """New instances have just loaded all that they have."""
         np.copyto(self.present, 1, where=slots)
@@ -88,6 +102,7 @@ class Pages:
         state.need_bytes = np.where(slots, np.inf, state.need_bytes)
 
     def offload(self, amount_bytes: Array) -> None:
+        self.moved_bytes = amount_bytes
         self._evict(amount_bytes, np.s_[:])
 
     def play(self, state: HostState, step_s: float) -> None:

@@ -10,12 +10,13 @@ from numpy.random import Generator
 
 from evrm.core.resources import COMMON, MEMORY
 from evrm.core.state import Array
-from evrm_envs.generate import by_host, lifetimes, log_uniform, phases, wander
+from evrm_envs.generate import by_host, lifetimes, log_uniform, phases, smooth, wander
 from evrm_envs.replay import NEXT_TO_NONE, replay, timer_job
 from evrm_envs.workload import Workload
 
 _STEP_S = 60.0
-_SHORT_LIVED = 0.15
+_SHORT_LIVED, _EXACT, _ROUNDED = 0.15, 0.04, 0.2  # chances
+_CLIMBING = np.array([[0.05], [0.3], [0.05], [0.05]])  # for each resource
 
 
 def patterns(rng: Generator, hosts: int, instances: int, ticks: int) -> Workload:
@@ -48,11 +49,31 @@ def patterns(rng: Generator, hosts: int, instances: int, ticks: int) -> Workload
     level *= _noise(rng, ticks, np.minimum(some(1, 0.02, 0.4), 0.8) + 1e-3)
     dipped = rng.random(level.shape, np.float32) < np.minimum(some(0.4, 0.003, 0.15), 0.3)
     level *= np.where(dipped, rng.random(level.shape, np.float32) ** 1.5 * 0.8, 1)
+    level *= 1 + _climbs(rng, ticks, count)[:, None] * (rng.random(each) < _CLIMBING)
+    level = np.where(rng.random(count) < _EXACT, _exact_jobs(rng, ticks, count)[:, None], level)
+    # Many tools round, as to whole millicores or MiB.
+    grain = log_uniform(rng, 0.003, 0.7, each).astype(np.float32) * level.mean(0)
+    level = np.where(rng.random(each) < _ROUNDED, np.round(level / grain) * grain, level)
 
     level *= NEXT_TO_NONE.astype(np.float32)[:, None] * 1000
     workload = replay(list(level.transpose(2, 0, 1)), _STEP_S, rng, instances)
     alive = by_host(lifetimes(rng, ticks, count, _SHORT_LIVED, (10, 300)), hosts)
     return replace(workload, demand=workload.demand * alive, alive=alive)
+
+
+def _climbs(rng: Generator, ticks: int, count: int) -> Array:
+    """Nothing for long, then a rise that gathers over some ticks and ends at once."""
+    on, off = log_uniform(rng, 3, 100, count), log_uniform(rng, 100, 2000, count)
+    active = phases(rng, ticks, on, off, np.full(count, 0.8))[0]
+    rising = smooth(active, log_uniform(rng, 1.5, 30, count)) * active
+    return (rising ** rng.uniform(1, 2, count) * log_uniform(rng, 0.2, 5, count)).astype(np.float32)
+
+
+def _exact_jobs(rng: Generator, ticks: int, count: int) -> Array:
+    """Bursts that repeat with no noise at all."""
+    period = np.round(log_uniform(rng, 4, 200, count))
+    busy = np.arange(ticks)[:, None] % period < period * log_uniform(rng, 0.05, 0.6, count)
+    return (busy + log_uniform(rng, 1e-3, 0.5, count)).astype(np.float32)
 
 
 def _noise(rng: Generator, ticks: int, size: Array) -> Array:

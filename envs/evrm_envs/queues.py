@@ -15,6 +15,7 @@ from evrm_envs.disk import OPERATIONS_ROW, Disk
 
 _PERIODS, _PERIOD_S = 10, 0.1
 _BURST_S = 0.05  # as the daemon sets it for the higher classes
+_RESCUE = 1.3  # what the guard multiplies a quota by after a throttled period
 _OVERRUN_S = 0.002  # the kernel notices a spent quota only at its next tick, and repays it later
 _DISK_SPREAD = 0.7  # an idle disk's p99 is about four times its mean
 _LONGEST_QUEUE_S = 5.0  # of CPU time; the rest is dropped
@@ -35,6 +36,9 @@ class Services:
     workers: Array
     operations: Array  # on the disk, one after another
     fixed_s: Array  # the network, and the client
+    # It stops now and then whatever its neighbours do, as for a flush or a collection.
+    paused: Array  # the part of the time
+    pause_s: Array  # a pause's mean
 
     def of(self, hosts: Ints) -> "Services":
         return Services(*(getattr(self, field.name)[hosts] for field in fields(self)))
@@ -43,7 +47,9 @@ class Services:
 class Queues:
     def __init__(self, services: Services, rng: Generator) -> None:
         self.services, self._rng = services, rng
-        self._backlog_s, self._bank_s = np.zeros((2, *services.cpu_s.shape))
+        self._backlog_s, self._bank_s, self._last_cores = np.zeros((3, *services.cpu_s.shape))
+        # What the guard made of each quota in the last tick: its mean, and its end, as factors.
+        self.rescued = np.ones((2, *services.cpu_s.shape))
         self._counts = np.zeros((_WINDOW_TICKS, *services.cpu_s.shape, _BUCKETS + 1), np.int32)
         self._ticks = 0
         self.latencies_s: Array = np.zeros((0, 0))  # of the last tick, a row for each service
@@ -51,7 +57,9 @@ class Queues:
     def start(self, slots: Mask) -> None:
         self._backlog_s[slots] = self._bank_s[slots] = self._counts[:, slots] = 0
 
-    def play(self, state: HostState, demand_cores: Array, quota_cores: Array, disk: Disk) -> None:
+    def play(
+        self, state: HostState, demand_cores: Array, quota_cores: Array, disk: Disk, guarded: Mask
+    ) -> None:
         """One second. It leaves the readings in `state`, whose use must be this second's."""
         at = (self.services.target_s < np.inf) & state.managed[CPU_ROW]
         own, rng = self.services.of(at), self._rng  # type: ignore[arg-type]
@@ -60,7 +68,10 @@ class Queues:
         due_s = np.sort(np.where(real, rng.random(real.shape), 1.0), 1)
         work_s = own.cpu_s[:, None] * self._varied(own.spread[:, None], real.shape) * real
 
-        done_s, throttled = self._on_cpu(at, due_s, work_s, quota_cores[at], own)
+        done_s, throttled, cores = self._on_cpu(
+            at, due_s, work_s, quota_cores[at], guarded[at], own
+        )
+        state.usage[CPU_ROW][at] = cores
         taken, slice_s = _rivalry(state)
         cpu_wait_s = self._wait_s(taken[at], slice_s[at], real.shape)
         busy, queue_s = disk.interference(np.fmax(state.usage[OPERATIONS_ROW], 0))
@@ -68,6 +79,7 @@ class Queues:
         own_s = idle_s[:, None] * self._varied(_DISK_SPREAD, real.shape)
         disk_s = own.operations[:, None] * (own_s + self._wait_s(busy[at], queue_s[at], real.shape))
         latencies_s = done_s - due_s + cpu_wait_s + disk_s + own.fixed_s[:, None]
+        latencies_s += self._paused_s(due_s, own)
         self.latencies_s = np.where(real, latencies_s, np.nan)
 
         state.pressure[CPU_ROW][at] = throttled
@@ -77,9 +89,15 @@ class Queues:
         state.latency = self._readings(state, *stalls)
 
     def _on_cpu(
-        self, at: Mask, due_s: Array, work_s: Array, quota_cores: Array, own: Services
-    ) -> tuple[Array, Array]:
-        """When each request's CPU work ends, and the part of the periods that were throttled."""
+        self,
+        at: Mask,
+        due_s: Array,
+        work_s: Array,
+        quota_cores: Array,
+        guarded: Mask,
+        own: Services,
+    ) -> tuple[Array, Array, Array]:
+        """When each request's CPU work ends, the part of the periods throttled, and cores used."""
         workers, backlog_s = own.workers[:, None], self._backlog_s[at][:, None]
         asked_s = backlog_s + work_s.cumsum(1)
         # Lindley's recursion, with the workers taken as one that is so many times as fast.
@@ -89,20 +107,33 @@ class Queues:
         quota_s, bank_s = np.clip(quota_cores, 1e-3, 1e3) * _PERIOD_S, self._bank_s[at]
         burst_s = np.minimum(quota_s, _BURST_S) * (own.rank <= LATENCY)
         supplied_s, throttled, resumed_s = 0 * quota_s, 0 * quota_s, np.zeros_like(work_s)
+        first_s, mean_s, written = quota_s, 0 * quota_s, quota_cores != self._last_cores[at]
         for end_s in _PERIOD_S * np.arange(1, _PERIODS + 1):
             arrived_s = backlog_s[:, 0] + (work_s * (due_s < end_s)).sum(1)
-            available_s = quota_s + np.minimum(bank_s, burst_s)
+            # Writing a quota makes the kernel hand out a period's time afresh.
+            available_s = quota_s + np.minimum(bank_s + written * quota_s / 2, burst_s)
             used_s = np.minimum(arrived_s - supplied_s, available_s + _OVERRUN_S)
             supplied_s, bank_s = supplied_s + used_s, available_s - used_s
-            throttled += arrived_s > supplied_s + 1e-12
+            spent = arrived_s > supplied_s + 1e-12
+            throttled, mean_s = throttled + spent, mean_s + quota_s / _PERIODS
+            written = spent & guarded
+            quota_s = np.where(written, _RESCUE * quota_s, quota_s)
             left_s = asked_s - supplied_s[:, None]
             waiting = (due_s < end_s) & (left_s > 1e-12)
             resumed_s = np.where(waiting, end_s + left_s / workers, resumed_s)
         periods, rest_s = np.divmod(left_s, quota_s[:, None])
         resumed_s = np.where(waiting, 1 + periods * _PERIOD_S + rest_s / workers, resumed_s)
         self._backlog_s[at] = np.minimum(arrived_s - supplied_s, _LONGEST_QUEUE_S)
-        self._bank_s[at] = bank_s
-        return np.maximum(start_s + work_s, resumed_s), throttled / _PERIODS
+        self._bank_s[at], self._last_cores[at] = bank_s, quota_cores
+        self.rescued[...] = 1
+        self.rescued[:, at] = np.where(guarded, [mean_s / first_s, quota_s / first_s], 1)
+        return np.maximum(start_s + work_s, resumed_s), throttled / _PERIODS, supplied_s
+
+    def _paused_s(self, due_s: Array, own: Services) -> Array:
+        chance, start_s = self._rng.random((2, len(due_s)))
+        length_s = self._rng.exponential(own.pause_s) * (chance * own.pause_s < own.paused)
+        left_s = (start_s + length_s)[:, None] - due_s
+        return np.where(due_s >= start_s[:, None], np.maximum(left_s, 0), 0)
 
     def _varied(self, spread: Array | float, shape: tuple[int, ...]) -> Array:
         """Log-normal factors with a mean of 1."""

@@ -15,34 +15,46 @@ from evrm_envs.queues import Services
 from evrm_envs.workload import Workload
 
 
-def with_services(workload: Workload, rng: Generator, part: float = 0.25) -> Workload:
+def with_services(
+    workload: Workload,
+    rng: Generator,
+    part: float = 0.25,
+    batch_part: float = 0.5,
+    heavy_part: float = 0.5,
+    leeway: tuple[float, float] = (1.5, 10),
+) -> Workload:
     """The first slot of each host is a service, and so is a `part` of the others.
 
-    Half of the rest are best-effort, and half of those have spells of heavy work on the disk.
+    A `batch_part` of the rest are best-effort, and a `heavy_part` of those have spells of heavy
+    work on the disk. `leeway` is the range of targets, over about the p99 of a service alone.
     """
     hosts, each = workload.hosts, (workload.hosts, 1, workload.instances)
     serving = (rng.random(each) < part) | (np.arange(workload.instances) == 0)
-    batch = ~serving & (rng.random(each) < 0.5)
-    heavy = batch & (rng.random(each) < 0.5)
+    batch = ~serving & (rng.random(each) < batch_part)
+    heavy = batch & (rng.random(each) < heavy_part)
     disk = Disk(
         most_bytes_s=log_uniform(rng, 150 * MIB, 3000 * MIB, (hosts, 1, 1)),
         most_operations_s=log_uniform(rng, 5e3, 2e5, (hosts, 1, 1)),
         idle_latency_s=log_uniform(rng, 5e-5, 5e-4, (hosts, 1, 1)),
-        request_bytes=np.where(heavy, log_uniform(rng, 4096, MIB, each), 8192),
+        request_bytes=np.where(heavy, log_uniform(rng, 16384, 2 * MIB, each), 8192),
         in_flight=np.where(heavy, log_uniform(rng, 4, 64, each), 1),
     )
     cores = workload.demand[:, :, CPU_ROW[1]]
     cpu_s = np.maximum(workload.mean[CPU_ROW], 1e-3) / log_uniform(rng, 50, 400, each)
-    operations, fixed_s = rng.integers(0, 3, each) * serving, log_uniform(rng, 1e-4, 1e-3, each)
+    operations = rng.integers(0, 3, each) * serving
+    operations[..., 0] = np.maximum(operations[..., 0], heavy.any(-1))
+    fixed_s = log_uniform(rng, 1e-4, 1e-3, each)
     alone_s = 4 * (cpu_s + operations * disk.idle_latency_s) + fixed_s  # about its p99
     services = Services(
-        target_s=np.where(serving, alone_s * log_uniform(rng, 1.5, 10, each), np.inf),
+        target_s=np.where(serving, alone_s * log_uniform(rng, *leeway, each), np.inf),
         rank=np.select([serving, batch], [LATENCY, BEST_EFFORT], STANDARD),
         cpu_s=cpu_s,
         spread=rng.uniform(0.1, 0.5, each),
         workers=np.ceil(np.maximum(cores.max(1) / 0.7, 1)),
         operations=operations * 1.0,
         fixed_s=fixed_s,
+        paused=log_uniform(rng, 2e-4, 6e-3, each),
+        pause_s=alone_s * log_uniform(rng, 0.5, 3, each),
     )
     count = hosts * workload.instances
     on, off = log_uniform(rng, 20, 300, count), log_uniform(rng, 20, 300, count)
@@ -76,6 +88,8 @@ class Load:
     workers: int = 1
     operations: float = 0.0  # of each request, on the disk
     fixed_s: float = 0.0
+    paused: float = 0.0
+    pause_s: float = 0.01
     target_s: float = 0.02
     operations_s: float = 0.0  # beside those of its requests
     request_bytes: float = 4096
@@ -98,7 +112,7 @@ def one_host(
         np.where(serving, column("target_s"), np.inf),
         column("rank").astype(int),
         cpu_s,
-        *map(column, ("spread", "workers", "operations", "fixed_s")),
+        *map(column, ("spread", "workers", "operations", "fixed_s", "paused", "pause_s")),
     )
     figures = {key: np.full((1, 1, 1), float(value)) for key, value in disk.items()}
     shared = Disk(**figures, request_bytes=column("request_bytes"), in_flight=column("in_flight"))

@@ -41,6 +41,7 @@ def assemble(
     state.pressure[0].T[...] = [each.figures.pressure for each in seen]
     state.rank[0, 0] = [seat.rank for seat in seats]
     state.starting[0, 0] = [each.starting for each in seen]
+    state.rationed = np.array([[[each.instance.rationed for each in seen]]])
     state.growth_bytes_s[0, 0] = [each.figures.growth_bytes_s for each in seen]
     add_parts(state, [each.figures for each in seen])
     if any(each.terms.latency for each in seen):

@@ -7,11 +7,11 @@ import numpy as np
 from evrm.calculator import guard, trends
 from evrm.calculator.history import History
 from evrm.calculator.latency.contention import contention
-from evrm.calculator.latency.keeper import Demands, Keeper
+from evrm.calculator.latency.keeper import Demands
 from evrm.calculator.latency.squeeze import squeezed
-from evrm.calculator.latency.steering import Steering
 from evrm.calculator.policy.actor import Agent
-from evrm.calculator.policy.offload import Offloader, Pace
+from evrm.calculator.policy.lasting.decisions import keeper_of, offloader_of, with_asks
+from evrm.calculator.policy.offload import Pace
 from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.calculator.policy.rules import Threshold
 from evrm.calculator.policy.takeover import takeovers
@@ -41,13 +41,12 @@ class Step:
         return trends.with_trends(state, self.history, self.settings)
 
     def hold(self, policy: object, state: HostState) -> tuple[HostState, Demands]:
-        """Add what latency targets call for, by `Steering` unless the policy has its own way."""
+        """Add what latency targets call for."""
         if not state.latency:
             return state, Demands(np.full_like(state.share, np.inf))
         seen = contention(state, state.latency)
-        keeper = policy if isinstance(policy, Keeper) else Steering()
         with np.errstate(all="ignore"):
-            demands = keeper.keep(state, self.history, seen, self.settings)
+            demands = keeper_of(policy).keep(state, self.history, seen, self.settings)
             return squeezed(state, self.history, seen, demands), demands
 
     def propose(self, policy: Policy, state: HostState) -> tuple[Array, Ints]:
@@ -57,6 +56,7 @@ class Step:
             return state.share, causes
         with np.errstate(all="ignore"):
             proposed = _as_shares(policy.propose(state, self.history), state)
+            proposed = with_asks(policy, proposed, state, self.history)
             if name_of(policy) == Agent.name:
                 causes = takeovers(proposed, state, self.history)
             if causes.any():
@@ -75,9 +75,8 @@ class Step:
         """Bytes to move out of each instance, at `pace` unless the policy has its own."""
         if not state.offload.any():
             return np.zeros_like(state.cache_bytes)
-        decider = policy if isinstance(policy, Offloader) else pace
         with np.errstate(all="ignore"):
-            proposed = decider.offload(state, self.history, self.settings.tick_s)
+            proposed = offloader_of(policy, pace).offload(state, self.history, self.settings.tick_s)
         return refine_offload(proposed, state, self.settings)
 
     def rescue(self, alarm: Mask, state: HostState) -> Decision | None:

@@ -81,7 +81,8 @@ def train(
     import torch
 
     from evrm_agents import finetune
-    from evrm_agents.training import Recorded, Trainer
+    from evrm_agents.experience import Recorded
+    from evrm_agents.training import Trainer
     from evrm_envs.replay import series_of
 
     # The networks are so small that a second thread gains nothing, and one makes runs repeatable.

@@ -58,6 +58,7 @@ class Instance:
     exact_only: str | None = None  # why no glob opts it in, but only its exact name
     notes: tuple[str, ...] = ()  # shown in `evrm status`
     details: Any = None  # whatever its own executor needs
+    rationed: bool = False  # its writes come out of a budget, so the next may be minutes away
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,7 @@ class HostState:
     # A disk that weights divide, or that has no pool, needs no ceiling but a bound or a squeeze.
     uncapped: Mask | np.bool_ = np.False_
     latency: Latencies | None = None  # None while no instance has a target
+    rationed: Mask | np.bool_ = np.False_  # per instance: its next write may be minutes away
     # For targets; the step fills these in.
     squeeze: Array | float = np.inf  # the cap that a higher class's target puts on it
     target_share: Array | float = np.nan  # what its own asks for, in place of the proposal

@@ -109,6 +109,7 @@ class KubernetesMonitor(Monitor):
             minimums=minimums,
             maximums=maximums,
             notes=tuple(notes),
+            rationed=True,
         )
 
     def _hold(self, pod: Pod) -> str | None:

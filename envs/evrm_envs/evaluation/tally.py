@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from evrm.calculator.history import History
+from evrm.calculator.policy.actor import PRICES, Agent
+from evrm.calculator.policy.model import Model
 from evrm.calculator.policy.protocol import Policy
 from evrm.core.state import COMMON_LAYOUT, Array, HostState, total
 from evrm_envs.evaluation.panel import Panel
@@ -89,6 +92,15 @@ def play(
     sums[:4] /= np.maximum(hosts.mean, COMMON_LAYOUT.tiny)
     by_instance = sums.reshape(len(sums), *shape, *state.share.shape[1:]).swapaxes(3, 4)
     return Tally(*by_instance.reshape(*by_instance.shape[:4], -1))
+
+
+def priced_cost(model: Model, workload: Workload) -> float:
+    """Unmet demand plus priced slack, averaged over the objectives."""
+    make, prices = partial(Agent, model), np.array(list(PRICES.values()))
+    tally = play(workload, Control(), [(make, {"price": price}) for price in prices])
+    unmet, unused = tally.unmet.sum((1, 2, 3)), (tally.share - tally.covered).sum((1, 2, 3))
+    # Over the root of the price, the objectives weigh about the same.
+    return float(np.mean((unmet + prices * unused) / np.sqrt(prices)) / tally.demand[0].sum())
 
 
 def _policy(entrants: Sequence[Entrant], hosts: Hosts) -> Policy | None:

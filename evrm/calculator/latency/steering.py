@@ -15,14 +15,14 @@ from evrm.calculator.refine.decision import Refinement
 from evrm.core.latency import Cause
 from evrm.core.state import CPU_ROW, Array, HostState, Ints, Latencies, Mask
 
-_DEEPEST_CUT = np.log(1 / 8)  # steps are logarithms of factors
+DEEPEST_CUT = np.log(1 / 8)  # steps are logarithms of factors
 _SLOW_STEP, _QUICK_STEP = 0.01, 0.1
 _CLEAN = 0.1  # a burn rate
 _TIGHT = 0.85  # of the target
 _MATERIAL_WAIT = 0.002
 _FREED_AT = 1.5  # times what the lower classes used when the squeeze began
 
-_LEAST_HEADROOM, _FIRST_HEADROOM, _MOST_HEADROOM = 1.03, 1.25, 16.0
+_FIRST_HEADROOM, _MOST_HEADROOM = 1.25, 16.0
 _EDGE_STEP, _EDGE_DECAY = 0.1, 0.002
 _USE_TICKS = 8
 _LARGEST_RAISE = np.log(1.3)
@@ -36,9 +36,10 @@ _RETEST_S, _REST_S = 120.0, 600.0
 
 @dataclass(frozen=True)
 class Steering:
-    aim: float = 0.3  # the burn rate; slow requests come in bunches, so windows vary around it
-    gain: float = 0.15
-    own_aim: float = 0.15  # a throttled period delays a whole bunch
+    aim: Array | float = 0.3  # the burn rate; slow requests come in bunches, so windows vary
+    gain: Array | float = 0.15
+    own_aim: Array | float = 0.15  # a throttled period delays a whole bunch
+    least_headroom: Array | float = 1.03
 
     def keep(
         self, state: HostState, history: History, seen: Contention, settings: Refinement
@@ -52,7 +53,7 @@ class Steering:
         stuck = suspect.sum(1, keepdims=True) == 0
         cause, resting, released = _patience(history, seen, stuck, settings.tick_s)
 
-        step = self.gain * latency.news * (self.aim - latency.burn)
+        step, rise = self.budget_steps(history, seen)
         suspect &= (seen.lower_idle < 0.9 * seen.lower_use) | _keeps_missing(
             history, seen, settings.tick_s
         )
@@ -61,18 +62,27 @@ class Steering:
         free_use = history.kept("steering.free_use")
         np.copyto(free_use, seen.lower_use, where=cut & (budget == 0), casting="same_kind")
         in_use = np.where(budget > 0, np.minimum(budget, seen.lower_use), seen.lower_use)
-        rise = np.maximum(step, _SLOW_STEP * latency.news * ~_tight(latency))
-        rise += _QUICK_STEP * _in_a_hurry(history, seen, settings.tick_s)
-        lowered = np.maximum(in_use * np.exp(np.maximum(2 * step, _DEEPEST_CUT)), seen.lower_least)
+        rise = np.maximum(rise, _least_rise(latency))
+        rise += _QUICK_STEP * _silent(history, latency, settings.tick_s)
+        lowered = np.maximum(in_use * np.exp(np.maximum(step, DEEPEST_CUT)), seen.lower_least)
         budget[...] = np.where(cut, lowered, budget * np.exp(rise))
         budget *= ~(released | (budget > _FREED_AT * np.maximum(free_use, seen.lower_use)))
 
         share = np.full_like(state.share, np.nan)
         if not settings.lend_spare:
-            share[CPU_ROW] = self._least_share(history, seen)
+            cores = self.least_share(state, history, seen)
+            share[CPU_ROW] = np.where(latency.known, cores, np.nan)
         return Demands(np.where(budget > 0, budget, np.inf), share, suspicion, cause)
 
-    def _least_share(self, history: History, seen: Contention) -> Array:
+    def budget_steps(self, history: History, seen: Contention) -> tuple[Array, Array]:
+        """The step of the suspected resource's budget, if it is negative, and that of others."""
+        latency, streak = seen.latency, history.kept("steering.streak")[CPU_ROW]
+        step = self.gain * latency.news * (self.aim - latency.burn)
+        streak[...] = (streak + latency.news) * (latency.burn < _CLEAN)
+        hurry = latency.news * np.clip((streak - 2) / 6, 0, 1)  # while no request is slow
+        return 2 * step, np.maximum(step, _least_rise(latency)) + _QUICK_STEP * hurry
+
+    def least_share(self, state: HostState, history: History, seen: Contention) -> Array:
         """Its recent use, times the least head-room under which it keeps to its target."""
         latency = seen.latency
         level, edge = (history.kept(f"steering.{key}")[CPU_ROW] for key in ("headroom", "edge"))
@@ -81,20 +91,24 @@ class Steering:
         # The tail rises steeply once the quota bites, so remember where, and return there slowly.
         bitten = latency.throttled & (latency.burn > 1)
         edge[...] = np.where(bitten, np.minimum(level, edge + _LARGEST_RAISE) + _EDGE_STEP, edge)
-        edge[...] = np.maximum(edge - _EDGE_DECAY * latency.news, np.log(_LEAST_HEADROOM))
+        edge[...] = np.maximum(edge - _EDGE_DECAY * latency.news, np.log(self.least_headroom))
         level += np.where(step > 0, np.minimum(step, _LARGEST_RAISE) * latency.throttled, step)
         np.minimum(edge, np.log(_MOST_HEADROOM), out=edge)
         np.clip(level, edge, np.log(_MOST_HEADROOM), out=level)
         recent = history.usage(_USE_TICKS)[:, *CPU_ROW]
-        cores = np.maximum(recent[-1], recent.mean(0)) * np.exp(level)
-        return np.where(latency.known, cores, np.nan)
+        cores: Array = np.maximum(recent[-1], recent.mean(0)) * np.exp(level)
+        return cores
+
+
+def _least_rise(latency: Latencies) -> Array:
+    return _SLOW_STEP * latency.news * ~_tight(latency)
 
 
 def _tight(latency: Latencies) -> Mask:
     return latency.seen_s > _TIGHT * latency.target_s
 
 
-def _suspicion(state: HostState, history: History, seen: Contention, aim: float) -> Array:
+def _suspicion(state: HostState, history: History, seen: Contention, aim: Array | float) -> Array:
     """How much longer than usual it waits for each resource, while its target is in danger.
 
     A database waits for its disk on the best of days, so the longest wait alone would mislead.
@@ -117,16 +131,10 @@ def _keeps_missing(history: History, seen: Contention, tick_s: float) -> Mask:
     return over_s >= _LASTING_S
 
 
-def _in_a_hurry(history: History, seen: Contention, tick_s: float) -> Array:
-    """From 0 to 1: more the longer no request has been slow, and 1 once the source is silent."""
-    latency = seen.latency
-    unknown_s, streak = (
-        history.kept(f"steering.{key}")[CPU_ROW] for key in ("unknown_s", "streak")
-    )
+def _silent(history: History, latency: Latencies, tick_s: float) -> Mask:
+    unknown_s = history.kept("steering.unknown_s")[CPU_ROW]
     unknown_s[...] = (unknown_s + tick_s) * ~latency.known
-    streak[...] = (streak + latency.news) * (latency.burn < _CLEAN)
-    hurry: Array = latency.news * np.clip((streak - 2) / 6, 0, 1) + (unknown_s > latency.window_s)
-    return hurry
+    return unknown_s > latency.window_s
 
 
 def _patience(

@@ -8,6 +8,7 @@ from evrm.calculator.history import History
 from evrm.calculator.policy import scarcity
 from evrm.calculator.policy.actions import to_share
 from evrm.calculator.policy.features import FEATURE_SETS, HIGH_PRICE, LOW_PRICE, remember
+from evrm.calculator.policy.lasting.actor import Actor
 from evrm.calculator.policy.model import Model
 from evrm.core.resources import Objective
 from evrm.core.state import Array, HostState
@@ -24,6 +25,10 @@ class Agent:
     model: Model
     price: Array | float = PRICES["balanced"]
     name: str = "ddpg"
+
+    @property
+    def actors(self) -> dict[str, Actor]:
+        return {name: Actor(each.act, self.price) for name, each in self.model.lasting.items()}
 
     def propose(self, state: HostState, history: History) -> Array:
         observe = FEATURE_SETS[self.model.feature_set].observe

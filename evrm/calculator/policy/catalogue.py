@@ -7,10 +7,10 @@ from pathlib import Path
 
 from evrm.calculator.policy.actor import PRICES, Agent
 from evrm.calculator.policy.model import ModelError, load_model
-from evrm.calculator.policy.offload import Senpai
+from evrm.calculator.policy.offload import Pace, Senpai
 from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.policy.rules import Constant, Deviation, Peak, Static, Threshold
-from evrm.calculator.policy.rules_latency import Heracles, Parties
+from evrm.calculator.policy.rules_latency import Heracles, Parties, SteeringRule
 from evrm.calculator.policy.rules_peers import Autopilot, Captain, Mom, Proxmox, Vpa
 from evrm.core.errors import EvrmError
 from evrm.core.resources import Objective
@@ -30,7 +30,9 @@ RULES: dict[str, Callable[..., Policy]] = {
         Captain,
         Mom,
         Proxmox,
+        Pace,
         Senpai,
+        SteeringRule,
         Heracles,
         Parties,
     )

@@ -3,7 +3,8 @@
 import json
 import os
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from safetensors.numpy import save
 
 from evrm.calculator.policy.actions import to_action, to_log_multiple
 from evrm.calculator.policy.features import FEATURE_SETS, unsqueezed
+from evrm.calculator.policy.lasting.decisions import DECISIONS
 from evrm.core.errors import EvrmError
 from evrm.core.state import Array
 from evrm.core.units import printable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a model that decides only shares is written as 1, which has no other actors
 MAX_MODEL_BYTES = 4 * 2**20
 SHIPPED_MODEL = Path(__file__).parents[2] / "models" / "default.safetensors"
 MOST_LOGIT = 20
 MARGIN = 0.85  # the part of the actions' range that the margin over a blend spans
+_FEATURE_NAMES = {name: each.names for name, each in FEATURE_SETS.items()} | DECISIONS
 
 
 class ModelError(EvrmError):
@@ -39,6 +42,8 @@ class Model:
     feature_set: str
     layers: tuple[tuple[Array, Array], ...]  # weight [out, in] and bias [out], float32
     about: dict[str, Any] = field(default_factory=dict)  # recipe, seed, data: for people
+    # The actors of lasting decisions, by name. That name is their feature set.
+    lasting: Mapping[str, "Model"] = field(default_factory=dict)
 
     def act(self, features: Array) -> Array:
         """Actions in [-1, 1] for features [features, ...]."""
@@ -58,18 +63,22 @@ class Model:
 
     def save(self, path: Path) -> None:
         """Write it whole or not at all: a daemon may reload it at any moment."""
+        actors = {"": self} | {f"{name}.": actor for name, actor in self.lasting.items()}
         tensors = {
-            f"{index}.{name}": np.ascontiguousarray(values, np.float32)
-            for index, layer in enumerate(self.layers)
+            f"{prefix}{index}.{name}": np.ascontiguousarray(values, np.float32)
+            for prefix, actor in actors.items()
+            for index, layer in enumerate(actor.layers)
             for name, values in zip(("weight", "bias"), layer, strict=True)
         }
-        header = {
-            "format": FORMAT_VERSION,
-            "features": FEATURE_SETS[self.feature_set].names,
-            "checksum": _checksum(self.layers),
-            "about": self.about,
-        }
+        header = {"format": FORMAT_VERSION if self.lasting else 1, **_header(self)}
+        if self.lasting:
+            header["lasting"] = {name: _header(actor) for name, actor in self.lasting.items()}
         write_whole(path, save(tensors, {"evrm": json.dumps(header)}))
+
+
+def _header(actor: Model) -> dict[str, Any]:
+    names = _FEATURE_NAMES[actor.feature_set]
+    return {"features": names, "checksum": _checksum(actor.layers), "about": actor.about}
 
 
 def _checksum(layers: tuple[tuple[Array, Array], ...]) -> int:
@@ -112,13 +121,27 @@ def _read(path: Path) -> Model:
         raise ModelError("is not a file")
     with safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["evrm"])
-        if (version := int(header["format"])) != FORMAT_VERSION:
-            raise ModelError(f"has format {version}, and this EVRM reads format {FORMAT_VERSION}")
-        layers = tuple(
-            (file.get_tensor(f"{index}.weight"), file.get_tensor(f"{index}.bias"))
-            for index in range(len(file.keys()) // 2)
-        )
-    known = {features.names: name for name, features in FEATURE_SETS.items()}
+        if (version := int(header["format"])) not in range(1, FORMAT_VERSION + 1):
+            raise ModelError(f"has format {version}, and this EVRM reads up to {FORMAT_VERSION}")
+        tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+    lasting = {
+        name: _actor(each, tensors, f"{name}.", [name] if name in DECISIONS else [])
+        for name, each in header.get("lasting", {}).items()
+    }
+    return replace(_actor(header, tensors, "", list(FEATURE_SETS)), lasting=lasting)
+
+
+def _actor(
+    header: dict[str, Any], tensors: dict[str, Array], prefix: str, feature_sets: list[str]
+) -> Model:
+    count = sum(
+        name.removeprefix(prefix)[0].isdigit() for name in tensors if name.startswith(prefix)
+    )
+    layers = tuple(
+        (tensors[f"{prefix}{index}.weight"], tensors[f"{prefix}{index}.bias"])
+        for index in range(count // 2)
+    )
+    known = {_FEATURE_NAMES[name]: name for name in feature_sets}
     if (names := tuple(header["features"])) not in known:
         raise ModelError("was trained on other features than this EVRM computes")
     width = len(names)
@@ -128,7 +151,7 @@ def _read(path: Path) -> Model:
         if not all(part.dtype == np.float32 and np.isfinite(part).all() for part in (weight, bias)):
             raise ModelError("has weights that are not finite 32-bit numbers")
         width = len(bias)
-    if width not in (1, 1 + FEATURE_SETS[known[names]].amounts):
+    if width != 1 and (prefix or width != 1 + FEATURE_SETS[known[names]].amounts):
         raise ModelError("has layers that do not fit together")
     if header["checksum"] != _checksum(layers):
         raise ModelError("is damaged: its weights do not match their checksum")

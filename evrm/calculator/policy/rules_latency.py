@@ -1,7 +1,7 @@
-"""Rules for latency targets after other resource managers, from their published descriptions.
+"""Rules for latency targets: our own, and two after other managers' published descriptions.
 
-Both move whole cores of a large machine, so here a step is a part of what there is. Shares follow
-the threshold rule. Times are in ticks.
+Those two move whole cores of a large machine, so here a step is a part of what there is. Shares
+follow the threshold rule. Times are in ticks.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,20 @@ import numpy as np
 from evrm.calculator.history import History
 from evrm.calculator.latency.contention import Contention
 from evrm.calculator.latency.keeper import Demands
+from evrm.calculator.latency.steering import Steering
 from evrm.calculator.policy.rules import Number, Threshold
 from evrm.calculator.refine.decision import Refinement
 from evrm.core.state import CPU_ROW, Array, HostState
+
+
+@dataclass(frozen=True)
+class SteeringRule(Steering):
+    """The default steering as a policy of its own, so that its parameters can be tuned."""
+
+    name = "steering"
+
+    def propose(self, state: HostState, history: History) -> Array:
+        return Threshold().propose(state, history)
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Learning and judging the decisions whose cost comes later."""

@@ -1,0 +1,36 @@
+"""What the actors of lasting decisions have in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evrm.calculator.history import History
+from evrm.calculator.policy.features import price_feature
+from evrm.core.state import CPU_ROW, Array
+
+Act = Callable[[Array], Array]  # from features [features, ...] to actions in [-1, 1]
+_BOUND = 4.0
+
+
+@dataclass(frozen=True)
+class Actor:
+    act: Act
+    price: Array | float
+
+    def decide(self, names: Sequence[str], features: Mapping[str, Array]) -> Array:
+        """An action for each instance. A feature that is unknown counts as 0."""
+        named = {**features, "price": price_feature(self.price)}
+        stacked = np.array(np.broadcast_arrays(*(named[name] for name in names)), np.float32)
+        return self.act(np.clip(np.nan_to_num(stacked), -_BOUND, _BOUND))
+
+
+def running_means(
+    history: History, key: str, values: Array, ticks: Sequence[int], weight: Array | float = 1.0
+) -> Array:
+    """Exponential means [spans, hosts, 1, instances], which are plain until a span has filled."""
+    means = history.kept(f"lasting.{key}", len(ticks) + 1)[:, *CPU_ROW]
+    means[-1] += weight  # the last is the count
+    spans = np.minimum(np.reshape(ticks, (-1, 1, 1, 1)), np.maximum(means[-1], 1))
+    means[:-1] += weight * (np.nan_to_num(values, posinf=0, neginf=0) + 1e-9 - means[:-1]) / spans
+    return means[:-1].copy()

@@ -1,0 +1,127 @@
+"""The two decisions about a latency target: the CPU to reserve for it, and the budget beside it.
+
+Which resource is taken, from whom, and when to give up stay with `Steering`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evrm.calculator.history import History
+from evrm.calculator.latency.contention import Contention
+from evrm.calculator.latency.steering import DEEPEST_CUT, Steering
+from evrm.calculator.policy.lasting.actor import Actor, running_means
+from evrm.calculator.policy.levels import Features, named
+from evrm.core.state import CPU_ROW, Array, HostState, Latencies
+
+_LATENCY = (
+    *("burn", "burn_3", "burn_10", "burn_60", "burn_in_window", "burn_in_half"),
+    *("seen", "recent", "recent_30", "missed", "missed_100", "news", "age", "price"),
+)
+RESERVE_FEATURES = (
+    *_LATENCY,
+    *("use", "use_before", "mean_8", "mean_30", "peak_8", "peak_30", "noise", "cores", "target"),
+    *("throttled", "throttled_5", "throttled_60", "burn_throttled"),
+    *("headroom", "headroom_10", "headroom_throttled"),
+)
+BUDGET_FEATURES = (*_LATENCY, "depth", "depth_5", "depth_30", "depth_missed", "binding", "least")
+_WINDOW_TICKS = 9  # those that are still in a ten-second window after the next tick
+_LEAST_CORES = 0.002
+_LARGEST_RISE = np.log(1.5)
+
+
+@dataclass(frozen=True)
+class LearnedSteering(Steering):
+    reserve: Actor | None = None
+    budget: Actor | None = None
+
+    def least_share(self, state: HostState, history: History, seen: Contention) -> Array:
+        if not self.reserve:
+            return super().least_share(state, history, seen)
+        cores = history.usage(3)[:, *CPU_ROW].mean(0) + _LEAST_CORES
+        features = _of_latency(history, "reserve", seen.latency)
+        features |= _of_use(state, history, seen.latency, cores)
+        share: Array = cores * headroom(self.reserve.decide(RESERVE_FEATURES, features))
+        return share
+
+    def budget_steps(self, history: History, seen: Contention) -> tuple[Array, Array]:
+        if not self.budget:
+            return super().budget_steps(history, seen)
+        features = _of_latency(history, "budget", seen.latency) | _of_squeeze(history, seen)
+        action = self.budget.decide(BUDGET_FEATURES, features)
+        step = action**2 * np.where(action < 0, DEEPEST_CUT, _LARGEST_RISE) * seen.latency.news
+        return step, step
+
+
+def headroom(action: Array) -> Array:
+    """A factor from 0.8 to 5, in the finest steps at the low end, where most services are."""
+    factor: Array = 0.8 * np.exp(0.46 * (action + 1) ** 2)
+    return factor
+
+
+def _of_latency(history: History, key: str, latency: Latencies) -> Features:
+    burn = np.minimum(np.nan_to_num(latency.burn), 30) * latency.news
+    window = history.kept(f"lasting.{key}.window", _WINDOW_TICKS)[:, *CPU_ROW]
+    window[...] = np.roll(window, 1, 0)
+    window[0] = burn
+    seen, recent = (np.log(each / latency.target_s) for each in (latency.seen_s, latency.recent_s))
+    means = running_means(history, f"{key}.burn", np.sqrt(burn), (3, 10, 60))
+    return named(("burn_3", "burn_10", "burn_60"), 2 * means) | {
+        "burn": np.log(burn + 1),
+        "burn_in_window": 2 * np.log(window.mean(0) + 1),
+        "burn_in_half": 2 * np.log(window[:5].mean(0) + 1),
+        "seen": 2 * np.tanh(seen),
+        "recent": 2 * np.tanh(recent),
+        "recent_30": 2 * running_means(history, f"{key}.recent", np.tanh(recent), (30,))[0],
+        "missed": latency.missed * 1.0,
+        "missed_100": 3 * running_means(history, f"{key}.missed", latency.missed * 1.0, (100,))[0],
+        "news": latency.news,
+        "age": np.log(np.clip(history.age[CPU_ROW], 1, 100)) / 2 - 1,
+    }
+
+
+def _of_use(state: HostState, history: History, latency: Latencies, cores: Array) -> Features:
+    use = np.log((history.usage(30)[:, *CPU_ROW] + _LEAST_CORES) / cores)
+    throttled = state.pressure[CPU_ROW]
+    # What the last tick had over what it used.
+    room = np.log((state.share[CPU_ROW] + _LEAST_CORES) / cores) - use[-1]
+    slow = np.sqrt(np.minimum(np.nan_to_num(latency.burn), 30))
+    means = running_means(history, "throttled", throttled, (5, 60))
+    bitten = latency.throttled * 1.0
+    return named(("throttled_5", "throttled_60"), 3 * np.sqrt(means)) | {
+        "use": 5 * use[-1],
+        "use_before": 5 * use[-2],
+        "mean_8": 5 * use[-8:].mean(0),
+        "mean_30": 5 * use.mean(0),
+        "peak_8": 3 * use[-8:].max(0),
+        "peak_30": 3 * use.max(0),
+        "noise": np.log(running_means(history, "noise", abs(use[-1] - use[-2]), (30,))[0] / 0.1),
+        "cores": np.log(cores / 0.3),
+        "target": np.log(latency.target_s / 0.03),
+        "throttled": 3 * np.sqrt(throttled),
+        "burn_throttled": running_means(history, "slow", slow, (10,), bitten)[0],
+        "headroom": 3 * room,
+        "headroom_10": 3 * running_means(history, "room", room, (10,))[0],
+        "headroom_throttled": 3 * running_means(history, "bitten", room, (10,), bitten)[0],
+    }
+
+
+def _of_squeeze(history: History, seen: Contention) -> Features:
+    """Of the resource that is squeezed the most."""
+    budget, free_use = history.kept("steering.budget"), history.kept("steering.free_use")
+    depths = np.where(budget > 0, np.log(budget / free_use), 0)
+    row = depths.argmin(1, keepdims=True)
+    depth, binding, least = (
+        np.take_along_axis(each, row, 1) * (budget > 0).any(1, keepdims=True)
+        for each in (depths / 2, seen.lower_use / budget, np.log(budget / seen.lower_least) / 2)
+    )
+    too_slow = (seen.latency.burn > 1) * 1.0
+    recent, usual = running_means(history, "depth", depth, (5, 30))
+    return {
+        "depth": depth,
+        "depth_5": 5 * (depth - recent),
+        "depth_30": 3 * (depth - usual),
+        "depth_missed": 3 * (depth - running_means(history, "edge", depth, (4,), too_slow)[0]),
+        "binding": binding,
+        "least": least,
+    }
