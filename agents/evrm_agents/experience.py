@@ -79,7 +79,8 @@ class Lasting:
         score = self._task.step(self._task.acting(noted))
         if not taken:  # before its first reading, a target calls for no decision
             return np.zeros((sum(self.widths) + 3, self.rows))
-        return np.array([*taken, score.reward.ravel(), score.counted.ravel()])
+        reward = score.reward if score.shaped is None else score.shaped
+        return np.array([*taken, reward.ravel(), score.counted.ravel()])
 
 
 def _tasks(recipe: Recipe, rng: Generator, recorded: Recorded | None) -> list[Task]:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -153,7 +153,7 @@ def load_runs(folder: Path) -> list[Run]:
         ) from None
     runs, seen = list(stored.values()), dict[tuple[str, str, int], Path]()
     for path, run in stored.items():
-        check_comparable(folder, runs, run.setting, run.model)
+        check_comparable(folder, runs, run.setting, {run.policy: run.model})
         # Ratios pair runs by their round, and a copy would count twice.
         twin = seen.setdefault((run.setting.scenario, run.policy, run.round), path)
         if twin != path:
@@ -176,12 +176,15 @@ def _read_run(path: Path) -> Run:
         raise EvrmError(f"{path} is damaged; remove it") from None
 
 
-def check_comparable(folder: Path, runs: list[Run], setting: Setting, model: str | None) -> None:
+def check_comparable(
+    folder: Path, runs: list[Run], setting: Setting, models: Mapping[str, str | None]
+) -> None:
+    """`models` has the digest of each policy's model, by its label."""
     for run in runs:
         if run.setting.scenario != setting.scenario:
             continue
         differing = [k for k, v in setting if v != getattr(run.setting, k) and k != "about"]
-        differing += ["model"] * bool(model and run.model and model != run.model)
+        differing += ["model"] * (models.get(run.policy, run.model) != run.model)
         if differing:
             raise EvrmError(
                 f"{folder} has runs of {setting.scenario} that differ in {differing[0]};"

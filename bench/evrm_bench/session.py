@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.calculator.policy.model import SHIPPED_MODEL
+from evrm.calculator.policy.catalogue import model_of
 from evrm.core.errors import EvrmError
 from evrm.core.resources import show
 from evrm.core.units import printable
 from evrm.platform import host
 from evrm_bench.containers import Containers
-from evrm_bench.contender import Contender, parse_contender, policy_name
+from evrm_bench.contender import Contender, parse_contender
 from evrm_bench.drawn_mix import draw_mix
 from evrm_bench.guests import Guests
 from evrm_bench.mixes.stage import MixStage
@@ -81,10 +81,11 @@ def run_session(
         # Everything is checked before the first run, so that a mistake costs no hour.
         planner = _Planner(policies, rounds, runs, Path(scratch), options, stop)
         plans = list(planner.plans(_scenarios(names)))
-        model = _model_digest(options)
+        labels = {contender.label for plan in plans for _, contender in plan.missing}
+        models = {label: _model_digest(label, options) for label in labels}
         for plan in plans:
-            learning = any(_learns(contender) for _, contender in plan.missing)
-            check_comparable(out, runs, plan.setting, model if learning else None)
+            used = {contender.label: models[contender.label] for _, contender in plan.missing}
+            check_comparable(out, runs, plan.setting, used)
         total = left = sum(len(plan.missing) for plan in plans)
         for plan in plans:
             with contextlib.ExitStack() as undo:
@@ -96,7 +97,9 @@ def run_session(
                     what = f"{plan.setting.scenario}, {contender.label}, round {number}"
                     _say(f"[{total - left + 1}/{total}] {what}", end=": ")
                     try:
-                        runs.append(_run(plan, contender, number, model, out, stop))
+                        runs.append(
+                            _run(plan, contender, number, models[contender.label], out, stop)
+                        )
                     except BaseException:
                         _say("stopped")
                         raise
@@ -220,7 +223,7 @@ class _Planner:
 
 
 def _run(
-    plan: _Plan, contender: Contender, number: int, model: str, out: Path, stop: Interruption
+    plan: _Plan, contender: Contender, number: int, model: str | None, out: Path, stop: Interruption
 ) -> Run:
     stop.wait(0)
     started_unix_s, logs = time.time(), run_name(plan.setting.scenario, contender.label, number)
@@ -229,7 +232,7 @@ def _run(
         **dict(measures),
         setting=plan.setting,
         policy=contender.label,
-        model=model if _learns(contender) else None,
+        model=model,
         round=number,
         started_unix_s=started_unix_s,
         wall_s=time.time() - started_unix_s,
@@ -240,14 +243,10 @@ def _workload(scenario: AnyScenario) -> str:
     return digest(scenario.model_dump_json(exclude={"policies", "about"}).encode())
 
 
-def _learns(contender: Contender) -> bool:
-    return policy_name(contender.label) == "ddpg"
-
-
-def _model_digest(options: Options) -> str:
-    path = options.model or SHIPPED_MODEL
+def _model_digest(label: str, options: Options) -> str | None:
+    path = model_of(label.split()[0], options.model)
     try:
-        return digest(path.read_bytes())
+        return digest(path.read_bytes()) if path else None
     except OSError as error:
         raise EvrmError(f"cannot read {path}: {error.strerror}; check --model") from None
 

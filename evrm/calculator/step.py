@@ -12,13 +12,12 @@ from evrm.calculator.latency.squeeze import squeezed
 from evrm.calculator.policy.actor import Agent
 from evrm.calculator.policy.lasting.decisions import keeper_of, offloader_of, with_asks
 from evrm.calculator.policy.offload import Pace
-from evrm.calculator.policy.protocol import Policy, name_of
+from evrm.calculator.policy.protocol import Policy, name_of, proposal
 from evrm.calculator.policy.rules import Threshold
 from evrm.calculator.policy.takeover import takeovers
 from evrm.calculator.refine.chain import refine
 from evrm.calculator.refine.decision import Decision, Refinement
 from evrm.calculator.refine.offload import refine_offload
-from evrm.core.errors import EvrmError
 from evrm.core.state import COMMON_LAYOUT, Array, HostState, Ints, Layout, Mask, total
 
 _FIRST_MARGIN = 1.25  # over its use, for a newcomer's share of a space
@@ -55,7 +54,7 @@ class Step:
         if not causes.size:
             return state.share, causes
         with np.errstate(all="ignore"):
-            proposed = _as_shares(policy.propose(state, self.history), state)
+            proposed = proposal(policy, state, self.history)
             proposed = with_asks(policy, proposed, state, self.history)
             if name_of(policy) == Agent.name:
                 causes = takeovers(proposed, state, self.history)
@@ -96,13 +95,6 @@ class Step:
     @property
     def _just_rescued(self) -> Array:
         return self.history.kept("just_rescued")
-
-
-def _as_shares(proposal: object, state: HostState) -> Array:
-    try:
-        return np.broadcast_to(np.asarray(proposal, float), state.share.shape)
-    except (TypeError, ValueError):
-        raise EvrmError(f"a policy must propose numbers of shape {state.share.shape}") from None
 
 
 def first_shares(state: HostState, headcount: Array | int) -> Array:

@@ -33,7 +33,8 @@ def run(
         ),
     ] = None,
     policy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="ddpg (the default), threshold, static, ...")
+        str | None,
+        typer.Option(metavar="NAME", help="ddpg (the default), a rule, or FILE.py:Class."),
     ] = None,
     model: Annotated[
         Path | None,

@@ -37,13 +37,16 @@ def train(
     ] = None,
     model: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The model to fine-tune and beat; else the shipped one."),
+        typer.Option(
+            metavar="FILE", help="The model to fine-tune or add to; else the shipped one."
+        ),
     ] = None,
     from_scratch: Annotated[
         bool, typer.Option("--from-scratch", help="With --traces: train a new model on them all.")
     ] = False,
     recipe: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A TOML recipe; see configs/recipes.")
+        Path | None,
+        typer.Option(metavar="NAME", help="default, paper, reserve, ..., or a TOML file."),
     ] = None,
     updates: Annotated[int | None, typer.Option(min=1, help="Overrides the recipe's.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
@@ -53,6 +56,9 @@ def train(
     time_unit: TimeUnitOption = None,
     request_cpu_ms: RequestCpuOption = 10.0,
     format: FormatOption = Format.table,
+    log: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For learning curves: CSV and TensorBoard.")
+    ] = None,
 ) -> None:
     """Train a model, or fine-tune one on your own traces.
 
@@ -61,21 +67,27 @@ def train(
 
     \b
     evrm train
+    evrm train --recipe reserve --log runs/reserve
     evrm train --traces /var/lib/evrm/recording --out tuned.safetensors
     """
     tuning = traces is not None and not from_scratch
-    if model is not None and not tuning:
-        raise EvrmError("--model is the model to fine-tune; give --traces and no --from-scratch")
-    if importlib.util.find_spec("torch") is None:
-        raise EvrmError('training needs torch; in EVRM\'s folder run: pip install ".[train]"')
+    for needed in ("torch", *["tensorboard"] * bool(log)):
+        if importlib.util.find_spec(needed) is None:
+            raise EvrmError(f'this needs {needed}; in EVRM\'s folder run: pip install ".[train]"')
     _check_destination(out)
 
     from evrm.calculator.policy.model import load_model
     from evrm_agents.recipe import load_recipe
 
-    current = load_model(model) if tuning else None
     asked: dict[str, object] = {} if updates is None else {"updates": updates}
     settings = load_recipe(recipe, **asked)
+    lasting = settings.decision != "shares"
+    if lasting and traces:
+        raise EvrmError(f"{settings.decision} is learned on its own generated hosts; drop --traces")
+    if model is not None and not (tuning or lasting):
+        raise EvrmError("--model is the model to fine-tune; give --traces and no --from-scratch")
+    base = load_model(model) if tuning or lasting else None
+    current = base if tuning else None
     read = load_traces(traces, decimal, date_order, time_unit, request_cpu_ms) if traces else None
 
     import torch
@@ -83,6 +95,7 @@ def train(
     from evrm_agents import finetune
     from evrm_agents.experience import Recorded
     from evrm_agents.training import Trainer
+    from evrm_agents.validation import validation_score
     from evrm_envs.replay import series_of
 
     # The networks are so small that a second thread gains nothing, and one makes runs repeatable.
@@ -95,21 +108,32 @@ def train(
     else:
         trainer = Trainer(settings, seed, Recorded(*series_of(read)) if read else None, device)
     checkpoint = out.with_name(out.name + ".progress")
-    seconds = _run(trainer, checkpoint)
+    seconds = _run(trainer, checkpoint, log)
 
     trained = trainer.model()
+    score = trained.about["validation"] = validation_score(settings.decision, trained)
     verdict = finetune.judge(current, trained, held_out) if current else None
     if written := verdict is None or verdict.better:
-        trained.save(out)
+        (base.with_actor(trained) if base else trained).save(out)
     checkpoint.unlink(missing_ok=True)
     if format is Format.json:
         costs = {"held_out_cost": vars(verdict)} if verdict else {}
-        print_json({"model": str(out) if written else None, "seconds": seconds, **costs})
+        print_json(
+            {
+                "model": str(out) if written else None,
+                "seconds": seconds,
+                "validation": score,
+                **costs,
+            }
+        )
         return
     if verdict:
         print(f"Cost on the held-out part: {verdict.current:.4f} now, {verdict.tuned:.4f} tuned.")
     if written:
-        print(f"Trained in {seconds:.0f} s. Use it with: evrm run --model {out}")
+        print(
+            f"Trained in {seconds:.0f} s, to a validation score of {score:.4f}; higher is better."
+        )
+        print(f"Use it with: evrm run --model {out}")
     else:
         print(f"Not at least {finetune.MIN_GAIN:.0%} better, so nothing was written.")
 
@@ -122,23 +146,32 @@ def _check_destination(out: Path) -> None:
         raise EvrmError(f"{out} exists and is not a model; give --out a .safetensors file")
 
 
-def _run(trainer: "Trainer", checkpoint: Path) -> float:
+def _run(trainer: "Trainer", checkpoint: Path, log: Path | None) -> float:
     """Train to the end and give the seconds taken, or save the progress and exit on a signal."""
     if checkpoint.exists():
         trainer.resume(checkpoint)
         typer.echo(f"Resuming at update {trainer.learner.updates}.", err=True)
+    curves = None
+    if log:
+        from evrm_agents.curves import Curves
+
+        curves = Curves(log, trainer)
     stops: list[int] = []
     handlers = [signal.signal(stop, lambda number, _: stops.append(number)) for stop in _STOPS]
     began_s = saved_s = time.monotonic()
     try:
         with progress() as show:
             while not (trainer.finished or stops):
-                trainer.advance()
+                reward = trainer.advance()
+                if curves:
+                    curves.add(reward)
                 show("training", trainer.learner.updates, trainer.recipe.updates)
                 if time.monotonic() - saved_s > _SAVE_EVERY_S:
                     trainer.save_progress(checkpoint)
                     saved_s = time.monotonic()
     finally:
+        if curves:
+            curves.close()
         for stop, handler in zip(_STOPS, handlers, strict=True):
             signal.signal(stop, handler)
     if not trainer.finished:

@@ -61,6 +61,8 @@ def read_toml(path: Path, option: str = "--config") -> dict[str, Any]:
     for key in ("model", "state_dir"):
         if isinstance(data.get(key), str):
             data[key] = path.parent.absolute() / os.path.expanduser(data[key])  # noqa: PTH111
+    if isinstance(policy := data.get("policy"), str) and ".py:" in policy:
+        data["policy"] = str(path.parent.absolute() / os.path.expanduser(policy))  # noqa: PTH111
     return data
 
 

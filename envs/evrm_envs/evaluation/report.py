@@ -1,7 +1,7 @@
 """From sweeps to the figures that `evrm eval` prints."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -20,27 +20,35 @@ _RESAMPLES = 200
 Report = dict[str, Any]
 
 
-def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence[Swept]) -> Report:
+def report(
+    workload: Workload,
+    rules: Swept,
+    references: Swept,
+    agents: Sequence[Swept],
+    named: Mapping[str, Swept] | None = None,
+) -> Report:
     """Plain data. `agents` are models of one recipe, such as its seeds; their figures are averaged.
+
+    Each of `named` is judged by itself.
 
     A ratio is None where the agent cannot reach a slack that a rule reaches, or no rule does.
     """
     present = np.flatnonzero(rules.tally.demand[0].any((0, 2))).tolist()
     each = np.array([_ratios(rules.tally, agent.tally) for agent in agents])
-    rng, count = np.random.default_rng(0), rules.tally.demand.shape[-1]
-    resamples = rng.multinomial(count, [1 / count] * count, _RESAMPLES).astype(float)
+    named, samples = named or {}, resamples(rules.tally.demand.shape[-1])
     drawn = np.array(
         [
             _ratios(rules.tally, agent.tally, weights)
-            for agent, weights in zip(cycle(agents), resamples)
+            for agent, weights in zip(cycle(agents), samples)
         ]
     )
     pools = {
         pool: {
             COMMON[r]: {
                 "unmet_vs_best_rule": _mean(each[:, p, r]),
-                "interval": _interval(drawn[:, p, r]),
-                **_details(workload, rules, references, agents, p, r),
+                "interval": interval(drawn[:, p, r]),
+                **_details(workload, rules, agents, p, r),
+                "curves": _curves(rules, references, {"ddpg": agents[0], **named}, samples, p, r),
                 "ratios": each[:, p, r].mean(0),
             }
             for r in present
@@ -51,8 +59,9 @@ def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence
     found = {
         "format": FORMAT_VERSION,
         "unmet_vs_best_rule": {COMMON[r]: _mean(each[:, :, r]) for r in present},
-        "interval": {COMMON[r]: _interval(drawn[:, :, r]) for r in present},
+        "interval": {COMMON[r]: interval(drawn[:, :, r]) for r in present},
         "by_model": [{COMMON[r]: _mean(one[:, r]) for r in present} for one in each],
+        "policies": [_entry(*each, rules, samples, present) for each in named.items()],
         "slacks": SLACKS,
         "instances": int(workload.alive.any(1).sum()),
         "ticks": workload.ticks,
@@ -63,17 +72,40 @@ def report(workload: Workload, rules: Swept, references: Swept, agents: Sequence
         "optima_on_an_edge": [_spelled(*entry) for entry in best if grids.on_an_edge(*entry)],
         "pools": pools,
     }
-    plain: Report = _plain(found)
-    return plain
+    result: Report = plain(found)
+    return result
+
+
+def resamples(count: int) -> Array:
+    """Weights [draws, count] for the bootstrap."""
+    return np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES) * 1.0
+
+
+def _entry(name: str, swept: Swept, rules: Swept, samples: Array, present: list[int]) -> Report:
+    found = _ratios(rules.tally, swept.tally)
+    drawn = np.array([_ratios(rules.tally, swept.tally, weights) for weights in samples])
+    entry = {
+        "name": name,
+        "unmet_vs_best_rule": {COMMON[r]: _mean(found[:, r]) for r in present},
+        "interval": {COMMON[r]: interval(drawn[:, :, r]) for r in present},
+    }
+    if len(swept.names) == 1:
+        for key, (values,) in zip(("slack", "unmet"), points(swept.tally), strict=True):
+            entry[key] = {COMMON[r]: values[:, r].mean() for r in present}
+    return entry
 
 
 def _ratios(rules: Tally, agent: Tally, weights: Array | None = None) -> Array:
-    """[pools, resources, slacks]"""
+    """[pools, resources, slacks]. A lone setting is compared at the slack that it has."""
     (rule_slack, rule_unmet), (slack, unmet) = points(rules, weights), points(agent, weights)
     found = np.empty((*slack.shape[1:], len(SLACKS)))
     for p, r in np.ndindex(slack.shape[1:]):
-        best = best_at(rule_slack[:, p, r], rule_unmet[:, p, r])
-        found[p, r] = ratios(curve_at(slack[:, p, r], unmet[:, p, r]), best)
+        theirs, ours = (rule_slack[:, p, r], rule_unmet[:, p, r]), (slack[:, p, r], unmet[:, p, r])
+        if len(slack) > 1:
+            found[p, r] = ratios(curve_at(*ours), best_at(*theirs))
+        else:
+            hull = envelope(*theirs)
+            found[p, r] = ratios(ours[1], np.interp(ours[0], *(each[hull] for each in theirs)))
     return found
 
 
@@ -82,18 +114,16 @@ def _mean(values: Array) -> float:
     return float(known.mean()) if known.size else math.nan
 
 
-def _interval(drawn: Array) -> Array:
-    """The middle 90% over resampled instances and models."""
-    means = np.array([_mean(each) for each in drawn])
+def interval(drawn: Array) -> Array:
+    """The middle 90% of the means of the draws."""
+    means = np.array([_mean(np.asarray(each)) for each in drawn])
     if not (means := means[~np.isnan(means)]).size:
         return np.full(2, np.nan)
     bounds: Array = np.quantile(means, [0.05, 0.95], method="nearest")
     return bounds
 
 
-def _details(
-    workload: Workload, rules: Swept, references: Swept, agents: Sequence[Swept], p: int, r: int
-) -> Report:
+def _details(workload: Workload, rules: Swept, agents: Sequence[Swept], p: int, r: int) -> Report:
     def measures(tally: Tally) -> tuple[Array, dict[str, Array]]:
         slack, unmet = (values[:, p, r] for values in points(tally))
         ticks = np.maximum(tally.ticks[:, p, r].sum(-1), 1)
@@ -108,23 +138,8 @@ def _details(
 
     slack, of_rules = measures(rules.tally)
     of_agents = [measures(agent.tally) for agent in agents]
-    unmet, names = of_rules["unmet"], np.array(rules.names)
-    hull = envelope(slack, unmet)
+    hull = envelope(slack, of_rules["unmet"])
     nearest = hull[np.abs(slack[hull, None] - SLACKS).argmin(0)]
-    agent_slack, of_agent = of_agents[0]
-    swept = curve(agent_slack)
-    curves = {
-        "ddpg": (agent_slack[swept], of_agent["unmet"][swept]),
-        "best rule": (slack[hull], unmet[hull]),
-    }
-    for name in dict.fromkeys(rules.names):
-        own_slack, own_unmet = slack[names == name], unmet[names == name]
-        own = envelope(own_slack, own_unmet)
-        curves[name] = (own_slack[own], own_unmet[own])
-    reference_slack, of_references = measures(references.tally)
-    for name in dict.fromkeys(references.names):
-        own = np.flatnonzero(np.array(references.names) == name)
-        curves[name] = (reference_slack[own], of_references["unmet"][own])
     return {
         "agent": {
             key: np.mean([curve_at(own, found[key]) for own, found in of_agents], 0)
@@ -132,8 +147,31 @@ def _details(
         },
         "best_rule": {key: best_at(slack, unmet, values) for key, values in of_rules.items()}
         | {"nearest": [_spelled(rules.names[i], rules.settings[i]) for i in nearest]},
-        "curves": {name: {"slack": x, "unmet": y} for name, (x, y) in curves.items()},
     }
+
+
+def _curves(
+    rules: Swept, references: Swept, named: Mapping[str, Swept], samples: Array, p: int, r: int
+) -> Report:
+    """Each one's points, with the 90% interval of their unmet demand."""
+
+    def table(swept: Swept) -> Array:
+        slack, unmet = (values[:, p, r] for values in points(swept.tally))
+        drawn = points(swept.tally, samples.T)[1][:, p, r]
+        return np.array([slack, unmet, *np.quantile(drawn, [0.05, 0.95], 1)])
+
+    def hull(of: Array) -> Array:
+        return of[:, envelope(*of[:2])]
+
+    tables = {name: table(swept) for name, swept in named.items()}
+    tables = {name: each[:, curve(each[0])] for name, each in tables.items()}
+    tables["best rule"] = hull(of_rules := table(rules))
+    for name in dict.fromkeys(rules.names):
+        tables.setdefault(name, hull(of_rules[:, np.equal(rules.names, name)]))
+    for name in dict.fromkeys(references.names):
+        tables[name] = table(references)[:, np.equal(references.names, name)]
+    keys = ("slack", "unmet", "low", "high")
+    return {name: dict(zip(keys, each, strict=True)) for name, each in tables.items()}
 
 
 def _spelled(rule: str, setting: dict[str, float]) -> str:
@@ -141,11 +179,11 @@ def _spelled(rule: str, setting: dict[str, float]) -> str:
     return f"{rule}:" + ",".join(f"{key}={value:g}" for key, value in setting.items())
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else None
     return value

@@ -16,6 +16,7 @@ import numpy as np
 from evrm.calculator.policy.actor import Agent
 from evrm.calculator.policy.catalogue import RULES
 from evrm.calculator.policy.model import Model
+from evrm.calculator.policy.protocol import Policy
 from evrm.core.errors import EvrmError
 from evrm.core.state import Array
 from evrm_envs.evaluation import grids
@@ -69,6 +70,15 @@ class Sweeper:
         make, settings = partial(Agent, model), [{"price": price} for price in grids.PRICES]
         tally = self._play("agent", self._batches([(make, setting) for setting in settings]))
         return Swept(["ddpg"] * len(settings), settings, tally)
+
+    def policy(self, name: str, policy: Policy) -> Swept:
+        """An agent over its prices. Any other runs here, as a worker may lack a user's class."""
+        if isinstance(policy, Agent):
+            return self.agent(policy.model)
+        self._progress(name, 0, 1)
+        tally = play(self.workload, self.control, [(lambda: policy, {})])
+        self._progress(name, 1, 1)
+        return Swept([name], [{}], tally)
 
     def references(self) -> Swept:
         """No limits, and the oracle."""

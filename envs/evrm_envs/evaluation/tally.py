@@ -10,7 +10,7 @@ import numpy as np
 from evrm.calculator.history import History
 from evrm.calculator.policy.actor import PRICES, Agent
 from evrm.calculator.policy.model import Model
-from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.policy.protocol import Policy, proposal
 from evrm.core.state import COMMON_LAYOUT, Array, HostState, total
 from evrm_envs.evaluation.panel import Panel
 from evrm_envs.host import Control, Hosts
@@ -77,7 +77,7 @@ def play(
         if policy is None:
             outcome = hosts.step_unlimited()
         else:
-            outcome = hosts.step(policy.propose(state, hosts.history))
+            outcome = hosts.step(proposal(policy, state, hosts.history))
         within = outcome.covered
         used = within / (outcome.share + 1e-9)
         demand += outcome.demand + outcome.held_up

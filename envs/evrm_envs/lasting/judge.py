@@ -28,6 +28,11 @@ class Played:
     spent: Array
     reward: Array
 
+    @classmethod
+    def joined(cls, parts: Sequence["Played"]) -> "Played":
+        figures = np.concatenate([[each.harm, each.spent, each.reward] for each in parts], 1)
+        return cls([setting for each in parts for setting in each.settings], *figures)
+
 
 @dataclass(frozen=True)
 class Judge:

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from evrm.calculator.policy.lasting.decisions import with_asks
 from evrm.calculator.policy.offload import Pace, harms
-from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.policy.protocol import Policy, proposal
 from evrm.core.resources import CPU, MEMORY
 from evrm.core.state import CPU_ROW, MEMORY_ROW, Array, Mask
 from evrm_envs.disk import OPERATIONS_ROW
@@ -21,8 +21,9 @@ _SERVICE, _JOB = np.s_[..., :1], np.s_[..., 1:]
 _BURN_COST = 0.01  # slow requests count a little even while the window holds
 _WRITE_COST = 0.002
 _HOLD_TICKS = 60  # between two writes of an ask
-_SAVING_TICKS = 50  # how long memory that is moved out is taken to stay out
-_MOVING_COST = 0.05  # compressing takes CPU; as a part of the saving
+_SAVING_TICKS = 100  # the horizon of the recipe's discount
+_STALL_COST = 0.5  # at the balanced price, a slowdown of 1% is worth a tenth of the memory
+_MOVING_COST = 2.0  # compressing takes CPU; in ticks of saving
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Score:
     spent: Array  # what is reserved or withheld to avoid that
     reward: Array
     counted: Mask
+    # The same return, paid at other times so that it is easier to learn from. For training alone.
+    shaped: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,11 @@ def _services_and_jobs(rng: Generator, hosts: int, ticks: int) -> Workload:
     """Quick requests and close targets, since a slow service does not notice a job."""
     workload = _served(rng, hosts, 2, ticks)
     workload.demand[:, :, CPU, 0] /= 8
-    return with_services(workload, rng, 0, batch_part=1, heavy_part=0.9, leeway=(1.2, 3))
+    return with_services(workload, rng, 0, batch_part=1, heavy_part=0.9, leeway=(1.5, 3.5))
 
 
 def _step(hosts: Hosts, policy: Policy) -> Outcome:
-    return hosts.step(policy.propose(hosts.state, hosts.history), policy)
+    return hosts.step(proposal(policy, hosts.state, hosts.history), policy)
 
 
 def _misses(hosts: Hosts) -> tuple[Array, Array, Mask]:
@@ -124,7 +127,7 @@ def _budget(hosts: Hosts, policy: Policy, price: Array) -> Score:
     # Doubling a job's speed is worth the same whether it had a half or a hundredth.
     withheld = -np.log(np.clip(np.minimum(got[CPU_ROW], got[OPERATIONS_ROW])[_JOB], 1e-3, 1))
     written = ((hosts.state.squeeze != before) & hosts.alive).any((1, 2), keepdims=True)
-    cost += price * withheld + _WRITE_COST * written
+    cost += 0.2 * np.sqrt(price) * withheld + _WRITE_COST * written
     return Score(missed, withheld + 0 * missed, -cost, known)
 
 
@@ -140,15 +143,17 @@ def _with_cold_memory(rng: Generator, hosts: int, ticks: int) -> Workload:
 def _offload(hosts: Hosts, policy: Policy, price: Array) -> Score:
     state, pages = hosts.state, hosts.pages
     assert pages
-    offloaded_bytes = pages.saved_bytes
+    saved_bytes = pages.saved_bytes
     _step(hosts, policy)
     size_bytes = np.maximum(hosts.mean[MEMORY_ROW] + pages.reuse.file_bytes, 1)
     harm = np.minimum(np.maximum(*harms(state)), 1)
-    # A saving is paid when it is made and charged when it is lost, which sums to the same as paying
-    # for it in every tick, and is far easier to learn from.
-    gain = (pages.saved_bytes - offloaded_bytes - _MOVING_COST * pages.moved_bytes) / size_bytes
-    reward = _SAVING_TICKS * gain - np.minimum(harm / price, 10)
-    return Score(harm, 1 - pages.saved_bytes / size_bytes, reward, state.managed[MEMORY_ROW])
+    saved, before, moved = (
+        each / size_bytes for each in (pages.saved_bytes, saved_bytes, pages.moved_bytes)
+    )
+    cost = np.minimum(_STALL_COST * harm / price, 10) + _MOVING_COST * moved
+    # Paying for a saving at once, and charging for it when it is lost, is potential-based shaping.
+    shaped = _SAVING_TICKS * (saved - before) - cost
+    return Score(harm, 1 - saved, saved - cost, state.managed[MEMORY_ROW], shaped)
 
 
 def _of_pages(hosts: Hosts) -> list[Array]:
@@ -178,7 +183,9 @@ def _ask(hosts: Hosts, policy: Policy, price: Array) -> Score:
     unserved, asked = np.zeros((2, *state.rank.shape))
     for tick in range(_HOLD_TICKS):
         with np.errstate(all="ignore"):
-            proposed = with_asks(policy, policy.propose(state, hosts.history), state, hosts.history)
+            proposed = with_asks(
+                policy, proposal(policy, state, hosts.history), state, hosts.history
+            )
         if not tick:
             asked = np.maximum(proposed[CPU_ROW], CPU.kind.floor)
         outcome = hosts.hold(np.where(hosts.layout.is_cpu, asked, state.owner_limit))
@@ -197,7 +204,7 @@ def _of_coming_minute(hosts: Hosts) -> list[Array]:
 
 _MISSED = "time over the target"
 _AIMS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1)
-_MARGINS = (0.8, 1, 1.2, 1.5, 2, 3)
+_MARGINS = (0.8, 1, 1.2, 1.5, 2, 3, 5)
 PROBLEMS = {
     "reserve": Problem(
         _lone_services,
@@ -252,6 +259,7 @@ PROBLEMS = {
         spent="CPU asked over demand",
         rules={
             "peak": {"window": (16, 64), "margin": _MARGINS, "boost": (1.5, 2.5)},
+            "vpa": {"half_life": (128, 1024), "percentile": (0.98,), "margin": _MARGINS[1:]},
             "deviation": {"window": (256,), "spread_window": (512,), "k": (0.5, 1, 2, 3, 4, 6)},
         },
         ticks_a_step=_HOLD_TICKS,

@@ -1,13 +1,15 @@
 """Policies by name."""
 
-import math
+import ast
+import contextlib
 from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
 
 from evrm.calculator.policy.actor import PRICES, Agent
-from evrm.calculator.policy.model import ModelError, load_model
+from evrm.calculator.policy.model import ModelError, load_model, model_path
 from evrm.calculator.policy.offload import Pace, Senpai
+from evrm.calculator.policy.own import load_own
 from evrm.calculator.policy.protocol import Policy
 from evrm.calculator.policy.rules import Constant, Deviation, Peak, Static, Threshold
 from evrm.calculator.policy.rules_latency import Heracles, Parties, SteeringRule
@@ -15,7 +17,7 @@ from evrm.calculator.policy.rules_peers import Autopilot, Captain, Mom, Proxmox,
 from evrm.core.errors import EvrmError
 from evrm.core.resources import Objective
 
-__all__ = ["POLICIES", "RULES", "ModelError", "Threshold", "make_policy"]
+__all__ = ["POLICIES", "RULES", "ModelError", "Threshold", "make_policy", "model_of"]
 
 RULES: dict[str, Callable[..., Policy]] = {
     rule.name: rule
@@ -44,33 +46,60 @@ _LARGEST_PARAMETER = 1e6
 def make_policy(
     name: str = "ddpg", model: Path | None = None, objective: Objective = "balanced"
 ) -> Policy:
-    """The policy `name`, or `name:key=value,...`. Raises ModelError for an unusable model."""
-    name, _, settings = name.partition(":")
+    """The policy `name`, `FILE.py:Class` or `module:Class`, each perhaps with `:key=value,...`.
+
+    Raises ModelError for an unusable model.
+    """
+    name, _, text = name.partition(":")
     if name == "ddpg":
-        if objective not in PRICES:
-            raise EvrmError(f"there is no objective {objective!r}; choose {', '.join(PRICES)}")
-        price = _parameters(name, settings, ["price"]).get("price", PRICES[objective])
-        if price == 0:
-            raise EvrmError("the price of ddpg must be above 0; try ddpg:price=0.05")
-        return Agent(load_model(model), price)
-    if name not in RULES:
-        raise EvrmError(f"there is no policy {name!r}; choose one of {', '.join(POLICIES)}")
-    return RULES[name](**_parameters(name, settings, list(signature(RULES[name]).parameters)))
+        return _agent(_settings(name, text, ["price", "model"]), model, objective)
+    if name in RULES:
+        settings = _settings(name, text, list(signature(RULES[name]).parameters))
+        return RULES[name](**{key: _number(name, key, value) for key, value in settings.items()})
+    class_name, _, text = text.partition(":")
+    if not class_name.isidentifier():
+        raise EvrmError(
+            f"there is no policy {name!r}; choose one of {', '.join(POLICIES)}, or FILE.py:Class"
+        )
+    return load_own(name, class_name, {k: _literal(v) for k, v in _settings(name, text).items()})
 
 
-def _parameters(name: str, settings: str, known: list[str]) -> dict[str, float]:
-    parameters = {}
-    for setting in filter(None, settings.split(",")):
-        key, _, text = (part.strip() for part in setting.partition("="))
-        if key not in known:
+def model_of(name: str, model: Path | None = None) -> Path | None:
+    """The model file that the policy `name` decides by, if it has one."""
+    name, _, text = name.partition(":")
+    return model_path(_settings(name, text).get("model", model)) if name == "ddpg" else None
+
+
+def _agent(settings: dict[str, str], model: Path | None, objective: Objective) -> Agent:
+    if objective not in PRICES:
+        raise EvrmError(f"there is no objective {objective!r}; choose {', '.join(PRICES)}")
+    price = _number("ddpg", "price", settings.get("price", str(PRICES[objective])))
+    if price == 0:
+        raise EvrmError("the price of ddpg must be above 0; try ddpg:price=0.05")
+    return Agent(load_model(settings.get("model", model)), price)
+
+
+def _settings(name: str, text: str, known: list[str] | None = None) -> dict[str, str]:
+    pairs = (setting.partition("=") for setting in text.split(",") if setting)
+    settings = {key.strip(): value.strip() for key, _, value in pairs}
+    for key in settings:
+        if known is not None and key not in known:
             raise EvrmError(f"policy {name} has no parameter {key!r}; it has {', '.join(known)}")
-        try:
-            parameters[key] = float(text)
-        except ValueError:
-            parameters[key] = math.nan
-        if not 0 <= parameters[key] <= _LARGEST_PARAMETER:
-            raise EvrmError(
-                f"{key} of policy {name} is {text!r}; give a number from 0 to a million, "
-                f"as in {name}:{key}=0.5"
-            )
-    return parameters
+    return settings
+
+
+def _number(name: str, key: str, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= _LARGEST_PARAMETER:
+            return float(text)
+    raise EvrmError(
+        f"{key} of policy {name} is {text!r}; give a number from 0 to a million, "
+        f"as in {name}:{key}=0.5"
+    )
+
+
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

@@ -61,6 +61,12 @@ class Model:
             actions = np.clip(to_action(blend + to_log_multiple(MARGIN * actions)), -1, 1)
         return actions.reshape(features.shape[1:])
 
+    def with_actor(self, actor: "Model") -> "Model":
+        """This model, with `actor` making the decision that it was trained for."""
+        if actor.feature_set in DECISIONS:
+            return replace(self, lasting={**self.lasting, actor.feature_set: actor})
+        return replace(actor, lasting=self.lasting)
+
     def save(self, path: Path) -> None:
         """Write it whole or not at all: a daemon may reload it at any moment."""
         actors = {"": self} | {f"{name}.": actor for name, actor in self.lasting.items()}
@@ -97,9 +103,16 @@ def write_whole(path: Path, data: bytes) -> None:
             partial.unlink()
 
 
-def load_model(path: Path | None = None) -> Model:
+def model_path(name: Path | str | None = None) -> Path:
+    """A file, or else the shipped model of that name."""
+    shipped = {path.stem: path for path in SHIPPED_MODEL.parent.glob("*.safetensors")}
+    path = Path(name or SHIPPED_MODEL)
+    return shipped[str(path)] if str(path) in shipped and not path.is_file() else path
+
+
+def load_model(path: Path | str | None = None) -> Model:
     """The model in `path`, by default the shipped one. Raises ModelError if it is not usable."""
-    path = SHIPPED_MODEL if path is None else Path(path)
+    path = model_path(path)
     try:
         return _read(path)
     except ModelError as error:

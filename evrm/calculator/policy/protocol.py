@@ -2,7 +2,10 @@
 
 from typing import Protocol
 
+import numpy as np
+
 from evrm.calculator.history import History
+from evrm.core.errors import EvrmError
 from evrm.core.state import Array, HostState
 
 
@@ -18,3 +21,11 @@ class Policy(Protocol):
 def name_of(policy: Policy) -> str:
     """The Python API has always taken a policy without a name."""
     return getattr(policy, "name", type(policy).__name__)
+
+
+def proposal(policy: Policy, state: HostState, history: History) -> Array:
+    proposed = policy.propose(state, history)
+    try:
+        return np.broadcast_to(np.asarray(proposed, float), state.share.shape)
+    except (TypeError, ValueError):
+        raise EvrmError(f"a policy must propose numbers of shape {state.share.shape}") from None

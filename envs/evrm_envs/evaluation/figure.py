@@ -1,0 +1,81 @@
+"""Figures for a paper, as SVG or PDF, each with its data as CSV beside it."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from evrm.calculator.policy.model import write_whole
+from evrm.views.plot import COLOURS
+
+SUFFIXES = (".svg", ".pdf")
+_PANEL_INCHES = (3.4, 2.5)  # a column of a two-column page
+_MARKERS = "osD^v<>Ph"
+
+
+@dataclass(frozen=True)
+class Curve:
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float]  # the 90% interval of y
+    high: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    curves: Mapping[str, Curve]
+    x_range: tuple[float, float] | None = None
+    least_y: float | None = None  # makes the axis logarithmic
+
+
+def write_figure(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
+    # Journals refuse Type 3 fonts, and a name with a dollar sign is no formula.
+    settings = {"font.size": 8, "pdf.fonttype": 42, "text.parse_math": False}
+    with matplotlib.rc_context(settings | {"svg.fonttype": "none", "svg.hashsalt": "evrm"}):
+        undated = {"Date" if path.suffix == ".svg" else "CreationDate": None}
+        _drawn(rows).savefig(image := io.BytesIO(), format=path.suffix[1:], metadata=undated)
+    write_whole(path, image.getvalue())
+    write_whole(path.with_suffix(".csv"), _table(rows).encode())
+
+
+def _drawn(rows: Sequence[Sequence[Panel]]) -> Figure:
+    (width, height), columns = _PANEL_INCHES, len(rows[0])
+    figure = Figure((width * columns, height * len(rows) + 0.6), layout="constrained")
+    names = dict.fromkeys(name for row in rows for panel in row for name in panel.curves)
+    looks, lines = dict(zip(names, zip(cycle(COLOURS), cycle(_MARKERS)), strict=False)), {}
+    grid = figure.subplots(len(rows), columns, squeeze=False)
+    for axes, panel in zip(grid.flat, (panel for row in rows for panel in row), strict=True):
+        for name, curve in panel.curves.items():
+            colour, marker = looks[name]
+            y, low, high = np.maximum([curve.y, curve.low, curve.high], panel.least_y or 0)
+            (lines[name],) = axes.plot(curve.x, y, color=colour, marker=marker, ms=3, lw=1)
+            axes.vlines(curve.x, low, high, color=colour, alpha=0.45, lw=0.8)
+        axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label, xlim=panel.x_range)
+        if panel.least_y:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        lines.values(), lines, loc="outside lower center", ncols=2 * columns, frameon=False
+    )
+    return figure
+
+
+def _table(rows: Sequence[Sequence[Panel]]) -> str:
+    writer, first = csv.writer(text := io.StringIO()), rows[0][0]
+    writer.writerow(["panel", "policy", first.x_label, first.y_label, "low", "high"])
+    for panel in (panel for row in rows for panel in row):
+        for name, curve in panel.curves.items():
+            points = zip(curve.x, curve.y, curve.low, curve.high, strict=True)
+            writer.writerows([panel.title, name, *point] for point in points)
+    return text.getvalue()
