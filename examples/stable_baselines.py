@@ -24,7 +24,9 @@ class Rows(VecEnv):
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self):
-        return self.env.reset(seed=self._seeds[0])[0]
+        rows, _ = self.env.reset(seed=self._seeds[0])
+        self._reset_seeds()  # or every reset would give the same workload
+        return rows
 
     def step_async(self, actions):
         self.actions = actions * self.reach

@@ -32,7 +32,7 @@ class Curves:
         self._table = csv.DictWriter(self._file, _COLUMNS)
         self._table.writeheader()
         self._table.writerows(kept)
-        self._board = SummaryWriter(folder, purge_step=updates + 1, flush_secs=10)  # type: ignore[no-untyped-call]
+        self._board = SummaryWriter(folder, purge_step=updates + 1, flush_secs=10)
         self._point = self._reached()
 
     def add(self, reward: float) -> None:
@@ -50,11 +50,11 @@ class Curves:
             figures["validation"] = validation_score(trainer.recipe.decision, trainer.model())
         self._table.writerow({"updates": learner.updates, **figures})
         for name, value in figures.items():
-            self._board.add_scalar(name, value, learner.updates)  # type: ignore[no-untyped-call]
+            self._board.add_scalar(name, value, learner.updates)
 
     def close(self) -> None:
         self._file.close()
-        self._board.close()  # type: ignore[no-untyped-call]
+        self._board.close()
 
     def _reached(self) -> int:
         return _POINTS * self._trainer.learner.updates // self._trainer.recipe.updates

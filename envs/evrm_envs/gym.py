@@ -8,13 +8,18 @@ Action
 Reward
     For each row, -(unmet demand + price * unused share) / mean demand, less small charges for
     changes, imbalance and OOM kills: see `evrm_envs.task.Reward`.
+Info
+    One value a row, in the resource's own unit: `share`, `pool`, `price` and `managed`, and after a
+    step `demand`, `served`, `unmet`, `slack`, `changes` and `killed`. Rows run over hosts, then
+    resources, then instances.
 Episode
-    A fresh generated workload and pool, truncated after `ticks`. It never terminates.
+    A fresh workload and pool, truncated after `ticks`. It never terminates.
+Options
+    See `evrm_envs.episodes.Episodes`.
 Versions
     v0: the first.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -22,66 +27,29 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
-from numpy.random import Generator
 
-from evrm.calculator.policy.actor import PRICES
-from evrm.calculator.policy.features import FEATURE_SETS
-from evrm.core.resources import COMMON
+from evrm.core.errors import EvrmError
 from evrm.core.state import Array, Mask
-from evrm_envs.generate import generate
-from evrm_envs.host import Control
-from evrm_envs.task import Task
-
-_FEATURES = len(FEATURE_SETS["history"].names)
-_BOUND = 10.0
-Info = dict[str, Any]
-
-
-@dataclass
-class _Episodes:
-    hosts: int = 1
-    instances: int = 4
-    ticks: int = 600
-    price: float | None = PRICES["balanced"]  # None draws one for each row
-    lend_spare: bool = False
-    guard: bool = False
-
-    @property
-    def rows(self) -> int:
-        return self.hosts * len(COMMON) * self.instances
-
-    def begin(self, rng: Generator) -> Array:
-        workload = generate(rng, self.hosts, self.instances, max(self.ticks + 1, 8), churn=0)
-        control = Control(self.lend_spare, self.guard)
-        self.task = Task(workload, self.hosts, control, rng, price=self.price, endless=False)
-        self._left = self.ticks
-        return self._rows()
-
-    def step(self, action: Array) -> tuple[Array, Array, bool]:
-        reward = self.task.step(np.reshape(action, self.task.reference.shape)).reward
-        self._left -= 1
-        return self._rows(), reward.ravel(), self._left <= 0
-
-    def _rows(self) -> Array:
-        rows = self.task.features.reshape(_FEATURES, -1).T
-        return np.clip(rows, -_BOUND, _BOUND, out=np.empty(rows.shape, np.float32))
+from evrm_envs.episodes import BOUND, Episodes, Info
 
 
 class HostEnv(gymnasium.Env[Array, Array]):
     """One host, one joint decision: all rows in one flat observation, and their mean reward."""
 
-    def __init__(self, **options: Any) -> None:
-        self.episodes = _Episodes(hosts=1, **options)
-        self.observation_space = Box(-_BOUND, _BOUND, (self.episodes.rows * _FEATURES,))
-        self.action_space = Box(-1.0, 1.0, (self.episodes.rows,))
+    def __init__(self, render_mode: str | None = None, **options: Any) -> None:
+        self.episodes, self.render_mode = Episodes(hosts=1, **options), render_mode
+        rows, features = self.episodes.rows, len(self.episodes.feature_names)
+        self.observation_space = Box(-BOUND, BOUND, (rows * features,))
+        self.action_space = Box(-1.0, 1.0, (rows,))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         super().reset(seed=seed)
-        return self.episodes.begin(self.np_random).ravel(), {}
+        rows, info = self.episodes.begin(self.np_random)
+        return rows.ravel(), info
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, Info]:
-        rows, reward, over = self.episodes.step(action)
-        return rows.ravel(), float(reward.mean()), False, over, {}
+        rows, reward, over, info = self.episodes.step(action)
+        return rows.ravel(), float(reward.mean()), False, over, info
 
 
 class RowsEnv(VectorEnv[Array, Array, Any]):
@@ -89,25 +57,52 @@ class RowsEnv(VectorEnv[Array, Array, Any]):
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
-    def __init__(self, hosts: int = 8, **options: Any) -> None:
-        self.episodes = _Episodes(hosts=hosts, **options)
+    def __init__(
+        self,
+        hosts: int = 8,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+        render_mode: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.episodes, self.render_mode = Episodes(hosts=hosts, **options), render_mode
+        self._mode, self._over = AutoresetMode(autoreset_mode), False
+        if self._mode is AutoresetMode.DISABLED:
+            raise EvrmError("rows share their hosts and cannot be reset alone; use NEXT_STEP")
+        self.metadata = {"autoreset_mode": self._mode}
         self.num_envs = self.episodes.rows
-        self.single_observation_space = Box(-_BOUND, _BOUND, (_FEATURES,))
+        self.single_observation_space = Box(-BOUND, BOUND, (len(self.episodes.feature_names),))
         self.single_action_space = Box(-1.0, 1.0, (1,))
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         super().reset(seed=seed)
-        return self.episodes.begin(self.np_random), {}
+        self._over = False
+        rows, info = self.episodes.begin(self.np_random)
+        return rows, self._masked(info)
 
     def step(self, actions: Array) -> tuple[Array, Array, Mask, Mask, Info]:
-        rows, reward, over = self.episodes.step(actions)
-        truncated, info = np.full(self.num_envs, over), {}
-        if over:
-            info = {"final_obs": rows, "_final_obs": truncated}
-            rows = self.episodes.begin(self.np_random)
-        return rows, reward, np.zeros_like(truncated), truncated, info
+        never = np.zeros(self.num_envs, bool)
+        if self._over:
+            rows, info = self.reset()
+            return rows, np.zeros(self.num_envs), never, never.copy(), info
+        rows, reward, self._over, info = self.episodes.step(actions)
+        truncated, info = never | self._over, self._masked(info)
+        if self._over and self._mode is AutoresetMode.SAME_STEP:
+            final = self._masked({"final_obs": rows, "final_info": info})
+            rows, info = self.reset()
+            info |= final
+        return rows, reward, never, truncated, info
+
+    def _masked(self, info: Info) -> Info:
+        """Gymnasium says beside each key which sub-environments have it."""
+        return info | {f"_{key}": np.ones(self.num_envs, bool) for key in info}
+
+
+def _rows(num_envs: int = 1, **options: Any) -> RowsEnv:
+    """For `gymnasium.make_vec`, whose `num_envs` counts hosts here."""
+    return RowsEnv(**{"hosts": num_envs, "autoreset_mode": AutoresetMode.NEXT_STEP} | options)
 
 
 gymnasium.register("evrm/Host-v0", "evrm_envs.gym:HostEnv")
+gymnasium.register("evrm/Rows-v0", vector_entry_point="evrm_envs.gym:_rows")

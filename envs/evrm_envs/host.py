@@ -176,10 +176,10 @@ class Hosts:
         if not self.workload.coarse:
             late = np.minimum(ceiling, last_ceiling)
             ceiling = late * (WRITE_DELAY_S / step_s) + ceiling * (1 - WRITE_DELAY_S / step_s)
-        # Where there are requests, their queue says when the guard acts, and not the smooth demand.
+        # For a service at work, its queue says when the guard acts, and not the smooth demand.
         by_queue = np.zeros_like(state.managed)
-        if self.queues and guard and not self.control.lend_spare:
-            by_queue[CPU_ROW] = self.queues.services.target_s < np.inf
+        if state.latency and guard and not self.control.lend_spare:
+            by_queue[CPU_ROW] = state.latency.known
         if guard and not self.workload.coarse:
             for look_s in GUARD_LOOKS_S[: 1 if self.control.lend_spare else None]:
                 self._serve(demand.copy(), state.share, state.ceiling, last_bytes)

@@ -1,6 +1,6 @@
 """The learning task: endless episodes on a batch of hosts, a row per instance and resource."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +15,7 @@ from evrm.calculator.policy.features import (
     price_feature,
     remember,
 )
-from evrm.core.resources import COMMON
+from evrm.core.resources import COMMON, Resource
 from evrm.core.state import COMMON_LAYOUT, MEMORY_ROW, Array, Ints, Mask, total
 from evrm_envs.generate import log_uniform
 from evrm_envs.host import Control, Hosts, Outcome
@@ -62,11 +62,19 @@ class Task:
         feature_set: str = "history",
         price: float | None = None,
         endless: bool = True,
+        pool: Mapping[str, float] | None = None,
+        room: tuple[float, float] = ROOM,
     ) -> None:
-        """Without a `price`, each row draws its own. Unless `endless`, no host ever restarts."""
+        """Without a `price`, each row draws its own. Unless `endless`, no host ever restarts.
+
+        Pools are drawn from `room`, over mean demand, but for the amounts in `pool`.
+        """
+        self._room = room
         self._rng, self._reward, self._fixed_price = rng, reward or Reward(), price
         self._workload, self._observe = workload, FEATURE_SETS[feature_set].observe
         self.hosts = Hosts(workload, *self._draw_hosts(hosts), control)
+        for resource, amount in (pool or {}).items():
+            self.hosts.state.pool[:, COMMON.index(Resource(resource))] = amount
         self.price = self._draw_prices(hosts)
         # Episodes end at different times, so that every batch holds instances of all ages.
         self._ends_at = rng.integers(workload.ticks // 8, workload.ticks, hosts)
@@ -132,7 +140,7 @@ class Task:
 
     def _draw_hosts(self, count: int) -> tuple[Ints, Array]:
         source = self._rng.integers(self._workload.hosts, size=count)
-        return source, log_uniform(self._rng, *ROOM, (count, len(COMMON), 1))
+        return source, log_uniform(self._rng, *self._room, (count, len(COMMON), 1))
 
     def _draw_prices(self, count: int) -> Array:
         shape = (count, len(COMMON), self._workload.instances)

@@ -1,12 +1,15 @@
+import csv
 import json
 import runpy
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import typer
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from evrm.calculator.policy.actions import to_action
 from evrm.calculator.policy.catalogue import make_policy
@@ -14,11 +17,17 @@ from evrm.calculator.policy.model import load_model
 from evrm.cli.common import Format
 from evrm.cli.train import train
 from evrm.core.errors import EvrmError
-from evrm_agents import finetune
+from evrm_agents import finetune, validation
+from evrm_agents.ddpg import DDPG
+from evrm_agents.networks import Actor
 from evrm_agents.recipe import Recipe, load_recipe
+from evrm_agents.replay import Replay
+from evrm_agents.rounds import Rounds
 from evrm_agents.training import Trainer
+from evrm_envs.evaluation.tally import priced_cost
 from evrm_envs.generate import generate
 from evrm_envs.host import Control
+from evrm_envs.lasting.judge import Judge
 from evrm_envs.task import Task, mean_reward
 from evrm_envs.traces import read_traces
 
@@ -84,7 +93,7 @@ def test_a_seed_gives_one_model_and_numpy_acts_as_torch_does():
     assert (actions == again.model().act(features)).all()
     assert (actions != other.model().act(features)).any()
     for model in (first.model(), load_model()):
-        first.learner.start_from(model)
+        first.learner.actor.load_arrays(model.layers)
         in_torch = first.learner.actor(torch.tensor(features.T))[:, 0].detach().numpy()
         assert model.act(features) == pytest.approx(in_torch, abs=1e-4)
 
@@ -100,9 +109,56 @@ def test_the_default_recipe_file_spells_out_the_defaults_that_made_the_shipped_m
 def test_every_recipe_trains_a_usable_model(path, tmp_path):
     td3 = {"twin_critics": True, "target_smoothing": 0.1, "actor_delay": 2}
     extras = td3 if path.stem == "default" else {}
-    trained(load_recipe(path, **SMALL, **extras, updates=12)).model().save(tmp_path / "model")
+    recipe = load_recipe(Path(path.stem), **SMALL, **extras, updates=12)
+    actor = trained(recipe).model()
+    load_model().with_actor(actor).save(tmp_path / "model")
     model = load_model(tmp_path / "model")
-    assert np.isfinite(finetune.cost(model, generate(0, 1, 2, 10)))
+    assert model.lasting.get(recipe.decision, model).about == json.loads(json.dumps(actor.about))
+    assert np.isfinite(priced_cost(model, generate(0, 1, 2, 10)))
+
+
+def test_an_unknown_recipe_is_told_the_shipped_ones():
+    with pytest.raises(EvrmError, match=r"cannot read the recipe papre.*one of .*paper"):
+        load_recipe(Path("papre"))
+
+
+@pytest.mark.parametrize(("discount", "best"), [(0.9, 1), (0, -1)])
+def test_the_critic_finds_a_reward_that_comes_a_tick_late(discount, best):
+    """An action costs a little now and pays more in the next tick, so only a critic sees its use."""
+    torch.manual_seed(0)
+    layers = {"actor_layers": [8], "critic_layers": [32], "batch_size": 256}
+    recipe = Recipe(**layers, updates=600, discount=discount, target_rate=0.1, weight_decay=0)
+    learner = DDPG(recipe, Actor(1, (8,), 0), 2, cpu := torch.device("cpu"))
+    replay, rng, last = Replay(20, 64, (1, 0), cpu), np.random.default_rng(0), np.zeros(64)
+    for _ in range(20):
+        action = rng.uniform(-1, 1, 64)
+        replay.add(np.array([last, action, last - 0.3 * action, np.ones(64)]))
+        last = action
+    rounds = Rounds(learner, replay)
+    while learner.updates < recipe.updates:
+        rounds.run()
+    assert learner.actor(torch.zeros(1, 1)).item() == pytest.approx(best, abs=0.2)
+
+
+def test_a_lasting_actor_joins_a_model_and_leaves_its_curves(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(validation, "Judge", partial(Judge, hosts=1))
+    (recipe := tmp_path / "r.toml").write_text(
+        'decision = "offload"\nhosts = 2\nlibrary_hosts = 2\nbatch_size = 32\nupdates = 24'
+    )
+    out, log = tmp_path / "model.safetensors", tmp_path / "log"
+    train(out, recipe=recipe, log=log, format=Format.json)
+    model, score = load_model(out), json.loads(capsys.readouterr().out)["validation"]
+    assert (model.layers[0][0] == load_model().layers[0][0]).all()
+    assert model.lasting["offload"].about["validation"] == score
+    rows = list(csv.DictReader((log / "curves.csv").read_text().splitlines()))
+    assert [row["updates"] for row in rows] == ["12", "24"]
+    assert float(rows[-1]["validation"]) == score
+    events = EventAccumulator(str(log)).Reload().Scalars("critic_loss")
+    assert [e.value for e in events] == pytest.approx([float(row["critic_loss"]) for row in rows])
+    with pytest.raises(EvrmError, match="curves of another run"):
+        train(out, recipe=recipe, log=log)
+    with pytest.raises(EvrmError, match="drop --traces"):
+        train(out, tmp_path, recipe=recipe)
 
 
 @pytest.mark.parametrize(
@@ -193,3 +249,4 @@ def test_stable_baselines_trains_on_the_environment():
     before = agent.actor.mu[0].weight.clone()
     agent.learn(agent.n_envs * 25)
     assert not torch.equal(agent.actor.mu[0].weight, before)
+    assert (agent.env.reset() != agent.env.reset()).any()

@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from evrm.calculator.policy.actor import Agent
 from evrm.calculator.policy.catalogue import RULES
 from evrm.calculator.policy.model import load_model
+from evrm.cli.common import Format
 from evrm.cli.evaluate import evaluate
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CPU
@@ -97,6 +99,29 @@ def test_the_command_gives_json_progress_and_a_plot(tmp_path):
     assert 0.3 < found["unmet_vs_best_rule"]["cpu"] < 3
     assert "rules, round 1" in done.stderr
     assert (tmp_path / "a.html").read_text().count("<figure>") == 2
+
+
+def test_policies_and_models_are_compared_by_name_in_a_figure_with_its_data(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "class Mine:\n"
+        "    def __init__(self, margin): self.margin = margin\n"
+        "    def propose(self, state, history): return self.margin * history.usage(1)[0]\n"
+    )
+    trace = write_trace(tmp_path / "a.csv", np.random.default_rng(0).lognormal(0, 0.5, 60))
+    names = [f"{tmp_path}/mine.py:Mine:margin=1.5", "constant:multiple=1.5", "ddpg:model=default"]
+    evaluate(trace, policy=names, plot=tmp_path / "f.svg", jobs=1, format=Format.json)
+    found = json.loads(capsys.readouterr().out)
+    agent, mine, constant, again = found["policies"]
+    assert [each["name"] for each in found["policies"]] == ["ddpg", *names]
+    assert agent["unmet_vs_best_rule"] == again["unmet_vs_best_rule"] == found["unmet_vs_best_rule"]
+    assert mine["unmet_vs_best_rule"]["cpu"] > 1.2  # the last reading says nothing of pure noise
+    assert mine["unmet_vs_best_rule"] == pytest.approx(constant["unmet_vs_best_rule"], rel=0.05)
+    assert "mine.py:Mine" in (tmp_path / "f.svg").read_text()
+    rows = list(csv.DictReader((tmp_path / "f.csv").read_text().splitlines()))
+    own = [float(row["slack"]) for row in rows if row["policy"] == names[0]]
+    assert np.mean(own) == pytest.approx(mine["slack"]["cpu"], rel=1e-3)
+    with pytest.raises(EvrmError, match="would replace"):
+        evaluate(trace, plot=tmp_path / "a.pdf")
 
 
 def test_the_table_fits_a_terminal(capsys):

@@ -39,8 +39,8 @@ class Panel:
 
 def write_figure(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
     # Journals refuse Type 3 fonts, and a name with a dollar sign is no formula.
-    settings = {"font.size": 8, "pdf.fonttype": 42, "text.parse_math": False}
-    with matplotlib.rc_context(settings | {"svg.fonttype": "none", "svg.hashsalt": "evrm"}):
+    with matplotlib.rc_context({"font.size": 8, "pdf.fonttype": 42, "text.parse_math": False}):
+        matplotlib.rc("svg", fonttype="none", hashsalt="evrm")
         undated = {"Date" if path.suffix == ".svg" else "CreationDate": None}
         _drawn(rows).savefig(image := io.BytesIO(), format=path.suffix[1:], metadata=undated)
     write_whole(path, image.getvalue())

@@ -105,7 +105,7 @@ def _ratios(rules: Tally, agent: Tally, weights: Array | None = None) -> Array:
             found[p, r] = ratios(curve_at(*ours), best_at(*theirs))
         else:
             hull = envelope(*theirs)
-            found[p, r] = ratios(ours[1], np.interp(ours[0], *(each[hull] for each in theirs)))
+            found[p, r] = ratios(ours[1], np.interp(ours[0], theirs[0][hull], theirs[1][hull]))
     return found
 
 
@@ -138,7 +138,7 @@ def _details(workload: Workload, rules: Swept, agents: Sequence[Swept], p: int, 
 
     slack, of_rules = measures(rules.tally)
     of_agents = [measures(agent.tally) for agent in agents]
-    hull = envelope(slack, of_rules["unmet"])
+    hull = envelope(slack, unmet := of_rules["unmet"])
     nearest = hull[np.abs(slack[hull, None] - SLACKS).argmin(0)]
     return {
         "agent": {

@@ -12,7 +12,7 @@ from evrm.calculator.policy.protocol import Policy, proposal
 from evrm.core.resources import CPU, MEMORY
 from evrm.core.state import CPU_ROW, MEMORY_ROW, Array, Mask
 from evrm_envs.disk import OPERATIONS_ROW
-from evrm_envs.generate import by_host, generate, log_uniform, phases, wander
+from evrm_envs.generate import by_host, generate, lifetimes, log_uniform, phases, wander
 from evrm_envs.host import Control, Hosts, Outcome
 from evrm_envs.services import with_services
 from evrm_envs.workload import Workload
@@ -62,6 +62,10 @@ def _served(rng: Generator, hosts: int, instances: int, ticks: int) -> Workload:
         rng, 0.05, 1.2, hosts
     )
     load = np.minimum(load / load.mean(0), 2.2) * log_uniform(rng, 0.05, 1.2, hosts)
+    # Real services are often managed before their first request, and have quiet spells.
+    awake = np.arange(ticks)[:, None] >= rng.integers(-10, 20, hosts)
+    awake &= lifetimes(rng, ticks, hosts, churn=0.2)
+    load *= np.where(awake, 1, log_uniform(rng, 1e-4, 0.03, hosts))
     workload.demand[:, :, CPU, :1] = by_host(load, hosts)[:, :, 0]
     workload.owner_limit[:, CPU] = np.inf
     workload.owner_limit[:, MEMORY] *= 2
@@ -95,8 +99,8 @@ def _misses(hosts: Hosts) -> tuple[Array, Array, Mask]:
 def _reserve(hosts: Hosts, policy: Policy, price: Array) -> Score:
     outcome = _step(hosts, policy)
     missed, cost, known = _misses(hosts)
-    demand = np.maximum(outcome.demand[CPU_ROW], 1e-3)
-    reserved = outcome.share[CPU_ROW] / demand
+    demand = np.maximum(outcome.demand[CPU_ROW], hosts.mean[CPU_ROW] / 2)
+    reserved = np.minimum(outcome.share[CPU_ROW] / demand, 6)
     cost += 4 * price * (reserved - 1) + _WRITE_COST * outcome.changes[CPU_ROW]
     return Score(missed, outcome.share[CPU_ROW] / hosts.mean[CPU_ROW], -cost, known)
 

@@ -22,12 +22,12 @@ def report(
 ) -> Report:
     problem = PROBLEMS[judge.decision]
     total = len(problem.rules) + 1 + len(policies)
-    rules = []
+    rules: list[Played] = []
     for rule in problem.rules.items():
         progress("playing", len(rules), total)
         rules.append(judge.rule(*rule))
     controls = {"best_rule": Played.joined(rules), "constant": judge.constant()}
-    entries = []
+    entries: list[Report] = []
     for name, policy in policies.items():
         progress("playing", len(rules) + 1 + len(entries), total)
         learned = isinstance(policy, Agent) and policy.model.lasting.get(judge.decision)
