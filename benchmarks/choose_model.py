@@ -1,39 +1,40 @@
-"""Put a model together from trained ones: for each decision, the actor with the best validation score.
+"""Put a model together: for each decision, the trained actor with the best validation score.
 
-python -m benchmarks.choose_model OUT FILE... [--only shares reserve]
+python -m benchmarks.choose_model OUT FILE...
+
+The shipped actor of the shares stays, unless another beats it by the margin that fine-tuning asks.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from evrm.calculator.policy.lasting.decisions import DECISIONS
 from evrm.calculator.policy.model import load_model
+from evrm_agents.finetune import Verdict
+from evrm_agents.validation import validation_score
 
 
-def choose(models, decisions):
-    def best(actors):
-        scored = [actor for actor in actors if actor and "validation" in actor.about]
-        return max(scored, key=lambda actor: actor.about["validation"])
-
-    lasting = {
-        name: best(model.lasting.get(name) for model in models)
-        for name in DECISIONS
-        if name in decisions
-    }
-    return replace(best(models), lasting=lasting)
+def best(actors):
+    scored = [actor for actor in actors if actor and "validation" in actor.about]
+    return max(scored, key=lambda actor: actor.about["validation"], default=None)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--only", nargs="+", choices=["shares", *DECISIONS], default=DECISIONS)
     options = parser.parse_args()
-    model = choose([load_model(path) for path in options.files], options.only)
+    model, trained = load_model(), [load_model(path) for path in options.files]
+    chosen = {name: best(each.lasting.get(name) for each in trained) for name in DECISIONS}
+    if shares := best(trained):
+        verdict = Verdict(-validation_score("shares", model), -shares.about["validation"])
+        print(f"shares: a cost of {verdict.tuned:.4f}, against {verdict.current:.4f} now")
+        chosen["shares"] = shares if verdict.better else None
+    for name, actor in chosen.items():
+        if actor:
+            print(f"{name}: seed {actor.about['seed']}, validation {actor.about['validation']:.4f}")
+            model = model.with_actor(actor)
     model.save(options.out)
-    for name, actor in {"shares": model, **model.lasting}.items():
-        print(f"{name}: seed {actor.about['seed']}, validation {actor.about['validation']:.4f}")
 
 
 if __name__ == "__main__":

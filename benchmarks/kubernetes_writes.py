@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.policy.lasting.decisions import with_asks
 from evrm.calculator.refine.chain import refine
 from evrm.calculator.step import inferred_pressure
 from evrm.config.kubernetes import KubernetesConfig
@@ -81,7 +82,9 @@ class Node:
         for slot, pod in self.pods.items():
             for r, knob in REQUEST.items():
                 state.minimum[0, r, slot] = 0 if self.lower else pod.original[knob] / PER_UNIT[r]
-        proposed = policy.propose(state, hosts.history)
+        state.rationed = hosts.alive
+        with np.errstate(all="ignore"):
+            proposed = with_asks(policy, policy.propose(state, hosts.history), state, hosts.history)
         wish = refine(proposed, state, hosts.history.peak, hosts.settings)
         if self.resizing:
             self._resize(wish.share[0].T.tolist(), wish.ceiling[0].T.tolist())
@@ -138,6 +141,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1, help="how many to simulate")
     parser.add_argument("--minutes", type=int, default=20)
     parser.add_argument("--policy", default="ddpg")
+    parser.add_argument("--default-budget", action="store_true", help="skip the other budgets")
     options = parser.parse_args()
     policy, seconds = make_policy(options.policy), 60 * options.minutes
 
@@ -148,7 +152,7 @@ def main() -> None:
         ("Burstable, requests may fall", False, True, ("default",)),
         ("Guaranteed", True, False, ("default",)),
     ):
-        for budget in budgets:
+        for budget in ("default",) * (not lower) if options.default_budget else budgets:
             counts: Counter[str] = Counter()
             for seed in range(options.nodes):
                 node = Node(seed, seconds, guaranteed, lower, budget)
@@ -162,7 +166,7 @@ def main() -> None:
             writes_s = NODES * (WRITES_PER_RESIZE * resizes_s + stored_s + events_s)
             print(
                 f"| {kind} | {budget.replace('off', 'no EVRM')} | {60 * resizes_s:.1f}"
-                f" | {writes_s:,.0f} | {counts['unserved'] / counts['demand']:.1%} |",
+                f" | {writes_s:,.0f} | {counts['unserved'] / counts['demand']:.2%} |",
                 flush=True,
             )
 

@@ -101,7 +101,8 @@ class RowsEnv(VectorEnv[Array, Array, Any]):
 
 def _rows(num_envs: int = 1, **options: Any) -> RowsEnv:
     """For `gymnasium.make_vec`, whose `num_envs` counts hosts here."""
-    return RowsEnv(**{"hosts": num_envs, "autoreset_mode": AutoresetMode.NEXT_STEP} | options)
+    options.setdefault("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return RowsEnv(options.pop("hosts", num_envs), **options)
 
 
 gymnasium.register("evrm/Host-v0", "evrm_envs.gym:HostEnv")

@@ -15,7 +15,7 @@ from evrm_envs.disk import OPERATIONS_ROW, Disk
 
 _PERIODS, _PERIOD_S = 10, 0.1
 _BURST_S = 0.05  # as the daemon sets it for the higher classes
-_RESCUE = 1.3  # what the guard multiplies a quota by after a throttled period
+_RESCUE = 1.3  # after a throttled period the guard gives this times its use, burst included
 _OVERRUN_S = 0.002  # the kernel notices a spent quota only at its next tick, and repays it later
 _DISK_SPREAD = 0.7  # an idle disk's p99 is about four times its mean
 _LONGEST_QUEUE_S = 5.0  # of CPU time; the rest is dropped
@@ -117,7 +117,7 @@ class Queues:
             spent = arrived_s > supplied_s + 1e-12
             throttled, mean_s = throttled + spent, mean_s + quota_s / _PERIODS
             written = spent & guarded
-            quota_s = np.where(written, _RESCUE * quota_s, quota_s)
+            quota_s = np.where(written, _RESCUE * np.maximum(quota_s, used_s), quota_s)
             left_s = asked_s - supplied_s[:, None]
             waiting = (due_s < end_s) & (left_s > 1e-12)
             resumed_s = np.where(waiting, end_s + left_s / workers, resumed_s)

@@ -124,7 +124,7 @@ def test_an_unknown_recipe_is_told_the_shipped_ones():
 
 @pytest.mark.parametrize(("discount", "best"), [(0.9, 1), (0, -1)])
 def test_the_critic_finds_a_reward_that_comes_a_tick_late(discount, best):
-    """An action costs a little now and pays more in the next tick, so only a critic sees its use."""
+    """An action costs a little now and pays more in the next tick, which only a critic sees."""
     torch.manual_seed(0)
     layers = {"actor_layers": [8], "critic_layers": [32], "batch_size": 256}
     recipe = Recipe(**layers, updates=600, discount=discount, target_rate=0.1, weight_decay=0)

@@ -215,7 +215,7 @@ def rewritten(path, header=None, **tensors):
         (lambda path: path.write_bytes(SHIPPED_MODEL.read_bytes()[:-9] + bytes(9)), "damaged"),
         (lambda path: save_file({"x": np.zeros(1)}, path), "not an EVRM model"),
         (lambda path: path.write_bytes(bytes(MAX_MODEL_BYTES + 1)), "limit of 4 MiB"),
-        (lambda path: rewritten(path, {"format": 2}), "has format 2"),
+        (lambda path: rewritten(path, {"format": 3}), "has format 3"),
         (lambda path: rewritten(path, {"features": ["x"]}), "other features"),
         (lambda path: rewritten(path, **{"0.bias": np.zeros(3, "f")}), "do not fit"),
         (lambda path: rewritten(path, **{"0.bias": np.full(128, np.nan, "f")}), "not finite"),

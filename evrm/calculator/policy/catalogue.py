@@ -40,7 +40,6 @@ RULES: dict[str, Callable[..., Policy]] = {
     )
 }
 POLICIES = ("ddpg", *RULES)
-_LARGEST_PARAMETER = 1e6
 
 
 def make_policy(
@@ -52,7 +51,7 @@ def make_policy(
     """
     name, _, text = name.partition(":")
     if name == "ddpg":
-        return _agent(_settings(name, text, ["price", "model"]), model, objective)
+        return _agent(_settings(name, text, ["price", "model", "constant"]), model, objective)
     if name in RULES:
         settings = _settings(name, text, list(signature(RULES[name]).parameters))
         return RULES[name](**{key: _number(name, key, value) for key, value in settings.items()})
@@ -76,7 +75,10 @@ def _agent(settings: dict[str, str], model: Path | None, objective: Objective) -
     price = _number("ddpg", "price", settings.get("price", str(PRICES[objective])))
     if price == 0:
         raise EvrmError("the price of ddpg must be above 0; try ddpg:price=0.05")
-    return Agent(load_model(settings.get("model", model)), price)
+    loaded = load_model(settings.get("model", model))
+    if "constant" in settings:
+        loaded = loaded.with_constant(_number("ddpg", "constant", settings["constant"], -1, 1))
+    return Agent(loaded, price)
 
 
 def _settings(name: str, text: str, known: list[str] | None = None) -> dict[str, str]:
@@ -88,12 +90,12 @@ def _settings(name: str, text: str, known: list[str] | None = None) -> dict[str,
     return settings
 
 
-def _number(name: str, key: str, text: str) -> float:
+def _number(name: str, key: str, text: str, least: int = 0, most: int = 1_000_000) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= _LARGEST_PARAMETER:
+        if least <= float(text) <= most:
             return float(text)
     raise EvrmError(
-        f"{key} of policy {name} is {text!r}; give a number from 0 to a million, "
+        f"{key} of policy {name} is {text!r}; give a number from {least} to {most:,}, "
         f"as in {name}:{key}=0.5"
     )
 

@@ -67,6 +67,15 @@ class Model:
             return replace(self, lasting={**self.lasting, actor.feature_set: actor})
         return replace(actor, lasting=self.lasting)
 
+    def with_constant(self, action: float) -> "Model":
+        """This model, with `action` for every lasting decision. A control for benchmarks."""
+        bias = np.arctanh([action * (1 - 1e-6)]).astype(np.float32)
+        lasting = {
+            name: Model(name, ((np.zeros((1, len(names)), np.float32), bias),))
+            for name, names in DECISIONS.items()
+        }
+        return replace(self, lasting=lasting)
+
     def save(self, path: Path) -> None:
         """Write it whole or not at all: a daemon may reload it at any moment."""
         actors = {"": self} | {f"{name}.": actor for name, actor in self.lasting.items()}
