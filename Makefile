@@ -1,10 +1,18 @@
 PYTHON ?= python3
 
-.PHONY: demo quick test lint engines
+.PHONY: demo paper quick test lint engines
 
 # The real loop and the shipped model on a simulated host: no root, Docker or torch.
 demo: .venv-demo/installed
 	.venv-demo/bin/evrm demo
+
+# The paper's comparison, in the simulator: its recipe, the threshold rule and the shipped agent.
+paper: paper-comparison/paper.safetensors
+	.venv/bin/evrm eval --policy ddpg:model=$< --policy threshold --plot paper-comparison/figure.pdf
+
+paper-comparison/paper.safetensors: | .venv/installed
+	mkdir -p $(@D)
+	.venv/bin/evrm train --recipe paper --log $(@D)/log --out $@
 
 # For daily use: lint, types and the tests that start no engine.
 quick: lint

@@ -86,13 +86,6 @@ def evaluate(
         raise EvrmError(
             f"cannot write {plot}; give --plot a {' or '.join(suffixes)} file in a writable folder"
         )
-    if (
-        plot
-        and traces
-        and plot.suffix != ".html"
-        and plot.with_suffix(".csv").resolve() == traces.resolve()
-    ):
-        raise EvrmError(f"the figure's data would replace {traces}; give --plot another name")
     if decision is not Decision.shares and (traces or guard):
         raise EvrmError(
             f"{decision} is judged on its own generated hosts; drop --traces and --guard"
@@ -104,6 +97,8 @@ def evaluate(
     from evrm_envs.lasting import report as lasting
     from evrm_envs.lasting.judge import Judge
 
+    if plot and plot.suffix != ".html":
+        figure.check_free(plot)
     agents = {str(path): make_policy("ddpg", path) for path in model or ()}
     agents = agents or {"ddpg": make_policy()}
     others = {name: make_policy(name, model[0] if model else None) for name in policy or ()}

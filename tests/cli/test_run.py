@@ -31,6 +31,8 @@ def evrm(tmp_path, *arguments):
         ("run --backend sim --duration soon", "--duration: 'soon' is not a duration"),
         ("run --backend sim --policy magic", "there is no policy 'magic'"),
         ("run --backend sim --model cut.safetensors", "cut.safetensors"),
+        ("run --backend sim --policy ddpg:model=cut.safetensors", "cut.safetensors"),
+        ("run --backend sim --policy mine.py:Mine", "the policy mine.py:Mine failed"),
         ("run --config missing.toml", "cannot read missing.toml"),
         ("status", "no daemon is running"),
     ],
@@ -49,6 +51,14 @@ def test_a_broken_config_does_not_stop_a_restore(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "nothing to restore\n")
     assert (tmp_path / "kept").is_dir()
+
+
+def test_a_policy_of_ones_own_decides(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Mine:\n    def propose(self, state, history): return 2 * state.usage\n"
+    )
+    with Daemon(tmp_path, config='backends = "sim"\npolicy = "mine.py:Mine"\n') as daemon:
+        assert {instance["policy"] for instance in daemon.status()["instances"]} == {"Mine"}
 
 
 def test_the_fallback_is_announced(tmp_path):

@@ -110,7 +110,7 @@ def test_a_target_scenario_runs_postgres_beside_its_job(docker_lab, tmp_path):
     before = inventory(docker_lab)
     (tmp_path / "rates.txt").write_text("40\n120\n" * 20)
     (tmp_path / "db.toml").write_text(
-        'policies = ["cap:cpu=0.1,disk=8MiB/s", "ddpg"]\nlead_in = "5s"\n'
+        'policies = ["cap:cpu=0.1,disk=8MiB/s", "ddpg:model=all-actors"]\nlead_in = "5s"\n'
         'phases = [{ name = "disk", duration = "10s", job = "fio" },'
         ' { name = "cpu", duration = "10s", job = "spin" }]\n'
         'service = { program = "postgres", trace = "rates.txt", target_over_alone = 1.5 }\n'

@@ -1,5 +1,6 @@
 """Figures for a paper, as SVG or PDF, each with its data as CSV beside it."""
 
+import contextlib
 import csv
 import io
 from collections.abc import Mapping, Sequence
@@ -12,9 +13,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from evrm.calculator.policy.model import write_whole
+from evrm.core.errors import EvrmError
 from evrm.views.plot import COLOURS
 
-SUFFIXES = (".svg", ".pdf")
+_FIRST_COLUMNS = ("panel", "policy")
 _PANEL_INCHES = (3.4, 2.5)  # a column of a two-column page
 _MARKERS = "osD^v<>Ph"
 
@@ -35,6 +37,14 @@ class Panel:
     curves: Mapping[str, Curve]
     x_range: tuple[float, float] | None = None
     least_y: float | None = None  # makes the axis logarithmic
+
+
+def check_free(path: Path) -> None:
+    """Nobody named the data's file, so it may only replace an earlier figure's."""
+    data = path.with_suffix(".csv")
+    with contextlib.suppress(OSError), data.open("rb") as file:
+        if not file.readline(100).startswith(",".join(_FIRST_COLUMNS).encode()):
+            raise EvrmError(f"the figure's data would replace {data}; give --plot another name")
 
 
 def write_figure(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
@@ -73,7 +83,7 @@ def _drawn(rows: Sequence[Sequence[Panel]]) -> Figure:
 
 def _table(rows: Sequence[Sequence[Panel]]) -> str:
     writer, first = csv.writer(text := io.StringIO()), rows[0][0]
-    writer.writerow(["panel", "policy", first.x_label, first.y_label, "low", "high"])
+    writer.writerow([*_FIRST_COLUMNS, first.x_label, first.y_label, "low", "high"])
     for panel in (panel for row in rows for panel in row):
         for name, curve in panel.curves.items():
             points = zip(curve.x, curve.y, curve.low, curve.high, strict=True)

@@ -167,7 +167,7 @@ def _curves(
     tables = {name: each[:, curve(each[0])] for name, each in tables.items()}
     tables["best rule"] = hull(of_rules := table(rules))
     for name in dict.fromkeys(rules.names):
-        tables.setdefault(name, hull(of_rules[:, np.equal(rules.names, name)]))
+        tables[name] = hull(of_rules[:, np.equal(rules.names, name)])
     for name in dict.fromkeys(references.names):
         tables[name] = table(references)[:, np.equal(references.names, name)]
     keys = ("slack", "unmet", "low", "high")

@@ -1,0 +1,115 @@
+"""The actors of lasting decisions: that they decide, that they are bounded, and their files."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from evrm import Calculator, ModelError, Reading
+from evrm.calculator.policy.catalogue import make_policy
+from evrm.calculator.policy.lasting.actor import Actor
+from evrm.calculator.policy.lasting.decisions import DECISIONS
+from evrm.calculator.policy.model import load_model, model_path
+from evrm.calculator.refine.decision import Refinement
+from evrm.calculator.step import Step
+from evrm.cli.common import Format
+from evrm.cli.evaluate import Decision, evaluate
+from evrm.core.resources import CPU
+from evrm.core.state import HostState
+from evrm_envs.lasting.judge import Judge
+from evrm_envs.lasting.problems import PROBLEMS
+from evrm_envs.lasting.task import Acting, LastingTask
+
+
+def reserved(policy, latency_s=0.005):
+    calculator = Calculator({"cpu": 8}, policy, lend_spare=False)
+    web = Reading("web", {"cpu": 0.5}, latency_target_s=0.02, latency_s=latency_s)
+    return [calculator.decide([web])["web"]["cpu"].share for _ in range(40)][-1]
+
+
+def test_an_actor_sets_the_head_room_only_while_the_latency_is_known():
+    assert reserved("ddpg:constant=1") == pytest.approx(0.5 * 5, rel=0.06)
+    assert reserved("ddpg:constant=0") == pytest.approx(0.5 * 1.27, rel=0.06)
+    assert reserved("ddpg:constant=-1", np.nan) == reserved("ddpg", np.nan)
+    assert 0.45 < reserved("ddpg:model=all-actors") < 0.75
+
+
+def test_only_the_cpu_of_an_instance_with_rationed_writes_is_asked_for():
+    state = HostState.empty(1, 2)
+    state.managed[...], state.usage[...], state.share[...], state.pool[...] = True, 1, 1, 100
+    state.rationed = np.array([[[True, False]]])
+
+    def proposed(policy):
+        step = Step(1, 2, Refinement())
+        return step.propose(make_policy(policy), step.observe(state))[0][0]
+
+    asked, plain = proposed("ddpg:constant=1"), proposed("ddpg")
+    assert asked[CPU, 0] == pytest.approx(5, rel=0.02)
+    assert np.argwhere(asked != plain).tolist() == [[CPU.row, 0]]
+
+
+@pytest.mark.parametrize("decision", ["reserve", "budget", "offload"])
+@pytest.mark.parametrize("action", [np.nan, -1, 1])
+def test_any_action_leaves_limits_that_fit_the_pool(decision, action):
+    task = LastingTask(decision, np.random.default_rng(0), 4, 40, 4)
+    policy = Acting(actors={decision: Actor(lambda seen: action + 0 * seen[0], 0.05)})
+    for _ in range(40):
+        task.step(policy)
+        state = task.hosts.state
+        assert (state.share.sum(-1) <= state.pool[..., 0] * (1 + 1e-9)).all()
+        assert (state.ceiling[state.managed | state.uncapped] > 0).all()
+
+
+@pytest.mark.parametrize("decision", DECISIONS)
+def test_a_shipped_actor_earns_more_than_the_middle_action_on_unseen_hosts(decision):
+    judge, actor = Judge(decision, 3000, 12), load_model("all-actors").lasting[decision]
+    untrained = judge.actor(lambda seen: 0 * seen[0])
+    assert judge.actor(actor.act).reward.mean() > untrained.reward.mean() + 0.01
+
+
+def test_eval_sets_an_actor_against_its_rule(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("evrm.cli.evaluate._JUDGED_HOSTS", 2)
+    rules = {"pace": {"tolerance": (0.001, 0.01, 0.1)}}
+    monkeypatch.setitem(PROBLEMS, "offload", replace(PROBLEMS["offload"], rules=rules))
+    options = {"policy": ["ddpg:model=all-actors"], "plot": tmp_path / "a.pdf"}
+    evaluate(decision=Decision.offload, format=Format.json, **options)
+    default, learned = json.loads(capsys.readouterr().out)["policies"]
+    assert (default["learned"], learned["learned"]) == (False, True)
+    assert default["points"][0]["spent_vs_best_rule"] == pytest.approx(1, abs=0.05)
+    careful, _, dense = learned["points"]
+    assert careful["harm"] < dense["harm"] and careful["spent"] > dense["spent"]
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
+    assert len((tmp_path / "a.csv").read_text().splitlines()) > 5
+
+
+def header_of(path):
+    with safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["evrm"])
+
+
+def test_a_model_keeps_the_first_format_until_it_has_a_lasting_actor(tmp_path):
+    model = load_model("all-actors")
+    model.save(tmp_path / "all")
+    replace(model, lasting={}).save(tmp_path / "shares")
+    assert [header_of(tmp_path / name)["format"] for name in ("all", "shares")] == [2, 1]
+    assert load_model(tmp_path / "all").lasting.keys() == DECISIONS.keys()
+    assert model.with_actor(load_model()).lasting == model.lasting
+
+
+@pytest.mark.parametrize(
+    ("tensors", "renamed", "message"),
+    [
+        ({"ask.0.bias": np.ones(64, "f")}, "ask", "do not match their checksum"),
+        ({"ask.2.bias": np.ones(2, "f")}, "ask", "do not fit"),
+        ({}, "guess", "other features"),
+    ],
+)
+def test_a_damaged_lasting_actor_is_refused(tmp_path, tensors, renamed, message):
+    header = header_of(path := model_path("all-actors"))
+    header["lasting"][renamed] = header["lasting"].pop("ask")
+    save_file(load_file(path) | tensors, tmp_path / "model", {"evrm": json.dumps(header)})
+    with pytest.raises(ModelError, match=message):
+        load_model(tmp_path / "model")
