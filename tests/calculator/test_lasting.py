@@ -20,21 +20,25 @@ from evrm.cli.evaluate import Decision, evaluate
 from evrm.core.resources import CPU
 from evrm.core.state import HostState
 from evrm_envs.lasting.judge import Judge
-from evrm_envs.lasting.problems import PROBLEMS
-from evrm_envs.lasting.task import Acting, LastingTask
+from evrm_envs.lasting.task import PROBLEMS, Acting, LastingTask
 
 
 def reserved(policy, latency_s=0.005):
-    calculator = Calculator({"cpu": 8}, policy, lend_spare=False)
-    web = Reading("web", {"cpu": 0.5}, latency_target_s=0.02, latency_s=latency_s)
-    return [calculator.decide([web])["web"]["cpu"].share for _ in range(40)][-1]
+    """The mean share of a service that wants half a core."""
+    calculator, shares = Calculator({"cpu": 8}, policy, lend_spare=False), [1.0]
+    for _ in range(60):
+        short = shares[-1] < 0.5
+        latency = {"latency_target_s": 0.02, "latency_s": latency_s * (1 + 9 * short)}
+        web = Reading("web", {"cpu": min(0.5, shares[-1])}, {"cpu": 1.0 * short}, **latency)
+        shares.append(calculator.decide([web])["web"]["cpu"].share)
+    return np.mean(shares[30:])
 
 
 def test_an_actor_sets_the_head_room_only_while_the_latency_is_known():
     assert reserved("ddpg:constant=1") == pytest.approx(0.5 * 5, rel=0.06)
     assert reserved("ddpg:constant=0") == pytest.approx(0.5 * 1.27, rel=0.06)
     assert reserved("ddpg:constant=-1", np.nan) == reserved("ddpg", np.nan)
-    assert 0.45 < reserved("ddpg:model=all-actors") < 0.75
+    assert 0.5 < reserved("ddpg:model=all-actors") < 0.75
 
 
 def test_only_the_cpu_of_an_instance_with_rationed_writes_is_asked_for():

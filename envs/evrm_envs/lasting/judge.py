@@ -11,8 +11,7 @@ from evrm.calculator.policy.catalogue import RULES
 from evrm.calculator.policy.lasting.actor import Act
 from evrm.calculator.policy.protocol import Policy
 from evrm.core.state import Array
-from evrm_envs.lasting.problems import PROBLEMS
-from evrm_envs.lasting.task import LastingTask
+from evrm_envs.lasting.task import PROBLEMS, LastingTask
 
 VALIDATION_SEED = 1000
 _TICKS, _STEPS = 300, 10  # the least of each

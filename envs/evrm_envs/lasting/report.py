@@ -12,7 +12,7 @@ from evrm_envs.evaluation.figure import Curve, Panel
 from evrm_envs.evaluation.present import Table, text
 from evrm_envs.evaluation.report import Report, interval, plain, resamples
 from evrm_envs.lasting.judge import Judge, Played
-from evrm_envs.lasting.problems import PROBLEMS
+from evrm_envs.lasting.task import PROBLEMS
 
 _CONTROLS = {"best_rule": "best rule", "constant": "constant actor"}
 

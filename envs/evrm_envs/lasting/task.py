@@ -13,8 +13,12 @@ from evrm.calculator.policy.rules import Threshold
 from evrm.core.state import Array, Ints
 from evrm_envs.generate import log_uniform
 from evrm_envs.host import Hosts
-from evrm_envs.lasting.problems import PROBLEMS, Score
+from evrm_envs.lasting.ask import ASK
+from evrm_envs.lasting.offload import OFFLOAD
+from evrm_envs.lasting.problem import Score
+from evrm_envs.lasting.targets import BUDGET, RESERVE
 
+PROBLEMS = {"reserve": RESERVE, "budget": BUDGET, "offload": OFFLOAD, "ask": ASK}
 # A little beyond the objectives' own.
 PRICE_RANGE = (0.7 * PRICES["performance"], 1.4 * PRICES["density"])
 

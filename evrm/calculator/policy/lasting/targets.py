@@ -27,6 +27,7 @@ RESERVE_FEATURES = (
 BUDGET_FEATURES = (*_LATENCY, "depth", "depth_5", "depth_30", "depth_missed", "binding", "least")
 _WINDOW_TICKS = 9  # those that are still in a ten-second window after the next tick
 _LEAST_CORES = 0.002
+_STARVED, _STARVED_HEADROOM = 0.5, 1.3  # a throttle ratio, and the least head-room above it
 _LARGEST_RISE = np.log(1.5)
 
 
@@ -41,7 +42,10 @@ class LearnedSteering(Steering):
         cores = history.usage(3)[:, *CPU_ROW].mean(0) + _LEAST_CORES
         features = _of_latency(history, "reserve", seen.latency)
         features |= _of_use(state, history, seen.latency, cores)
-        share: Array = cores * headroom(self.reserve.decide(RESERVE_FEATURES, features))
+        factor = headroom(self.reserve.decide(RESERVE_FEATURES, features))
+        # The actor has learned to count on the guard, which may be off.
+        starved = seen.latency.missed & (state.pressure[CPU_ROW] > _STARVED)
+        share: Array = cores * np.maximum(factor, _STARVED_HEADROOM * starved)
         return share
 
     def budget_steps(self, history: History, seen: Contention) -> tuple[Array, Array]:
