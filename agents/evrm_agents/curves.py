@@ -19,11 +19,14 @@ class Curves:
         """A resumed run goes on from where its progress was saved."""
         self._trainer, self._path = trainer, folder / "curves.csv"
         self._rewards: list[float] = []
-        updates = trainer.learner.updates
+        updates, mark = trainer.learner.updates, folder / "run"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if self._path.exists() and not updates:
+            if self._path.exists() and not (
+                mark.exists() and mark.read_text() == trainer.identity()
+            ):
                 raise EvrmError(f"{folder} has the curves of another run; give --log a new folder")
+            mark.write_text(trainer.identity())
             lines = self._path.read_text().splitlines() if self._path.exists() else []
             kept = [row for row in csv.DictReader(lines) if int(row["updates"]) <= updates]
             self._file = self._path.open("w", newline="", buffering=1)

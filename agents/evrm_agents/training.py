@@ -87,13 +87,13 @@ class Trainer:
 
     def save_progress(self, path: Path) -> None:
         arrays = {name: value.cpu().numpy() for name, value in self.learner.snapshot().items()}
-        write_whole(path, save(arrays, {"evrm": self._identity()}))
+        write_whole(path, save(arrays, {"evrm": self.identity()}))
 
     def resume(self, path: Path) -> None:
         """Carry on from `save_progress`. Replay is not saved, so it is filled again first."""
         try:
             with safe_open(path, "pt") as file:
-                if (file.metadata() or {}).get("evrm") != self._identity():
+                if (file.metadata() or {}).get("evrm") != self.identity():
                     raise ValueError("it is of another recipe, seed or data")
                 self.learner.restore({name: file.get_tensor(name) for name in list(file.keys())})
         except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
@@ -104,7 +104,7 @@ class Trainer:
         torch.manual_seed(self.seed + self.learner.updates)
         self._first_ticks = max(self.recipe.replay_ticks // 2, _FIRST_TICKS)
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """A digest of everything that must be the same for a run to be resumed."""
         # Released progress files are of the shares, and their digests lack the decision.
         implied = {"decision"} if self.recipe.decision == "shares" else set()

@@ -2,6 +2,7 @@
 
 import shlex
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -41,6 +42,11 @@ class Contender:
 def policy_name(label: str) -> str:
     """A contender's policy, without its arguments and settings."""
     return label.split()[0].partition(":")[0]
+
+
+def takeovers(label: str, decided_by: Iterable[str]) -> list[str]:
+    """Who decided in the agent's place. Nobody takes over from another policy."""
+    return sorted(set(decided_by) - {"ddpg"}) if policy_name(label) == "ddpg" else []
 
 
 def short_name(label: str) -> str:

@@ -101,7 +101,7 @@ class Run(Measures):
     version: Literal[1] = 1
     setting: Setting
     policy: str
-    model: str | None  # a digest of the model, where one decides
+    model: str | None  # a digest of the model or the source file, where one decides
     round: int
     started_unix_s: float
     wall_s: float  # with setting up and clearing away
@@ -179,7 +179,7 @@ def _read_run(path: Path) -> Run:
 def check_comparable(
     folder: Path, runs: list[Run], setting: Setting, models: Mapping[str, str | None]
 ) -> None:
-    """`models` has the digest of each policy's model, by its label."""
+    """`models` has the digest of each policy's file, by its label."""
     for run in runs:
         if run.setting.scenario != setting.scenario:
             continue

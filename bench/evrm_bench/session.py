@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from evrm.calculator.policy.catalogue import model_of
+from evrm.calculator.policy.catalogue import file_of
 from evrm.core.errors import EvrmError
 from evrm.core.resources import show
 from evrm.core.units import printable
 from evrm.platform import host
 from evrm_bench.containers import Containers
-from evrm_bench.contender import Contender, parse_contender
+from evrm_bench.contender import Contender, parse_contender, policy_name
 from evrm_bench.drawn_mix import draw_mix
 from evrm_bench.guests import Guests
 from evrm_bench.mixes.stage import MixStage
@@ -82,10 +82,12 @@ def run_session(
         planner = _Planner(policies, rounds, runs, Path(scratch), options, stop)
         plans = list(planner.plans(_scenarios(names)))
         labels = {contender.label for plan in plans for _, contender in plan.missing}
+        # Earlier runs of the agent are checked too, unless their label names the model.
+        if any(map(_takes_the_model, labels)):
+            labels |= {run.policy for run in runs if _takes_the_model(run.policy)}
         models = {label: _model_digest(label, options) for label in labels}
         for plan in plans:
-            used = {contender.label: models[contender.label] for _, contender in plan.missing}
-            check_comparable(out, runs, plan.setting, used)
+            check_comparable(out, runs, plan.setting, models)
         total = left = sum(len(plan.missing) for plan in plans)
         for plan in plans:
             with contextlib.ExitStack() as undo:
@@ -243,8 +245,12 @@ def _workload(scenario: AnyScenario) -> str:
     return digest(scenario.model_dump_json(exclude={"policies", "about"}).encode())
 
 
+def _takes_the_model(label: str) -> bool:
+    return policy_name(label) == "ddpg" and "model=" not in label
+
+
 def _model_digest(label: str, options: Options) -> str | None:
-    path = model_of(label.split()[0], options.model)
+    path = file_of(label.split()[0], options.model)
     try:
         return digest(path.read_bytes()) if path else None
     except OSError as error:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evrm.core.resources import show
-from evrm_bench.contender import policy_name
+from evrm_bench.contender import takeovers
 from evrm_bench.mixes.verdict import summarise_mixes
 from evrm_bench.results import Run, outcomes
 from evrm_bench.scenario import STATIC, UNLIMITED
@@ -136,8 +136,8 @@ def notes_of(scenario: Summary) -> list[str]:
         notes.append(f"scaled by {scenario['scale']:g}")
     for row in scenario["policies"]:
         notes += [f"{row['policy']} failed: {problem}" for problem in row["problems"]]
-        others = set(row["decided_by"]) - {policy_name(row["policy"])}
-        notes += [f"{row['policy']}: {other} took over at times" for other in sorted(others)]
+        others = takeovers(row["policy"], row["decided_by"])
+        notes += [f"{row['policy']}: {other} took over at times" for other in others]
     for name, ratio in scenario["cpu_vs_captain_at_same_p99"].items():
         if ratio is None:
             notes.append(f"{name}: its p99 is outside the range that captain's settings cover")

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ class Episodes:
     price: float | None = PRICES["balanced"]  # None draws one for each row
     lend_spare: bool = False
     guard: bool = False
-    traces: Path | str | Sequence[Trace] | None = None
+    traces: Path | str | Sequence[Trace | Path | str] | None = None
     pool: float | Mapping[str, float] | None = None  # over mean demand, or amounts by resource
     reward: str | Reward = "price"
     features: str = "history"
@@ -46,17 +48,19 @@ class Episodes:
         for resource in self._amounts:
             _choose("pool", resource, COMMON)
         self._room = ROOM if self.pool is None or self.pool is self._amounts else (self.pool,) * 2
-        if not all(
-            isinstance(n, int | float) and 0 < n < math.inf
-            for n in (*self._room, *self._amounts.values())
-        ):
-            raise EvrmError("pool must hold numbers above 0; give 2.5, or {'cpu': 4}")
+        for amount in (*self._room, *self._amounts.values()):
+            _above_zero("pool", amount)
+        for option in ("hosts", "instances", "ticks"):
+            _above_zero(option, getattr(self, option))
+        _above_zero("price", self.price or 1)  # 0 is a price too
         self._series: list[Array] = []
         if self.traces is not None:
-            given = self.traces
-            traces = read_traces(given) if isinstance(given, Path | str) else given
+            given = [self.traces] if isinstance(self.traces, Path | str) else self.traces
+            found = ([each] if isinstance(each, Trace) else read_traces(each) for each in given)
+            if not (traces := [trace for each in found for trace in each]):
+                raise EvrmError("traces is empty; give a file or a folder")
             self._series, self._step_s = series_of(traces)
-            self.ticks = min(self.ticks, max(map(len, self._series)) - 1)
+            self.ticks = min(self.ticks, median_low(map(len, self._series)) - 1)
 
     @property
     def rows(self) -> int:
@@ -120,3 +124,8 @@ class Episodes:
 def _choose(option: str, value: object, known: Sequence[str]) -> None:
     if value not in known:
         raise EvrmError(f"{option} has no {value!r}; choose {' or '.join(known)}")
+
+
+def _above_zero(option: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise EvrmError(f"{option} is {value!r}; give a number above 0")

@@ -67,7 +67,9 @@ class RowsEnv(VectorEnv[Array, Array, Any]):
         self.episodes, self.render_mode = Episodes(hosts=hosts, **options), render_mode
         self._mode, self._over = AutoresetMode(autoreset_mode), False
         if self._mode is AutoresetMode.DISABLED:
-            raise EvrmError("rows share their hosts and cannot be reset alone; use NEXT_STEP")
+            raise EvrmError(
+                "rows share their hosts and cannot be reset alone; use AutoresetMode.NEXT_STEP"
+            )
         self.metadata = {"autoreset_mode": self._mode}
         self.num_envs = self.episodes.rows
         self.single_observation_space = Box(-BOUND, BOUND, (len(self.episodes.feature_names),))

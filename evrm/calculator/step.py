@@ -76,7 +76,7 @@ class Step:
             return np.zeros_like(state.cache_bytes)
         with np.errstate(all="ignore"):
             proposed = offloader_of(policy, pace).offload(state, self.history, self.settings.tick_s)
-        return refine_offload(proposed, state, self.settings)
+        return refine_offload(np.asarray(proposed, float), state, self.settings)
 
     def rescue(self, alarm: Mask, state: HostState) -> Decision | None:
         """Grow the alarmed. None if nobody could be grown; a host where nobody could is left."""

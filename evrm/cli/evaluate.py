@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from evrm_envs.traces import Trace
     from evrm_envs.workload import Workload
 
-_GENERATED_INSTANCES, _JUDGED_HOSTS = 24, 48
+_GENERATED_INSTANCES = 24
 
 
 class Decision(StrEnum):
@@ -66,7 +66,8 @@ def evaluate(
         ),
     ] = None,
     decision: Annotated[
-        Decision, typer.Option(help="Which of the agent's decisions.")
+        Decision,
+        typer.Option(help="All but shares have hosts of their own: no --ticks or --instances."),
     ] = Decision.shares,
 ) -> None:
     """Compare the agent with the best tuned rule, in the simulator.
@@ -113,7 +114,7 @@ def evaluate(
         tables, notes, panels = present.tables(found), present.notes(found), present.panels(found)
     else:
         with progress() as show:
-            found = lasting.report(Judge(decision, seed, _JUDGED_HOSTS), agents | others, show)
+            found = lasting.report(Judge(decision, seed), agents | others, show)
         tables, notes, panels = [lasting.table(found)], lasting.notes(found), lasting.panels(found)
     if format is Format.json:
         print_json(found)

@@ -1,6 +1,7 @@
 """Reading the config: flags beat the environment, which beats the file."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +12,12 @@ from pydantic import ValidationError
 from evrm.config.problems import describe
 from evrm.config.schema import Config
 from evrm.core.errors import EvrmError
+from evrm.core.models import shipped_models
 from evrm.core.resources import MIB
 from evrm.core.text import decode
 
 MAX_CONFIG_BYTES = MIB
+_POLICY_FILE = re.compile(r"^[^:]+\.py(?=:)|(?<=[:,]model=)[^,]+")
 
 
 def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
@@ -58,11 +61,21 @@ def read_toml(path: Path, option: str = "--config") -> dict[str, Any]:
         raise EvrmError(
             f'{path} is not valid TOML: {error}; text and amounts need quotes, as in "2GiB"'
         ) from None
-    for key in ("model", "state_dir"):
+    return _with_whole_paths(data, path.parent.absolute())
+
+
+def _with_whole_paths(data: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def whole(name: str) -> str:
+        return str(folder / os.path.expanduser(name))  # noqa: PTH111
+
+    def model(name: str) -> str:
+        return name if name in shipped_models() and not (folder / name).is_file() else whole(name)
+
+    for key, resolve in (("model", model), ("state_dir", whole)):
         if isinstance(data.get(key), str):
-            data[key] = path.parent.absolute() / os.path.expanduser(data[key])  # noqa: PTH111
-    if isinstance(policy := data.get("policy"), str) and ".py:" in policy:
-        data["policy"] = str(path.parent.absolute() / os.path.expanduser(policy))  # noqa: PTH111
+            data[key] = Path(resolve(data[key]))
+    if isinstance(policy := data.get("policy"), str):
+        data["policy"] = _POLICY_FILE.sub(lambda found: model(found[0]), policy)
     return data
 
 

@@ -1,6 +1,6 @@
 """The policy that a config asks for, or its fallback."""
 
-from evrm.calculator.policy.catalogue import ModelError, Threshold, make_policy, model_of
+from evrm.calculator.policy.catalogue import ModelError, Threshold, file_of, make_policy
 from evrm.calculator.policy.model import SHIPPED_MODEL
 from evrm.calculator.policy.protocol import Policy
 from evrm.config.schema import Config
@@ -11,7 +11,7 @@ def load_policy(config: Config) -> tuple[Policy, str | None]:
     try:
         return make_policy(config.policy, config.model, config.objective), None
     except ModelError as error:
-        named = model_of(config.policy, config.model) != SHIPPED_MODEL
+        named = file_of(config.policy, config.model) != SHIPPED_MODEL
         if named and not config.model_fallback:
             raise
         return Threshold(), f"falling back to the threshold rule: {error}"

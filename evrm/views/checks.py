@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from evrm.backends import SPECS, open_all, passed_over
+from evrm.calculator.policy.catalogue import file_of
+from evrm.calculator.policy.model import SHIPPED_MODEL
 from evrm.config.instance import terms_for
 from evrm.config.schema import Config
 from evrm.core.contracts import Backend, Instance, Port
@@ -162,7 +164,8 @@ def _policy(config: Config) -> Check:
         policy, fault = load_policy(config)
     except EvrmError as error:
         return Check("policy", "fail", str(error))
-    model = f" with {config.model or 'the shipped model'}" if policy.name == "ddpg" else ""
+    file = file_of(config.policy, config.model)
+    model = f" with {'the shipped model' if file == SHIPPED_MODEL else file}" if file else ""
     return Check("policy", "warn", fault) if fault else Check("policy", "ok", policy.name + model)
 
 

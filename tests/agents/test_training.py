@@ -156,7 +156,7 @@ def test_a_lasting_actor_joins_a_model_and_leaves_its_curves(tmp_path, capsys, m
     events = EventAccumulator(str(log)).Reload().Scalars("critic_loss")
     assert [e.value for e in events] == pytest.approx([float(row["critic_loss"]) for row in rows])
     with pytest.raises(EvrmError, match="curves of another run"):
-        train(out, recipe=recipe, log=log)
+        train(out, recipe=recipe, log=log, seed=1)
     with pytest.raises(EvrmError, match="drop --traces"):
         train(out, tmp_path, recipe=recipe)
 

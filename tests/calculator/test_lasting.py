@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from functools import partial
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,16 +11,19 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from evrm import Calculator, ModelError, Reading
+from evrm.calculator.policy.actor import PRICES
 from evrm.calculator.policy.catalogue import make_policy
 from evrm.calculator.policy.lasting.actor import Actor
 from evrm.calculator.policy.lasting.decisions import DECISIONS
 from evrm.calculator.policy.model import load_model, model_path
+from evrm.calculator.policy.offload import TOLERANCES, tolerance_at
 from evrm.calculator.refine.decision import Refinement
 from evrm.calculator.step import Step
 from evrm.cli.common import Format
 from evrm.cli.evaluate import Decision, evaluate
 from evrm.core.resources import CPU
 from evrm.core.state import HostState
+from evrm_agents.recipe import Recipe
 from evrm_envs.lasting.judge import Judge
 from evrm_envs.lasting.task import PROBLEMS, Acting, LastingTask
 
@@ -59,7 +64,7 @@ def test_only_the_cpu_of_an_instance_with_rationed_writes_is_asked_for():
 @pytest.mark.parametrize("action", [np.nan, -1, 1])
 def test_any_action_leaves_limits_that_fit_the_pool(decision, action):
     task = LastingTask(decision, np.random.default_rng(0), 4, 40, 4)
-    policy = Acting(actors={decision: Actor(lambda seen: action + 0 * seen[0], 0.05)})
+    policy = Acting(lasting_actors={decision: Actor(lambda seen: action + 0 * seen[0], 0.05)})
     for _ in range(40):
         task.step(policy)
         state = task.hosts.state
@@ -75,7 +80,7 @@ def test_a_shipped_actor_earns_more_than_the_middle_action_on_unseen_hosts(decis
 
 
 def test_eval_sets_an_actor_against_its_rule(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("evrm.cli.evaluate._JUDGED_HOSTS", 2)
+    monkeypatch.setattr("evrm_envs.lasting.judge.Judge", partial(Judge, hosts=2))
     rules = {"pace": {"tolerance": (0.001, 0.01, 0.1)}}
     monkeypatch.setitem(PROBLEMS, "offload", replace(PROBLEMS["offload"], rules=rules))
     options = {"policy": ["ddpg:model=all-actors"], "plot": tmp_path / "a.pdf"}
@@ -87,6 +92,14 @@ def test_eval_sets_an_actor_against_its_rule(tmp_path, capsys, monkeypatch):
     assert careful["harm"] < dense["harm"] and careful["spent"] > dense["spent"]
     assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
     assert len((tmp_path / "a.csv").read_text().splitlines()) > 5
+
+
+def test_every_list_of_the_decisions_agrees():
+    listed = get_args(Recipe.model_fields["decision"].annotation)
+    assert list(Decision) == list(listed) == ["shares", *DECISIONS] == ["shares", *PROBLEMS]
+    assert {name: tolerance_at(price) for name, price in PRICES.items()} == pytest.approx(
+        TOLERANCES
+    )
 
 
 def header_of(path):

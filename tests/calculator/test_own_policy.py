@@ -25,6 +25,15 @@ class Broken:
         return 1 / 0
 
 class Empty: ...
+
+class Silent(Fixed):
+    keep = 0.9
+    def propose(self, state, history): ...
+
+class Leaving:
+    def __init__(self, now=True):
+        if now:
+            raise SystemExit(2)
 """
 
 
@@ -54,10 +63,24 @@ def test_a_config_names_the_file_beside_it_and_an_edit_is_taken_up(file):
     assert proposed(load_config(config).policy) == 0.7
 
 
+def test_a_config_names_a_model_beside_it_or_a_shipped_one(tmp_path):
+    (config := tmp_path / "evrm.toml").write_text('policy = "ddpg:price=1,model=a.safetensors"')
+    assert load_config(config).policy == f"ddpg:price=1,model={tmp_path}/a.safetensors"
+    config.write_text('model = "all-actors"\npolicy = "ddpg:model=default"')
+    assert (str(load_config(config).model), load_config(config).policy) == (
+        "all-actors",
+        "ddpg:model=default",
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("{file}:Broken", r"my_policies.py, line 17 \(ZeroDivisionError"),
+        ("{file}:Silent", "propose gave NoneType"),
+        ("{file}:Leaving", "SystemExit: 2"),
+        ("{file}:Leaving:now=false", "give it propose"),
+        ("ddpg:model=", "model of policy ddpg has no value"),
         ("{file}:Empty", "give it propose"),
         ("{file}:Absent", "no attribute 'Absent'"),
         ("{file}:Fixed:speed=1", "unexpected keyword argument 'speed'"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from evrm_bench.contender import policy_name
+from evrm_bench.contender import takeovers
 from evrm_bench.mixes.verdict import TOLERANCE, Summary
 from evrm_bench.scenario import OWNER
 
@@ -63,11 +63,11 @@ def _ratio(row: Summary) -> str:
 
 def notes(summary: Summary) -> list[str]:
     rounds = " or ".join(map(str, summary["rounds"])) or "0"
-    others = set(summary["decided_by"]) - {policy_name(summary["policy"])}
+    others = takeovers(summary["policy"], summary["decided_by"])
     return [
         f"worse and better are by over {TOLERANCE:.0%}; in brackets, worse over the whole interval",
         *(f"ran: {tool}" for tool in summary["tools"]),
         f"mixes compared: {summary['mixes']}; rounds of each: {rounds}",
-        *(f"{other} took over at times" for other in sorted(others)),
+        *(f"{other} took over at times" for other in others),
         *(f"failed: {problem}" for problem in summary["problems"]),
     ]

@@ -1,7 +1,7 @@
 """A summary of a stack as tables and notes."""
 
 from evrm.core.resources import MIB
-from evrm_bench.contender import policy_name, short_name
+from evrm_bench.contender import short_name, takeovers
 from evrm_bench.scenario import ROOMY
 from evrm_bench.stack.summary import Summary
 
@@ -73,8 +73,8 @@ def notes(summary: Summary) -> list[str]:
         name = _name(row)
         lines += [row["policy"]] * (name != row["policy"])
         lines += [f"{name} failed: {problem}" for problem in row["problems"]]
-        others = set(row["decided_by"]) - {policy_name(name)}
-        lines += [f"{name}: {other} took over at times" for other in sorted(others)]
+        others = takeovers(name, row["decided_by"])
+        lines += [f"{name}: {other} took over at times" for other in others]
         if (busy := row["figures"].get("serving_busy")) and busy["high"] > _SATURATED:
             lines.append(f"{name}: CPUs were up to {busy['high']:.0%} busy, so p99 shows queues")
         if count := row["never_woke"]:

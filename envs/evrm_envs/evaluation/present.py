@@ -4,7 +4,7 @@ from itertools import cycle
 
 from evrm.views import pages, plot
 from evrm_envs.evaluation.figure import Curve, Panel
-from evrm_envs.evaluation.report import Report
+from evrm_envs.evaluation.report import Report, curve_name
 
 Table = tuple[str, list[str], list[list[str]]]
 _LEAST_DRAWN = 1e-4
@@ -95,7 +95,7 @@ def panels(found: Report) -> list[list[Panel]]:
 
 
 def _named(found: Report) -> list[str]:
-    return [entry["name"] for entry in found["policies"]]
+    return [curve_name(entry["name"]) for entry in found["policies"]]
 
 
 def _chart(resource: str, curves: Report, names: list[str]) -> plot.Chart:

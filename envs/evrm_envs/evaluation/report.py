@@ -76,6 +76,11 @@ def report(
     return result
 
 
+def curve_name(policy: str) -> str:
+    """A rule's bare name is the curve of all its settings."""
+    return f"{policy}, untuned" if policy in grids.GRIDS else policy
+
+
 def resamples(count: int) -> Array:
     """Weights [draws, count] for the bootstrap."""
     return np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES) * 1.0
@@ -164,7 +169,7 @@ def _curves(
         return of[:, envelope(*of[:2])]
 
     tables = {name: table(swept) for name, swept in named.items()}
-    tables = {name: each[:, curve(each[0])] for name, each in tables.items()}
+    tables = {curve_name(name): each[:, curve(each[0])] for name, each in tables.items()}
     tables["best rule"] = hull(of_rules := table(rules))
     for name in dict.fromkeys(rules.names):
         tables[name] = hull(of_rules[:, np.equal(rules.names, name)])

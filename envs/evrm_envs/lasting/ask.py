@@ -31,7 +31,7 @@ def _ask(hosts: Hosts, policy: Policy, price: Array) -> Score:
                 policy, proposal(policy, state, hosts.history), state, hosts.history
             )
         if not tick:
-            asked = np.maximum(proposed[CPU_ROW], CPU.kind.floor)
+            asked = np.minimum(np.fmax(proposed, CPU.kind.floor), state.pool)[CPU_ROW]
         outcome = hosts.hold(np.where(hosts.layout.is_cpu, asked, state.owner_limit))
         unserved += outcome.unmet[CPU_ROW] / _HOLD_TICKS
     unserved, asked = (each / (hosts.mean[CPU_ROW] + 0.01) for each in (unserved, asked))

@@ -27,7 +27,7 @@ PRICE_RANGE = (0.7 * PRICES["performance"], 1.4 * PRICES["density"])
 class Acting(Threshold):
     """Some actors, with the threshold rule for the shares."""
 
-    actors: dict[str, Actor] | None = None
+    lasting_actors: dict[str, Actor] | None = None
 
 
 class LastingTask:
@@ -46,7 +46,8 @@ class LastingTask:
         workload = self._problem.workload(rng, library_hosts, ticks)
         self._room = log_uniform(rng, *self._problem.room, (library_hosts, 1, 1))
         self.price = log_uniform(rng, *PRICE_RANGE, (hosts, 1, 1)) if price is None else price
-        self._ends_at = rng.integers(ticks // 8, ticks, hosts) + ticks * (not endless)
+        self._ends_at = rng.integers(ticks // 8, ticks, hosts)
+        self._endless, self._last_tick = endless, ticks - self._problem.ticks_a_step
         control = self._problem.control
         if control.offload:
             control = replace(control, offload=Pace(tolerance_at(self.price)))
@@ -54,7 +55,7 @@ class LastingTask:
         self.hosts = Hosts(workload, source, self._room[source], control, int(rng.integers(99)))
 
     def acting(self, act: Act) -> Policy:
-        return Acting(actors={self.decision: Actor(act, self.price)})
+        return Acting(lasting_actors={self.decision: Actor(act, self.price)})
 
     def hindsight(self) -> Array:
         """What no policy can know, for a critic: [figures, hosts, 1, instances]."""
@@ -67,10 +68,10 @@ class LastingTask:
         """A step that ends an episode is not counted, since nothing follows from it."""
         hosts = self.hosts
         score = self._problem.play(hosts, policy, self.price)
-        over = hosts.tick >= self._ends_at
+        over = (hosts.tick >= np.minimum(self._ends_at, self._last_tick)) & self._endless
         if over.any():
             which: Ints = np.flatnonzero(over)
             source = self._rng.integers(hosts.workload.hosts, size=len(which))
             hosts.restart(which, source, self._room[source])
-            self._ends_at[which] = hosts.workload.ticks - self._problem.ticks_a_step
+            self._ends_at[which] = self._last_tick
         return replace(score, counted=score.counted & ~over[:, None, None])

@@ -27,7 +27,7 @@ class Agent:
     name: str = "ddpg"
 
     @property
-    def actors(self) -> dict[str, Actor]:
+    def lasting_actors(self) -> dict[str, Actor]:
         return {name: Actor(each.act, self.price) for name, each in self.model.lasting.items()}
 
     def propose(self, state: HostState, history: History) -> Array:

@@ -17,7 +17,7 @@ from evrm.calculator.policy.rules_peers import Autopilot, Captain, Mom, Proxmox,
 from evrm.core.errors import EvrmError
 from evrm.core.resources import Objective
 
-__all__ = ["POLICIES", "RULES", "ModelError", "Threshold", "make_policy", "model_of"]
+__all__ = ["POLICIES", "RULES", "ModelError", "Threshold", "file_of", "make_policy"]
 
 RULES: dict[str, Callable[..., Policy]] = {
     rule.name: rule
@@ -63,9 +63,11 @@ def make_policy(
     return load_own(name, class_name, {k: _literal(v) for k, v in _settings(name, text).items()})
 
 
-def model_of(name: str, model: Path | None = None) -> Path | None:
-    """The model file that the policy `name` decides by, if it has one."""
+def file_of(name: str, model: Path | None = None) -> Path | None:
+    """The model or the source file that the policy `name` decides by, if it has one."""
     name, _, text = name.partition(":")
+    if name.endswith(".py"):
+        return Path(name).expanduser()
     return model_path(_settings(name, text).get("model", model)) if name == "ddpg" else None
 
 
@@ -84,9 +86,11 @@ def _agent(settings: dict[str, str], model: Path | None, objective: Objective) -
 def _settings(name: str, text: str, known: list[str] | None = None) -> dict[str, str]:
     pairs = (setting.partition("=") for setting in text.split(",") if setting)
     settings = {key.strip(): value.strip() for key, _, value in pairs}
-    for key in settings:
+    for key, value in settings.items():
         if known is not None and key not in known:
             raise EvrmError(f"policy {name} has no parameter {key!r}; it has {', '.join(known)}")
+        if not value:
+            raise EvrmError(f"{key} of policy {name} has no value; write {key}=VALUE")
     return settings
 
 
@@ -102,6 +106,6 @@ def _number(name: str, key: str, text: str, least: int = 0, most: int = 1_000_00
 
 def _literal(text: str) -> object:
     try:
-        return ast.literal_eval(text)
+        return ast.literal_eval(text.title() if text in ("true", "false") else text)
     except (ValueError, SyntaxError):
         return text

@@ -16,12 +16,13 @@ from evrm.calculator.policy.actions import to_action, to_log_multiple
 from evrm.calculator.policy.features import FEATURE_SETS, unsqueezed
 from evrm.calculator.policy.lasting.decisions import DECISIONS
 from evrm.core.errors import EvrmError
+from evrm.core.models import FOLDER, shipped_models
 from evrm.core.state import Array
 from evrm.core.units import printable
 
 FORMAT_VERSION = 2  # a model that decides only shares is written as 1, which has no other actors
 MAX_MODEL_BYTES = 4 * 2**20
-SHIPPED_MODEL = Path(__file__).parents[2] / "models" / "default.safetensors"
+SHIPPED_MODEL = FOLDER / "default.safetensors"
 MOST_LOGIT = 20
 MARGIN = 0.85  # the part of the actions' range that the margin over a blend spans
 _FEATURE_NAMES = {name: each.names for name, each in FEATURE_SETS.items()} | DECISIONS
@@ -114,7 +115,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def model_path(name: Path | str | None = None) -> Path:
     """A file, or else the shipped model of that name."""
-    shipped = {path.stem: path for path in SHIPPED_MODEL.parent.glob("*.safetensors")}
+    shipped = shipped_models()
     path = Path(name or SHIPPED_MODEL)
     return shipped[str(path)] if str(path) in shipped and not path.is_file() else path
 

@@ -4,16 +4,20 @@ import contextlib
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import cast
 
+import numpy as np
+
+from evrm.calculator.latency.keeper import Demands
 from evrm.calculator.policy.protocol import Policy, name_of
 from evrm.core.errors import EvrmError
 from evrm.core.units import printable
 
-_METHODS = ("propose", "keep", "offload")
+_NUMBERS: tuple[type, ...] = (np.ndarray, np.number, list, float, int)
+_RESULTS = {"propose": _NUMBERS, "keep": (Demands,), "offload": _NUMBERS}
 
 
 def load_own(source: str, name: str, parameters: Mapping[str, object]) -> Policy:
@@ -24,11 +28,22 @@ def load_own(source: str, name: str, parameters: Mapping[str, object]) -> Policy
     if not callable(getattr(policy, "propose", None)):
         raise EvrmError(printable(f"{source}:{name} is no policy; give it propose(state, history)"))
     methods = {
-        method: _explained(f"{source}:{name}")(getattr(policy, method))
-        for method in _METHODS
-        if hasattr(policy, method)
+        method: _explained(f"{source}:{name}")(_checked(getattr(policy, method), method))
+        for method in _RESULTS
+        if callable(getattr(policy, method, None))
     }
     return cast(Policy, SimpleNamespace(name=str(name_of(policy)), **methods))
+
+
+def _checked(method: Callable[..., object], name: str) -> Callable[..., object]:
+    def call(*arguments: object) -> object:
+        if not isinstance(result := method(*arguments), _RESULTS[name]):
+            raise TypeError(
+                f"{name} gave {type(result).__name__}, not {_RESULTS[name][0].__name__}"
+            )
+        return result
+
+    return call
 
 
 def _read(path: Path) -> ModuleType:
@@ -44,7 +59,7 @@ def _read(path: Path) -> ModuleType:
 def _explained(policy: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         ours = (str(Path(__file__).parents[2]), contextlib.__file__, importlib.__file__, "<")
         frames = traceback.extract_tb(error.__traceback__)
         theirs = next((frame for frame in frames if not frame.filename.startswith(ours)), None)

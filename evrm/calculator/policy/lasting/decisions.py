@@ -27,7 +27,7 @@ DECISIONS: dict[str, tuple[str, ...]] = {
 
 
 def actors_of(policy: object) -> Mapping[str, Actor]:
-    return getattr(policy, "actors", None) or {}
+    return getattr(policy, "lasting_actors", None) or {}
 
 
 def keeper_of(policy: object) -> Keeper:
