@@ -55,6 +55,7 @@ def make_run(policy, round=1, problem=None, model=None, metric="seconds", scale=
 
 
 OTHER_KINDS = {"short", "mixes", "cached-guest", "memory-stack", "database-target", "least-share"}
+OTHER_KINDS |= {"learned-reserve", "learned-budget"}
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped()) - OTHER_KINDS))
@@ -117,6 +118,13 @@ def test_the_daemon_is_confined_to_the_tenants(tmp_path):
     assert terms("p-service").rank == LATENCY
     assert terms("database") is None
     assert terms("p-stranger") is None
+
+
+@pytest.mark.parametrize("name", ["learned-reserve", "learned-budget"])
+def test_an_actor_is_set_against_its_rule_and_a_constant(name):
+    _, scenario = load_scenario(name)
+    rule, constant, learned = (parse_contender(text, scenario).policy for text in scenario.policies)
+    assert (rule, constant[:14], learned) == ("ddpg", "ddpg:constant=", "ddpg:model=all-actors")
 
 
 def test_rounds_rotate():
