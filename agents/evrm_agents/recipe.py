@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from evrm.core.errors import EvrmError
+from evrm.core.text import decode
 from evrm.core.units import printable
 from evrm_envs.task import Reward
 
@@ -94,7 +95,7 @@ def load_recipe(path: Path | None = None, **overrides: object) -> Recipe:
                 text = file.read(_MAX_RECIPE_BYTES + 1)
             if len(text) > _MAX_RECIPE_BYTES:
                 raise ValueError(f"it is over {_MAX_RECIPE_BYTES // 1024} KiB")
-            settings = tomllib.loads(text.decode("utf-8-sig"))
+            settings = tomllib.loads(decode(text).text)
         return Recipe.model_validate(settings | overrides)
     except OSError as error:
         names = ", ".join(shipped())

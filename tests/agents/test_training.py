@@ -117,6 +117,12 @@ def test_every_recipe_trains_a_usable_model(path, tmp_path):
     assert np.isfinite(priced_cost(model, generate(0, 1, 2, 10)))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_recipe_is_read_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "recipe").write_text("# für mich\nupdates = 7\n", encoding, newline="\r\n")
+    assert load_recipe(tmp_path / "recipe").updates == 7
+
+
 def test_an_unknown_recipe_is_told_the_shipped_ones():
     with pytest.raises(EvrmError, match=r"cannot read the recipe papre.*one of .*paper"):
         load_recipe(Path("papre"))
