@@ -173,17 +173,17 @@ class TargetStage:
         return quota | (self._fio.caps(caps["disk"]) if self._fio and "disk" in caps else {})
 
     def _job_script(self) -> str:
+        """The clock ends each phase: under a cap, fio starts late and overruns its own time."""
         steps, start_s = [], 0.0
         for phase, _, end_s in self._phases:
             seconds, start_s = end_s - start_s, end_s
+            commands = []
             if phase.job == "fio" and self._fio:
-                steps.append(self._fio.script(seconds))
+                commands = [self._fio.script(seconds)]
             elif phase.job == "spin":
-                loops = 2 * len(os.sched_getaffinity(0))
-                start = '(while :; do :; done) & loops="$loops $!"; ' * loops
-                steps.append(f"loops=; {start}sleep {seconds:g}; kill $loops")
-            else:
-                steps.append(f"sleep {seconds:g}")
+                commands = ["(while :; do :; done)"] * 2 * len(os.sched_getaffinity(0))
+            start = "".join(f'{command} & pids="$pids $!"; ' for command in commands)
+            steps.append(f"pids=; {start}sleep {seconds:g}" + "; kill -KILL $pids" * bool(commands))
         return "\n".join(steps)
 
     def _play(
