@@ -6,6 +6,7 @@ import math
 import socket
 import sys
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -21,14 +22,13 @@ from evrm.config.schema import Config
 from evrm.core.contracts import (
     Backend,
     Capabilities,
-    Entry,
     Executor,
     Instance,
     Limits,
     Monitor,
     Sample,
 )
-from evrm.core.devices import Device
+from evrm.core.devices import Device, Report
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CPU, GIB, MEMORY, MIB, Resource
 from evrm.daemon import control, handover
@@ -221,7 +221,7 @@ def test_a_kind_alone_means_all_its_devices_and_a_device_beats_it(mill):
 class Turnstile(Device):
     """Counts and limits turns itself, past any engine."""
 
-    faults, refusals, not_in_force = {}, {}, {}
+    faults = MappingProxyType({})
 
     def __init__(self, host):
         self.host, self.tenants = host, {}
@@ -230,6 +230,9 @@ class Turnstile(Device):
     def samples(self):
         used, stall_s = {TURNS_0: 20 * self.host.now_s}, {TURNS_0: self.host.now_s}
         return {"mill/a": Sample(self.host.now_s, used=used, stall_s=stall_s)}
+
+    def report(self, key):
+        return Report()
 
     def submit(self, pool, tenants):
         self.tenants = tenants
@@ -243,13 +246,13 @@ def test_a_device_divides_it_for_the_backends_that_it_serves(journal, monkeypatc
     host.resources = other.resources = (CPU, MEMORY)
     device, config = Turnstile(host), Config.model_validate({"pool": {"turns": 100}})
     spec = DeviceSpec(
-        Entry("turnstile", "", "all", "turns", {}),
+        "turnstile",
         find_resources=lambda: (TURNS_0,),
         serves=lambda can: can.pinning,
         refusal=lambda backend, instance: None,
         settings=lambda config: config.pool.amount(TURNS_0),
-        open=lambda config: device,
-        undo=device.close,
+        open=lambda config, journal: device,
+        undo=lambda entry: device.close(),
     )
     monkeypatch.setattr("evrm.daemon.devices.DEVICES", (spec,))
     backends = [Backend("mill", host, host), Backend("other", other, other, Capabilities(False))]
@@ -266,7 +269,6 @@ def test_a_device_divides_it_for_the_backends_that_it_serves(journal, monkeypatc
     assert status["b"][TURNS_0]["reason"] == "observed only: other cannot divide it"
     assert list(device.tenants) == ["mill/a"]
     assert device.tenants["mill/a"].share[TURNS_0] > 20
-    assert journal.get("turnstile", "all")
 
 
 @pytest.mark.parametrize(

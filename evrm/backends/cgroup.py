@@ -51,7 +51,7 @@ def _echoes(sizes: Sequence[Size]) -> str:
 
 SPEC = Spec(
     name="cgroup",
-    can=Capabilities(weights=True, restores_at_once=8),
+    can=Capabilities(weights=True, restores_at_once=8, processes=True),
     found=lambda config: bool(config.cgroup.root),
     open_executor=_open_executor,
     open_monitor=_open_monitor,

@@ -95,7 +95,7 @@ def compose(sizes: Sequence[Size]) -> str:
 
 SPEC = Spec(
     name="docker",
-    can=Capabilities(weights=True, ports=True, restores_at_once=8),
+    can=Capabilities(weights=True, ports=True, restores_at_once=8, processes=True),
     found=lambda config: bool(config.docker.url or _sockets()),
     open_executor=_open_executor,
     open_monitor=_open_monitor,

@@ -43,7 +43,9 @@ def _resources_blocks(sizes: Sequence[Size]) -> str:
 
 SPEC = Spec(
     name="kubernetes",
-    can=Capabilities(pinning=False, requests=True, own_journal=True, restores_at_once=16),
+    can=Capabilities(
+        pinning=False, requests=True, own_journal=True, restores_at_once=16, processes=True
+    ),
     found=_found,
     open_executor=_open_executor,
     open_monitor=_open_monitor,

@@ -43,7 +43,7 @@ def _systemctl(sizes: Sequence[Size]) -> str:
 
 SPEC = Spec(
     name="systemd",
-    can=Capabilities(weights=True),
+    can=Capabilities(weights=True, processes=True),
     found=lambda config: False,  # nearly every host has it, and few want their services managed
     open_executor=_open_executor,
     open_monitor=_open_monitor,

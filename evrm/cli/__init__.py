@@ -16,6 +16,7 @@ from evrm.cli import (
     doctor,
     evaluate,
     explain,
+    gpu,
     latency,
     report,
     run,
@@ -43,6 +44,7 @@ COMMANDS: list[tuple[str, Callable[..., None] | typer.Typer]] = [
     ("reload", control.reload),
     ("restart", control.restart),
     ("restore", run.restore),
+    ("gpu", gpu.app),
     ("traces", traces.traces),
     ("train", train.train),
     ("eval", evaluate.evaluate),
@@ -79,7 +81,7 @@ def _about(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Re-divide a host's CPU, memory, network and disks among containers, guests, pods and units.
+    """Re-divide CPU, memory, network, disks and GPUs among containers, guests, pods and units.
 
     \b
     evrm demo              see it work on a simulated host

@@ -60,12 +60,15 @@ def _rows(instance: dict[str, Any], pool: dict[str, float | None]) -> list[list[
             _reason(figures),
         ]
         for name, size in pool.items()
-        if (figures := instance[name]) and (size or _on_disk(name, figures))
+        if (figures := instance[name]) and _concerns(Resource(name), size, figures)
     ]
 
 
-def _on_disk(name: str, figures: dict[str, Any]) -> bool:
-    return Resource(name).kind.queued and bool(figures["usage"] or figures["ceiling"])
+def _concerns(resource: Resource, size: float | None, figures: dict[str, Any]) -> bool:
+    """A host may have many devices, of which an instance uses few."""
+    if resource.device:
+        return bool(figures["usage"] or figures["ceiling"] or (size and figures["managed"]))
+    return bool(size)
 
 
 # `get`, since the daemon may be of an earlier release.

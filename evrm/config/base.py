@@ -47,8 +47,11 @@ class ByResource(Section):
         others = [key for key in data if key in families or (is_known(key) and key not in COMMON)]
         table = validate({key: value for key, value in data.items() if key not in others})
         for key in others:
+            resource = Resource(families.get(key, key))
             try:
-                table._others[key] = cls.parse_other(Resource(families.get(key, key)), data[key])
+                if not resource.kind.divisible:
+                    raise ValueError("can only be observed; remove it")
+                table._others[key] = cls.parse_other(resource, data[key])
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
         return table

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from evrm.config.problems import describe
-from evrm.config.schema import Config, InstanceKeys, LabelsConfig, MemoryBounds
+from evrm.config.schema import AnyBounds, Config, InstanceKeys, LabelsConfig
 from evrm.core.contracts import Instance, ResourceTerms, Terms
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CLASSES, COMMON, Resource
@@ -103,18 +103,18 @@ def _parse_labels(labels: Mapping[str, str]) -> InstanceKeys:
         raise EvrmError(f"label {_PREFIX}{describe(error, InstanceKeys)}") from None
 
 
-def _bounds(resource: Resource, tables: Sequence[InstanceKeys]) -> MemoryBounds:
+def _bounds(resource: Resource, tables: Sequence[InstanceKeys]) -> AnyBounds:
     """Later tables beat earlier ones, and `net_in` beats `net`."""
     given = [bounds for table in tables for bounds in table.given(resource)]
-    keys = MemoryBounds.model_fields  # those of any resource are among them
+    keys = AnyBounds.model_fields
     merged = {key: _last(getattr(bounds, key, None) for bounds in given) for key in keys}
-    return MemoryBounds.model_construct(**merged)
+    return AnyBounds.model_construct(**merged)
 
 
 def _resource_terms(
     resource: Resource,
-    rule: MemoryBounds,
-    label: MemoryBounds,
+    rule: AnyBounds,
+    label: AnyBounds,
     caps: LabelsConfig,
     notes: list[str],
 ) -> ResourceTerms:
@@ -144,4 +144,5 @@ def _resource_terms(
         maximum=maximum,
         grow_only=_last([False, grow_only, rule.grow_only]),
         offload=_last([False, label.offload, rule.offload]),
+        park=_last([False, label.park, rule.park]),
     )

@@ -16,6 +16,7 @@ from pydantic import (
 from evrm.config.base import BackendSection, ByResource, Bytes, Cores, Rate, Seconds, Section
 from evrm.config.cgroup import CgroupConfig
 from evrm.config.docker import DockerConfig
+from evrm.config.gpu import GpuConfig
 from evrm.config.kubernetes import KubernetesConfig
 from evrm.config.latency import LatencyConfig
 from evrm.config.libvirt import LibvirtConfig
@@ -69,6 +70,15 @@ class MemoryBounds(Bounds):
     offload: bool | None = None
 
 
+class GpuMemoryBounds(Bounds):
+    max: SomeBytes | None = None
+    park: bool | None = None
+
+
+class AnyBounds(MemoryBounds, GpuMemoryBounds):
+    """The keys of every kind."""
+
+
 class NetBounds(Bounds):
     min: Rate | None = None
     max: SomeRate | None = None
@@ -92,10 +102,11 @@ class InstanceKeys(ByResource):
             amounts = value.keys() & {"min", "max"}
             parse = {"min": resource.kind.unit.parse, "max": resource.kind.parse_ceiling}
             value = value | {key: parse[key](value[key]) for key in amounts}
+        model = GpuMemoryBounds if resource.kind.name == "gpu_memory" else Bounds
         try:
-            return Bounds.model_validate(value)
+            return model.model_validate(value)
         except ValidationError as error:
-            raise ValueError(describe(error, Bounds)) from None
+            raise ValueError(describe(error, model)) from None
 
 
 class InstanceRule(InstanceKeys):
@@ -185,6 +196,7 @@ class Config(Section):
     kubernetes: KubernetesConfig = KubernetesConfig()
     systemd: SystemdConfig = SystemdConfig()
     cgroup: CgroupConfig = CgroupConfig()
+    gpu: GpuConfig = GpuConfig()
     instances: tuple[InstanceRule, ...] = ()
 
     @classmethod

@@ -68,6 +68,7 @@ class ResourceTerms:
     maximum: float | None = None  # None for the default
     grow_only: bool = False
     offload: bool = False  # of memory alone
+    park: bool = False  # of a GPU's memory alone
 
 
 @dataclass(frozen=True)
@@ -353,6 +354,7 @@ class Capabilities:
     own_journal: bool = False  # its executor has a `store`, so our journal does not name it
     # Guests go one by one, since each must see the free memory that the last one left.
     restores_at_once: int = 1
+    processes: bool = False  # its instances' programs are processes of this host
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
 
-from evrm.core.contracts import Instance, Monitor, Sample
+from evrm.core.contracts import Instance, Monitor, ResourceTerms, Sample
 from evrm.core.resources import Resource
 
 
@@ -18,6 +20,17 @@ class Tenant:
     share: Mapping[Resource, float]
     ceiling: Mapping[Resource, float]
     on_hold: bool  # keep what it has
+    terms: Mapping[Resource, ResourceTerms]
+    pressure: Mapping[Resource, float]
+    memory_room_bytes: float  # how much more of the host's memory its limit allows
+
+
+class Report(NamedTuple):
+    """What a device says of one instance."""
+
+    refusals: Mapping[Resource, str] = MappingProxyType({})  # why it is left alone
+    not_in_force: Mapping[Resource, str] = MappingProxyType({})  # why its amounts do not hold
+    notes: tuple[str, ...] = ()
 
 
 class Device(ABC):
@@ -26,14 +39,16 @@ class Device(ABC):
     The loop reads its mappings from another thread, and no call but `close` may wait.
     """
 
-    refusals: Mapping[str, str]  # why an instance is left alone
-    not_in_force: Mapping[str, str]  # why its amounts do not hold
     samples: Mapping[str, Sample]  # its `used` and `stall_s`, where the device counts them itself
+    pool: Mapping[Resource, float] = MappingProxyType({})  # unless the operator gives one
 
     @property
     @abstractmethod
     def faults(self) -> Mapping[str, str]:
         """Lasting faults that concern the whole host, by subject."""
+
+    @abstractmethod
+    def report(self, key: str) -> Report: ...
 
     @abstractmethod
     def submit(self, pool: Mapping[Resource, float], tenants: Mapping[str, Tenant]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from evrm.core import units
 
@@ -20,10 +20,11 @@ class Kind:
     floor: float  # the share that even an idle instance keeps
     step: float  # shares are multiples of this
     space: bool = False  # it is held, and running short kills; a rate only slows an instance down
-    kernel_lends: bool = False  # the kernel hands out spare capacity and enforces the pool itself
+    kernel_lends: bool = False  # its device hands out spare capacity and enforces the pool itself
     family: str | None = None  # a name in the config that stands for several kinds
     queued: bool = False  # its users wait for it even when nothing holds them back
     least_ceiling: float = 0.0
+    divisible: bool = True  # or it can only be observed
 
     def parse_ceiling(self, value: object) -> float:
         if (amount := self.unit.parse(value)) < self.least_ceiling:
@@ -44,6 +45,9 @@ KINDS = {
         # Under a lower cap, one instance's writes hold up a file system's journal for everybody.
         Kind("disk", units.THROUGHPUT, 64 * 1024, step=1024, queued=True, least_ceiling=4 * MIB),
         Kind("disk_ops", units.FREQUENCY, floor=5, step=1, queued=True, least_ceiling=50),
+        Kind("gpu", units.RATIO, floor=0.01, step=0.001, kernel_lends=True),
+        Kind("gpu_memory", units.BYTES, floor=MIB, step=MIB, space=True, kernel_lends=True),
+        Kind("gpu_power", units.WATTS, floor=1, step=1, divisible=False),
     )
 }
 
@@ -92,6 +96,17 @@ Objective = Literal["performance", "balanced", "density"]
 def disk_resources(device: str) -> tuple[Resource, Resource]:
     """Its bytes, and its operations."""
     return Resource(f"disk:{device}"), Resource(f"disk_ops:{device}")
+
+
+class GpuResources(NamedTuple):
+    time: Resource
+    memory: Resource
+    power: Resource
+
+
+@functools.cache
+def gpu_resources(index: int) -> GpuResources:
+    return GpuResources(*(Resource(f"{k}:{index}") for k in ("gpu", "gpu_memory", "gpu_power")))
 
 
 def is_known(name: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?\s*([a-z/]*)\s*", re.I | re.A)
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?\s*([a-z/%]*)\s*", re.I | re.A)
 _PREFIXES = "kmgt"
 
 _CORES = {"": 1.0, "core": 1.0, "cores": 1.0, "m": 1e-3}
@@ -71,6 +71,14 @@ def parse_seconds(value: object) -> float:
     return _scaled(value, _SECONDS, "a duration", "100ms, 30s or 5m")
 
 
+def parse_ratio(value: object) -> float:
+    text = str(value).strip()
+    ratio = _scaled(text, {"": 1.0, "%": 0.01}, "a part of a whole", "25% or 0.25")
+    if ratio > 1:
+        raise ValueError(f"{text[:40]!r} is more than the whole; write it like 25% or 0.25")
+    return ratio
+
+
 def parse_count(value: object) -> float:
     return _scaled(value, {"": 1.0}, "a number", "100 or 2.5")
 
@@ -113,6 +121,8 @@ THROUGHPUT = Unit(
     "bytes_per_second", parse_throughput, lambda b: f"{_show_bytes(b)}/s", "%.0f", BYTES.multiples
 )
 FREQUENCY = Unit("per_second", parse_count, _show_frequency, "%.6g")
+RATIO = Unit("ratio", parse_ratio, "{:.0%}".format, "%.4g")
+WATTS = Unit("watts", parse_count, "{:.0f}W".format, "%.1f")
 COUNT = Unit("units", parse_count, "{:.4g}".format, "%.7g")
 
 

@@ -108,7 +108,8 @@ class Controller:
     def tick(self) -> Snapshot:
         started_s, now_unix_s, config = time.perf_counter(), time.time(), self.config
         members, groups = self.read()
-        pool, now = self._pool.sizes(config.pool, members), Moment(self._clock(), now_unix_s)
+        pool = self._pool.sizes(config.pool, members, self.devices.pool)
+        now = Moment(self._clock(), now_unix_s)
         ready = self._ready = [member for member in members if member.ready]
         self.reclaimer.read(ready)
         targets = {m.instance.name: m.terms.latency for m in members if m.terms.latency}
@@ -133,6 +134,7 @@ class Controller:
         self._take_changes()
         if not config.dry_run:
             self._apply(plan)
+        self.devices.submit(ready, plan.decided)  # in a dry run, those that are open only watch
         self.roster.see_off(config.dry_run)
 
         self._ticks += 1
@@ -223,7 +225,6 @@ class Controller:
     def _apply(self, plan: Plan) -> None:
         applier.write(self._ready, self.allocator.targets(), self.writer)
         self.reclaimer.submit(self._ready, plan.drops, plan.offloads)
-        self.devices.submit(self._ready, plan.decided)
         if plan.short.keys() != self._short:
             self._short, text = frozenset(plan.short), "; ".join(plan.short.values()) or None
             self.writer.submit(
@@ -235,7 +236,11 @@ class Controller:
         view, seat = member.view, self.allocator.seats[member.key]
         left_alone = seat.seen.left_alone
         weighed = member.backend.can.weights and CPU not in left_alone
-        others = seat.pin_refusal, takeover, self.reclaimer.note(member)
+        others = [seat.pin_refusal, takeover, self.reclaimer.note(member)]
+        not_in_force = dict(view.not_in_force)
+        for report in self.devices.reports(member):
+            others += report.notes
+            not_in_force |= report.not_in_force
         return Row(
             member.instance.id,
             member.instance.name,
@@ -252,7 +257,7 @@ class Controller:
             member.fault,
             view.limits,
             view.owner_limits,
-            {**view.not_in_force, **self.devices.not_in_force(member)},
+            not_in_force,
             Weight(seat.weight, seat.weight_reason) if weighed else None,
             seat.seen.figures.parts,
             plan.latencies.get(member.key),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from evrm.backends.devices import DEVICES, DeviceSpec
 from evrm.config.schema import Config
 from evrm.core.contracts import Backend, Store
-from evrm.core.devices import Device, Tenant
+from evrm.core.devices import Device, Report, Tenant
 from evrm.core.observation import Figures
 from evrm.core.resources import Resource
 from evrm.core.state import HostState, Layout
@@ -13,13 +13,6 @@ from evrm.daemon.member import Member
 from evrm.monitor.meter import Meter
 
 _STALE_S = 30.0
-
-
-def undo(spec: DeviceSpec, journal: Store) -> None:
-    """Remove what this state folder's daemons left in the kernel, if the journal says any did."""
-    if journal.get(spec.entry.backend, spec.entry.id):
-        spec.undo()
-        journal.delete(spec.entry)
 
 
 class Devices:
@@ -34,23 +27,29 @@ class Devices:
         }
 
     def configure(self, config: Config) -> None:
-        """Open, reopen or close each device. A dry run touches none."""
-        for spec in () if config.dry_run else DEVICES:
+        """Open, reopen or close each device."""
+        for spec in DEVICES:
             settings = spec.settings(config) if spec in self._specs else None
             if spec in self._open and self._open[spec][0] != settings:
                 self._open.pop(spec)[1].close()  # it holds the lock that a new one needs
-            if settings is None:
-                undo(spec, self._journal)
-            elif spec not in self._open:
-                self._journal.put(spec.entry)  # even a probe may leave something behind
-                self._open[spec] = settings, spec.open(config)
+            if settings is not None and spec not in self._open:
+                self._open[spec] = settings, spec.open(config, self._journal)
+            elif settings is None and not config.dry_run:
+                for entry in self._journal.entries():
+                    if entry.backend == spec.name:
+                        spec.undo(entry)
+                        self._journal.delete(entry)
+
+    @property
+    def pool(self) -> dict[Resource, float]:
+        return {r: size for _, device in self._open.values() for r, size in device.pool.items()}
 
     def refusal(self, member: Member, resource: Resource) -> str | None:
         spec = self.resources.get(resource)
         if spec is None or not spec.serves(member.backend.can):
             return f"observed only: {member.backend.name} cannot divide it"
-        refused = self._open[spec][1].refusals.get(member.key) if spec in self._open else None
-        return spec.refusal(member.backend, member.instance) or refused
+        report = self._open[spec][1].report(member.key) if spec in self._open else Report()
+        return spec.refusal(member.backend, member.instance) or report.refusals.get(resource)
 
     def figures(self, member: Member, layout: Layout, now_s: float) -> Figures:
         """The member's figures, with those that devices count themselves."""
@@ -82,19 +81,17 @@ class Devices:
                     {r: float(decided.share[0, row, slot]) for r, row in rows.items()},
                     {r: float(decided.ceiling[0, row, slot]) for r, row in rows.items()},
                     bool(member.on_hold),
+                    member.terms.resources,
+                    {r: float(decided.pressure[0, row, slot]) for r, row in rows.items()},
+                    member.memory_room_bytes,
                 )
                 for slot, member in enumerate(members)
                 if self._is_tenant(member, spec)
             }
             device.submit({r: float(decided.pool[0, row, 0]) for r, row in rows.items()}, tenants)
 
-    def not_in_force(self, member: Member) -> dict[Resource, str]:
-        return {
-            resource: why
-            for spec, (_, device) in self._open.items()
-            if (why := device.not_in_force.get(member.key))
-            for resource in self._specs[spec]
-        }
+    def reports(self, member: Member) -> list[Report]:
+        return [device.report(member.key) for _, device in self._open.values()]
 
     @property
     def faults(self) -> Mapping[str, str]:

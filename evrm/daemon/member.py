@@ -1,6 +1,7 @@
 """One opted-in instance, as the loop follows it."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 
@@ -64,6 +65,12 @@ class Member:
         asked_bytes = self.view.owner_limits.reservation_bytes, self.terms.resources[MEMORY].minimum
         unprotected = max(asked_bytes) > self.view.limits.parent_reservation_bytes
         return self.instance.notes + self.terms.notes + (_UNPROTECTED,) * unprotected
+
+    @property
+    def memory_room_bytes(self) -> float:
+        """What its limit leaves beyond its need; none if that is unknown."""
+        limit_bytes, need_bytes = self.view.limits.memory_bytes, self.meter.figures.parts.need_bytes
+        return limit_bytes if limit_bytes == math.inf else max(0.0, limit_bytes - need_bytes)
 
     @property
     def can_rest(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from evrm.config.schema import PoolConfig
 from evrm.core.contracts import Backend
@@ -29,9 +29,12 @@ class Pool:
         self._cpu_steps = 0
         self._memory_bytes = 0.0
 
-    def sizes(self, config: PoolConfig, members: Sequence[Member]) -> list[float]:
+    def sizes(
+        self, config: PoolConfig, members: Sequence[Member], of_devices: Mapping[Resource, float]
+    ) -> list[float]:
         """Per row; 0 for a resource that is only observed."""
         known = {resource: size for resource in self._layout if (size := config.amount(resource))}
+        known = {**of_devices, **known}
         for backend in self._backends:
             ids = frozenset(m.instance.id for m in members if m.backend is backend)
             known = {**(backend.monitor.pool(ids) or {}), **known}

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evrm.backends import SPECS, reopen_executor
-from evrm.backends.devices import DEVICES
+from evrm.backends.devices import DEVICES, DeviceSpec
 from evrm.config.schema import Config
 from evrm.core.contracts import Capabilities, Entry, Executor, Store
 from evrm.core.errors import EvrmError
-from evrm.daemon import devices, systemd
+from evrm.daemon import systemd
 from evrm.daemon.journal import Journal, JournalError
 from evrm.daemon.ledger import Ledger
 from evrm.daemon.locks import Claims, FolderLock
@@ -73,9 +73,8 @@ def restore_all(
         by_engine.setdefault((entry.backend, entry.endpoint), []).append(entry)
     for (backend, endpoint), entries in sorted(by_engine.items()):
         try:
-            if device := next((d for d in DEVICES if d.entry.backend == backend), None):
-                devices.undo(device, journal)
-                outcomes.append(Outcome(device.entry.name, backend, []))
+            if device := next((d for d in DEVICES if d.name == backend), None):
+                outcomes += [_undo(device, entry, journal) for entry in entries]
             elif _can(backend).simulated and backend not in executors:
                 for entry in entries:  # that host ended with its daemon
                     journal.delete(entry)
@@ -88,6 +87,16 @@ def restore_all(
         except EvrmError as error:
             outcomes += [Outcome(entry.name, backend, [str(error)]) for entry in entries]
     return outcomes
+
+
+def _undo(device: DeviceSpec, entry: Entry, journal: Store) -> Outcome:
+    try:
+        device.undo(entry)
+    except EvrmError as error:
+        return Outcome(entry.name, device.name, [str(error)])
+    journal.delete(entry)
+    systemd.ask_for_time()
+    return Outcome(entry.name, device.name, [])
 
 
 def _restore_arrivals(

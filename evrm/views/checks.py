@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +31,12 @@ from evrm.daemon.journal import FILES, Journal
 from evrm.daemon.policy import load_policy
 from evrm.executor.tc.shaper import Shaper
 from evrm.platform import block
+from evrm.views.gpus import gpu_findings
 from evrm.views.offload import offload_finding
 from evrm.views.preview import preview
 
 _LITTLE_SPACE_BYTES = 100 * MIB
+_DEVICE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ def examine(
         config = config.model_copy(update={"policy": "static", "model": None})
     with preview(config, backends) as controller:
         snapshot = controller.tick()
+        if controller.devices.pool:  # a device looks at instances only after a tick names them
+            time.sleep(_DEVICE_S)
+            snapshot = controller.tick()
         verdicts = [
             _verdict(backend.name, instance, controller, config)
             for backend in backends
@@ -79,6 +85,7 @@ def examine(
     ready, text = offload_finding()
     checks.append(Check("offload", "ok" if ready else "warn" if opted_in else "note", text))
     checks += _disks(snapshot.state.layout)
+    checks += [Check("gpu", *finding) for finding in gpu_findings()]
     checks.append(Check("pool", "ok", f"{pool}, with every instance opted in"))
     checks += [
         Check(subject, "warn", text)
@@ -240,6 +247,7 @@ def _verdict(backend: str, instance: Instance, controller: Controller, config: C
     verdict.manageable = [str(r) for r in layout if r not in left_alone]
     verdict.left_alone = {str(r): left_alone[r] for r in layout if r in left_alone}
     notes = [*member.notes, seat.pin_refusal, member.on_hold, controller.reclaimer.note(member)]
+    notes += [note for report in controller.devices.reports(member) for note in report.notes]
     if MEMORY not in left_alone and member.view.owner_limits.memory_bytes == float("inf"):
         notes.append("has no memory limit and is not given one; set one to contain a leak")
     notes += [f"{r} not in force: {why}" for r, why in member.view.not_in_force.items()]

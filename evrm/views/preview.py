@@ -45,6 +45,8 @@ def preview(config: Config, backends: Sequence[Backend]) -> Iterator[Controller]
         stack.callback(writer.close, 1)
         controller = Controller(config, policy, backends, _NoJournal(), writer)
         controller.policy_fault = policy_fault
+        stack.callback(controller.devices.close)
+        controller.devices.configure(config)
         (members, _), deadline_s = controller.read(), time.monotonic() + _SETTINGS_S
         while time.monotonic() < deadline_s:
             time.sleep(_FIRST_RATES_S)

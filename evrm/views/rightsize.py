@@ -5,13 +5,14 @@ import math
 from evrm.backends import SPECS
 from evrm.backends.spec import Size
 from evrm.core.resources import CPU, MEMORY, MIB, Resource
+from evrm.core.units import RATIO
 from evrm.views.summary import InstanceSummary, Summary, Use
 
 
 def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
-    """NaN where its use was never known."""
+    """NaN where its use was never known, or no limit can be set."""
     use, kind = instance.use(resource), resource.kind
-    if not math.isfinite(use.peak):
+    if not (math.isfinite(use.peak) and kind.divisible):
         return math.nan
     if _was_short(use):
         amount = 1.5 * use.peak
@@ -23,6 +24,8 @@ def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
         # Docker refuses more cores than the host has. A measured peak can overshoot them a little.
         amount = min(amount, math.ceil(max(use.largest_pool, 0.95 * use.peak, 1)))
         least, step = 0.1, 0.05
+    elif kind.unit is RATIO:
+        amount = min(amount, 1)
     elif resource == MEMORY:
         spec, step = SPECS.get(instance.backend), 16 * MIB
         least = spec.least_memory_mib(use.peak / MIB) * MIB if spec else least

@@ -11,10 +11,11 @@ PATIENCE_S = 90 if IN_GUEST else 15
 NO_STARTUP = '[refinement]\nstartup = "0s"\n'
 
 
-def start(lab, directory, *arguments, config=NO_STARTUP, wrapper=(), **options):
+def start(lab, directory, *arguments, config=NO_STARTUP, wrapper=(), env=None, **options):
     arguments = ("--backend", "docker", *arguments)
     prefix = [*lab.namespace.prefix, *wrapper]
-    return Daemon(directory, *arguments, prefix=prefix, env=lab.env, config=config, **options)
+    env = lab.env | (env or {})
+    return Daemon(directory, *arguments, prefix=prefix, env=env, config=config, **options)
 
 
 def until(predicate, what, timeout_s=PATIENCE_S):

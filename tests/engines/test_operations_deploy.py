@@ -49,7 +49,10 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
     require_programs("systemd-analyze")
     unit = tmp_path / "evrm.service"
     unit.write_text(UNIT.replace("/opt/evrm/bin/evrm", f"{sys.executable} -m evrm"))
+    (drop_in := tmp_path / "evrm.service.d/gpu.conf").parent.mkdir()
+    drop_in.write_text((DEPLOY / "systemd/gpu.conf").read_text())
     assert "evrm.service" not in run(["systemd-analyze", "verify", unit]).stderr
+    drop_in.unlink()
     run(["systemd-analyze", "security", "--offline=true", "--threshold=35", unit])
 
 
@@ -82,6 +85,8 @@ def test_installed_it_manages_a_container(kind, installation, docker_lab, tmp_pa
     run([*pip, "install", "--no-compile", target], timeout=250)
     probe = "import importlib.util as u; print(u.find_spec('torch'), u.find_spec('evrm').origin)"
     assert run([programs / "python", "-c", probe]).stdout.startswith(f"None {programs.parent}")
+
+    run([programs / "evrm", "gpu", "build", tmp_path / "gate.so"])
 
     # With no more privileges than the unit grants.
     granted = re.search(r"CapabilityBoundingSet=(.*)", UNIT)[1].lower().replace("cap_", "+").split()

@@ -14,11 +14,12 @@ DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 
 
 def dashboard_queries():
+    """Those that a host without a GPU can answer."""
     dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     for variable in dashboard["templating"]["list"][1:]:
         queries.append(re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1])
-    return queries
+    return [query for query in queries if "_gpu_" not in query]
 
 
 def needs_a_target(query):

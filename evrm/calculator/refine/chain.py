@@ -23,6 +23,10 @@ def refine(proposed: Array, state: HostState, peak: Array, settings: Refinement)
     share = share_trail[-1][1]
     ceiling_trail = rate_ceilings(share, bounds, state, settings)
     ceiling = ceiling_trail[-1][1]
+    if (lent := state.layout.space & state.layout.kernel_lends).any():
+        ceiling = np.where(lent & bounds.changeable, state.maximum, ceiling)
+        ceiling_trail.append((Reason.UNCAPPED, ceiling))
+        spaces = [space for space in spaces if not lent[space.index]]
     stages = [
         space_ceilings(space, share[space.row], bounds.changeable[space.row], peak[space.row])
         for space in spaces

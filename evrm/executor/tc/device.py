@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from evrm.config.schema import PoolConfig
 from evrm.core.contracts import Port, Sample
-from evrm.core.devices import Device, Tenant
+from evrm.core.devices import Device, Report, Tenant
 from evrm.core.errors import EvrmError, GoneError
 from evrm.core.faults import Backoff
 from evrm.core.resources import NET_IN, NET_OUT, Resource, show
@@ -55,6 +55,11 @@ class Bandwidth(Device):
     @property
     def faults(self) -> Mapping[str, str]:
         return self.warnings | ({"tc": self.backoff.fault} if self.backoff.fault else {})
+
+    def report(self, key: str) -> Report:
+        reasons = self.refusals.get(key), self.not_in_force.get(key)
+        refusals, lapses = ({NET_IN: why, NET_OUT: why} if why else {} for why in reasons)
+        return Report(refusals, lapses)
 
     def submit(self, pool: Mapping[Resource, float], tenants: Mapping[str, Tenant]) -> None:
         wishes = {}

@@ -1,0 +1,1 @@
+"""From shares to turns on a GPU, and who is parked for whom."""

@@ -1,0 +1,1 @@
+"""Steering the gates in tenants' processes, and parking."""

@@ -1,0 +1,70 @@
+"""The memory that the daemon shares with the gates. platform/gpu/gate/pages.h explains it."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+from typing import Any
+
+from evrm.platform.gpu.nvml import MOST_CARDS
+
+SOCKET_NAME = "gate-1.sock"
+SEATS = 128
+WHOLE_PPM = 1_000_000
+NO_LIMIT_BYTES = 2**60
+_F_SEAL_FUTURE_WRITE = 0x10
+
+
+def _words(names: str, padding: int = 0) -> list[tuple[str, Any]]:
+    fields: list[tuple[str, Any]] = [(name, ctypes.c_int64) for name in names.split()]
+    return [*fields, ("padding", ctypes.c_int64 * padding)]
+
+
+class Terms(ctypes.Structure):
+    _fields_ = _words(
+        "account gated rank depth weight_ppm least_ppm most_ppm limit_bytes room_bytes waits parked"
+    )
+
+
+class CardOrders(ctypes.Structure):
+    _fields_ = (("uuid", ctypes.c_ubyte * 16), *_words("pool_ppm"), ("terms", Terms * SEATS))
+
+
+class Orders(ctypes.Structure):
+    _fields_ = (*_words("lease_ns seats"), ("cards", CardOrders * MOST_CARDS))
+
+
+class Seat(ctypes.Structure):
+    _fields_ = _words(
+        "running_until_ns wanting_until_ns launched_ns waited_ns bytes wanted_bytes", padding=2
+    )
+
+
+class Account(ctypes.Structure):
+    _fields_ = _words("virtual_ns cap_due_ns least_due_ns", padding=5)
+
+
+class CardBoard(ctypes.Structure):
+    _fields_ = (
+        *_words("pool_due_ns", padding=7),
+        ("seats", Seat * SEATS),
+        ("accounts", Account * (SEATS + 1)),
+    )
+
+
+class Process(ctypes.Structure):
+    _fields_ = _words("called_ns pinned")
+
+
+class Board(ctypes.Structure):
+    _fields_ = (("processes", Process * SEATS), ("cards", CardBoard * MOST_CARDS))
+
+
+def share(layout: type[ctypes.Structure], writable: bool) -> tuple[int, Any]:
+    """A descriptor to hand out, and our view. Nobody can shrink it, which would crash us."""
+    fd = os.memfd_create(f"evrm-{layout.__name__.lower()}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, ctypes.sizeof(layout))
+    view = layout.from_buffer(mmap.mmap(fd, ctypes.sizeof(layout)))
+    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals | _F_SEAL_FUTURE_WRITE * (not writable))
+    return fd, view

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: their management library, and the gate that tenants preload."""

@@ -1,0 +1,188 @@
+// Every way to take a card's memory and to give it back.
+#include "gate.h"
+
+#define LARGEST_BYTES (1ULL << 50)  // no card has this much, and sums of it do not overflow
+
+// Ends a reservation, once the driver has answered.
+static CUresult settle(CUresult result, const handle *key, struct entry entry) {
+    lock_ledger();
+    if (result == SUCCESS) entry.key = *key;
+    if (result != SUCCESS || !enter(entry)) count(entry.device, -entry.bytes);
+    unlock_ledger();
+    return result;
+}
+
+static bool reserve_for(struct entry *entry, int device, size_t bytes) {
+    entry->device = device;
+    entry->bytes = bytes;
+    return bytes <= LARGEST_BYTES && reserve(device, bytes);
+}
+
+static struct entry in_current_context(void) {
+    struct entry entry = {.book = POINTERS};
+    ring();
+    REAL(cuCtxGetCurrent, &entry.context);
+    return entry;
+}
+
+CUresult cuMemAlloc_v2(handle *pointer, size_t bytes) {
+    struct entry entry = in_current_context();
+    if (!reserve_for(&entry, current_device(), bytes)) return OUT_OF_MEMORY;
+    return settle(REAL(cuMemAlloc_v2, pointer, bytes), pointer, entry);
+}
+
+CUresult cuMemAllocPitch_v2(handle *pointer, size_t *pitch, size_t width, size_t height, uint item) {
+    enum { ROW_ALIGNMENT = 512 };
+    struct entry entry = in_current_context();
+    size_t bytes, row_bytes = (width + ROW_ALIGNMENT - 1) / ROW_ALIGNMENT * ROW_ALIGNMENT;
+    if (__builtin_mul_overflow(row_bytes, height, &bytes)) return OUT_OF_MEMORY;
+    if (!reserve_for(&entry, current_device(), bytes)) return OUT_OF_MEMORY;
+    return settle(REAL(cuMemAllocPitch_v2, pointer, pitch, width, height, item), pointer, entry);
+}
+
+// A pool's memory outlives the context.
+#define FROM_POOL(name, parameters, ...)                                      \
+    CUresult name parameters {                                                \
+        struct entry entry = {.book = POINTERS};                              \
+        ring();                                                               \
+        if (!reserve_for(&entry, current_device(), bytes)) return OUT_OF_MEMORY; \
+        return settle(REAL(name, pointer, bytes, __VA_ARGS__), pointer, entry);  \
+    }
+
+FROM_POOL(cuMemAllocAsync, (handle *pointer, size_t bytes, void *stream), stream)
+FROM_POOL(cuMemAllocAsync_ptsz, (handle *pointer, size_t bytes, void *stream), stream)
+FROM_POOL(cuMemAllocFromPoolAsync, (handle *pointer, size_t bytes, void *pool, void *stream), pool, stream)
+FROM_POOL(cuMemAllocFromPoolAsync_ptsz, (handle *pointer, size_t bytes, void *pool, void *stream), pool, stream)
+
+static void let_go(enum book book, handle key) {
+    struct entry *entry = look_up(book, key);
+    if (entry && --entry->references <= 0) strike(entry);
+}
+
+static CUresult freed(CUresult result, enum book book, handle key) {
+    lock_ledger();
+    if (result == SUCCESS) let_go(book, key);
+    unlock_ledger();
+    return result;
+}
+
+#define RUNG(name, ...) (ring(), REAL(name, __VA_ARGS__))
+
+CUresult cuMemFree_v2(handle pointer) { return freed(RUNG(cuMemFree_v2, pointer), POINTERS, pointer); }
+
+CUresult cuMemFreeAsync(handle pointer, void *stream) {
+    return freed(RUNG(cuMemFreeAsync, pointer, stream), POINTERS, pointer);
+}
+
+CUresult cuMemFreeAsync_ptsz(handle pointer, void *stream) {
+    return freed(RUNG(cuMemFreeAsync_ptsz, pointer, stream), POINTERS, pointer);
+}
+
+// Mapped memory lasts until it has been both released and unmapped, in either order.
+
+CUresult cuMemCreate(handle *made, size_t bytes, const struct allocation_properties *properties,
+                     unsigned long long flags) {
+    struct entry entry = {.book = HANDLES, .references = 1};
+    int device = properties && properties->location_type == ON_DEVICE ? properties->location : -1;
+    if (!reserve_for(&entry, device, bytes)) return OUT_OF_MEMORY;
+    return settle(REAL(cuMemCreate, made, bytes, properties, flags), made, entry);
+}
+
+CUresult cuMemRelease(handle made) { return freed(RUNG(cuMemRelease, made), HANDLES, made); }
+
+CUresult cuMemRetainAllocationHandle(handle *made, void *address) {
+    CUresult result = RUNG(cuMemRetainAllocationHandle, made, address);
+    lock_ledger();
+    struct entry *entry = result == SUCCESS ? look_up(HANDLES, *made) : NULL;
+    if (entry) entry->references++;
+    unlock_ledger();
+    return result;
+}
+
+CUresult cuMemMap(handle address, size_t bytes, size_t offset, handle made, unsigned long long flags) {
+    CUresult result = RUNG(cuMemMap, address, bytes, offset, made, flags);
+    struct entry mapping = {.book = MAPPINGS, .key = address, .bytes = bytes, .mapped = made};
+    lock_ledger();
+    struct entry *entry = result == SUCCESS && enter(mapping) ? look_up(HANDLES, made) : NULL;
+    if (entry) entry->references++;
+    unlock_ledger();
+    return result;
+}
+
+CUresult cuMemUnmap(handle address, size_t bytes) {
+    CUresult result = RUNG(cuMemUnmap, address, bytes);
+    struct entry *mapping;
+    lock_ledger();
+    for (handle at = address;
+         result == SUCCESS && at < address + bytes && (mapping = look_up(MAPPINGS, at));) {
+        at += mapping->bytes;
+        let_go(HANDLES, mapping->mapped);
+        strike(mapping);
+    }
+    unlock_ledger();
+    return result;
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    CUresult result = RUNG(cuMemGetInfo_v2, free_bytes, total_bytes);
+    if (result == SUCCESS) apply_limit(current_device(), free_bytes, total_bytes);
+    return result;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, int device) {
+    CUresult result = RUNG(cuDeviceTotalMem_v2, bytes, device);
+    if (result == SUCCESS) apply_limit(device, NULL, bytes);
+    return result;
+}
+
+// The checkpoint calls can leave a process unusable if it has these kinds of memory.
+#define PINS(why, name, parameters, ...) \
+    CUresult name parameters {           \
+        pin(why);                        \
+        return RUNG(name, __VA_ARGS__);  \
+    }
+
+PINS(BY_MANAGED_MEMORY, cuMemAllocManaged, (handle *pointer, size_t bytes, uint flags), pointer, bytes, flags)
+PINS(BY_SHARED_MEMORY, cuIpcGetMemHandle, (struct ipc_handle *ipc, handle pointer), ipc, pointer)
+PINS(BY_SHARED_MEMORY, cuIpcOpenMemHandle_v2, (handle *pointer, struct ipc_handle ipc, uint flags), pointer, ipc, flags)
+PINS(BY_SHARED_MEMORY, cuMemExportToShareableHandle, (void *shared, handle made, int type, unsigned long long flags), shared, made, type, flags)
+PINS(BY_SHARED_MEMORY, cuMemImportFromShareableHandle, (handle *made, void *shared, int type), made, shared, type)
+
+// The end of a context frees its plain allocations.
+
+static bool is_in_context(const struct entry *entry, void *context) {
+    return entry->context && entry->context == context;
+}
+
+static bool is_on_device(const struct entry *entry, void *device) {
+    return entry->context && entry->device == *(int *)device;
+}
+
+CUresult cuCtxDestroy_v2(void *context) {
+    ring();
+    drop_marks();
+    CUresult result = REAL(cuCtxDestroy_v2, context);
+    lock_ledger();
+    if (result == SUCCESS) strike_where(is_in_context, context);
+    unlock_ledger();
+    return result;
+}
+
+#define MAY_END_PRIMARY_CONTEXT(name)                                       \
+    CUresult name(int device) {                                             \
+        uint flags;                                                         \
+        int active = 1;                                                     \
+        ring();                                                             \
+        drop_marks();                                                       \
+        CUresult result = REAL(name, device);                               \
+        REAL(cuDevicePrimaryCtxGetState, device, &flags, &active);          \
+        lock_ledger();                                                      \
+        if (result == SUCCESS && !active) strike_where(is_on_device, &device); \
+        unlock_ledger();                                                    \
+        return result;                                                      \
+    }
+
+MAY_END_PRIMARY_CONTEXT(cuDevicePrimaryCtxRelease)
+MAY_END_PRIMARY_CONTEXT(cuDevicePrimaryCtxRelease_v2)
+MAY_END_PRIMARY_CONTEXT(cuDevicePrimaryCtxReset)
+MAY_END_PRIMARY_CONTEXT(cuDevicePrimaryCtxReset_v2)

@@ -1,0 +1,101 @@
+// What the gate's files share. docs/gpus.md describes how it works.
+#pragma once
+
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <time.h>
+
+#include "driver.h"
+#include "pages.h"
+
+#define AS_EXPORT(name, ...) __attribute__((visibility("default"))) name##_type name;
+HOOKED(AS_EXPORT)
+
+#define US 1000LL
+#define MS 1000000LL
+#define SECOND 1000000000LL
+
+static inline int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+static inline void sleep_ns(int64_t time_ns) {
+    nanosleep(&(struct timespec){time_ns / SECOND, time_ns % SECOND}, NULL);
+}
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// link.c
+
+// This process on one card.
+struct place {
+    struct orders *all;
+    struct card_orders *orders;
+    struct card_board *board;
+    struct terms *terms;
+    struct seat *seat;
+};
+
+void join(void);
+bool find_place(int device, struct place *place);  // false while it is not managed there
+bool is_parent(void);                              // false in a forked child, which has no CUDA
+int current_device(void);                          // -1 if none
+void start_thread(void *(*run)(void *));
+void pin(enum pinned why);
+
+static inline int seats_taken(const struct place *place) { return least(place->all->seats, SEATS); }
+static inline bool is_leased(const struct place *place) { return now_ns() < place->all->lease_ns; }
+
+// doorbell.c
+
+extern atomic_bool doorbell;  // rung by every call of the driver
+void *with_doorbell(void *function);
+
+static inline void ring(void) { atomic_store_explicit(&doorbell, true, memory_order_relaxed); }
+
+// order.c
+
+#define LONGEST_HOLD_NS (4 * SECOND)  // whatever the pages say
+
+enum verdict { GO, YIELD, CAPPED };
+
+enum verdict judge(const struct place *place, int64_t now);
+void charge(const struct place *place, int64_t since_ns, int64_t now);  // it had work all that time
+
+// turns.c
+
+int wait_for_turn(void *stream);  // the device, if the launch must be marked; else -1
+void mark(int device, void *stream);
+void drop_marks(void);
+
+// ledger.c
+
+enum book { POINTERS, HANDLES, MAPPINGS };
+
+struct entry {
+    enum book book;
+    handle key;
+    int device;
+    int64_t bytes;
+    void *context;   // that it ends with, if any
+    handle mapped;   // the allocation behind a mapping
+    int references;  // of a handle: the program's, and one for each mapping
+    struct entry *next;
+};
+
+void lock_ledger(void);
+void unlock_ledger(void);
+bool enter(struct entry entry);
+struct entry *look_up(enum book book, handle key);
+void strike(struct entry *entry);
+void strike_where(bool (*ended)(const struct entry *, void *), void *argument);
+
+// room.c
+
+bool reserve(int device, int64_t bytes);  // false past the limit; it may wait for room
+void count(int device, int64_t bytes);    // negative for a free
+void publish_memory(void);
+void apply_limit(int device, size_t *free_bytes, size_t *total_bytes);

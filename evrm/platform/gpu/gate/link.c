@@ -1,0 +1,157 @@
+// The link to the daemon, which hands out a seat and the pages over a socket. The kernel closes
+// that socket when either side dies, and then the gate is open.
+#include "gate.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define FIRST_WAIT_NS (5 * SECOND)  // for a daemon that has yet to notice a new tenant
+#define BELL_MS 100
+
+enum { UNASKED = 0, UNMANAGED = -1 };
+
+// Other threads may still be reading a link that has ended, so none is ever freed.
+struct link {
+    struct orders *orders;
+    struct board *board;
+    int64_t seat;
+    _Atomic int card_of[CARDS];  // by the program's number for the device; counted from 1
+    struct link *earlier;
+};
+
+static struct link *_Atomic live, *last;
+static struct sockaddr_un address = {.sun_family = AF_UNIX};
+static _Atomic int connection = -1, pinned;
+static atomic_bool forked;
+
+static void *map(int fd, size_t size, int protection) {
+    void *page = mmap(NULL, size, protection, MAP_SHARED, fd, 0);
+    close(fd);
+    return page;
+}
+
+static bool take_seat(void) {
+    int64_t seat;
+    int fds[2];
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fds)];
+    struct msghdr message = {.msg_iov = &(struct iovec){&seat, sizeof seat},
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = sizeof control};
+    if (recvmsg(connection, &message, MSG_CMSG_CLOEXEC) != sizeof seat) return false;
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (!header || header->cmsg_len != CMSG_LEN(sizeof fds)) return false;
+    memcpy(fds, CMSG_DATA(header), sizeof fds);
+    void *orders = map(fds[0], sizeof(struct orders), PROT_READ);
+    void *board = map(fds[1], sizeof(struct board), PROT_READ | PROT_WRITE);
+    if (orders == MAP_FAILED || board == MAP_FAILED || seat < 0 || seat >= SEATS) return false;
+    struct link *link = malloc(sizeof *link);
+    if (!link) return false;
+    *link = (struct link){.orders = orders, .board = board, .seat = seat, .earlier = last};
+    live = last = link;
+    publish_memory();
+    return true;
+}
+
+static void hang_up(void) {
+    live = NULL;
+    int fd = atomic_exchange(&connection, -1);
+    if (fd >= 0) close(fd);
+}
+
+// Whether a daemon listens. If it manages this process, the link is live too.
+static bool call_daemon(void) {
+    connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    bool listens = !connect(connection, (struct sockaddr *)&address, sizeof address);
+    struct pollfd reply = {.fd = connection, .events = POLLIN};
+    if (!(listens && poll(&reply, 1, FIRST_WAIT_NS / MS) > 0 && take_seat())) hang_up();
+    return listens;
+}
+
+static void *keep_link(void *unused) {
+    for (;;) {
+        struct link *link = live;
+        if (!link) {
+            sleep_ns(500 * MS);
+            call_daemon();
+            continue;
+        }
+        struct process *process = &link->board->processes[link->seat];
+        process->pinned = pinned;
+        if (atomic_exchange(&doorbell, false)) process->called_ns = now_ns();
+        if (poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1, BELL_MS) > 0) hang_up();
+    }
+    return unused;
+}
+
+// A child that kept the socket would keep the seat after its parent's death.
+static void leave_to_parent(void) {
+    forked = true;
+    hang_up();
+}
+
+static void join_once(void) {
+    const char *folder = getenv("EVRM_GPU_DIR");
+    snprintf(address.sun_path, sizeof address.sun_path, "%s/" SOCKET_NAME,
+             folder && *folder ? folder : DEFAULT_FOLDER);
+    pthread_atfork(NULL, NULL, leave_to_parent);
+    int64_t end_ns = now_ns() + FIRST_WAIT_NS;
+    while (call_daemon() && !live && now_ns() < end_ns) sleep_ns(100 * MS);
+    start_thread(keep_link);
+}
+
+void join(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, join_once);
+}
+
+bool is_parent(void) { return !forked; }
+
+void pin(enum pinned why) { pinned = why; }
+
+// CUDA_VISIBLE_DEVICES and containers renumber the devices, so they are matched by UUID.
+static int find_card(const struct orders *orders, int device) {
+    unsigned char uuid[16];
+    if (REAL(cuDeviceGetUuid, uuid, device) != SUCCESS) return UNASKED;
+    for (int card = 0; card < CARDS; card++)
+        if (!memcmp(uuid, orders->cards[card].uuid, sizeof uuid)) return card + 1;
+    return UNMANAGED;
+}
+
+bool find_place(int device, struct place *place) {
+    struct link *link = live;
+    if (!link || device < 0 || device >= CARDS) return false;
+    if (link->card_of[device] == UNASKED) link->card_of[device] = find_card(link->orders, device);
+    int card = link->card_of[device] - 1;
+    if (card < 0) return false;
+    struct card_orders *orders = &link->orders->cards[card];
+    struct card_board *board = &link->board->cards[card];
+    *place = (struct place){link->orders, orders, board, &orders->terms[link->seat],
+                            &board->seats[link->seat]};
+    return true;
+}
+
+int current_device(void) {
+    int device;
+    return REAL(cuCtxGetDevice, &device) == SUCCESS && device < CARDS ? device : -1;
+}
+
+// The program's signals are for its own threads.
+void start_thread(void *(*run)(void *)) {
+    sigset_t all, before;
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (!pthread_create(&thread, NULL, run, NULL)) {
+        pthread_setname_np(thread, "evrm-gate");
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}

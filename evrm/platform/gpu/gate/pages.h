@@ -1,0 +1,77 @@
+// The two pages of shared memory. executor/gpu/pages.py has the same layout, and a change to
+// either needs a new name for the socket.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#define SOCKET_NAME "gate-1.sock"
+#define DEFAULT_FOLDER "/run/evrm-gpu"
+
+enum { CARDS = 16, SEATS = 128, WHOLE_PPM = 1000000 };
+
+typedef _Atomic int64_t word;
+
+// The orders, which only the daemon can write. A seat is a process, and an account is a tenant.
+
+struct terms {
+    word account;  // 0 for a seat that is empty or not managed
+    word gated;    // 0 while nobody needs protecting
+    word rank;     // the lowest goes first
+    word depth;    // how many launches may be unfinished; 0 for any number
+    word weight_ppm, least_ppm, most_ppm;
+    word limit_bytes;
+    word room_bytes;  // for its allocations and all others' together
+    word waits;       // for room, if there is too little
+    word parked;      // its bytes are not on the card
+};
+
+struct card_orders {
+    unsigned char uuid[16];
+    word pool_ppm;
+    struct terms terms[SEATS];
+};
+
+struct orders {
+    word lease_ns;  // after this, nobody is held
+    word seats;     // no seat from this one on is taken
+    struct card_orders cards[CARDS];
+};
+
+// The board, which every seat can write.
+
+struct seat {
+    word running_until_ns;  // it has work on the card
+    word wanting_until_ns;  // it has work on the card, or waits for its turn
+    word launched_ns;
+    word waited_ns;  // a running total
+    word bytes;
+    word wanted_bytes;  // that it waits for
+    word padding[2];
+};
+
+struct account {
+    word virtual_ns;  // its time on the card, over its weight
+    word cap_due_ns;  // when it is back within its ceiling
+    word least_due_ns;  // when it falls below its minimum
+    word padding[5];
+};
+
+struct card_board {
+    word pool_due_ns;
+    word padding[7];
+    struct seat seats[SEATS];
+    struct account accounts[SEATS + 1];
+};
+
+enum pinned { NOT_PINNED, BY_MANAGED_MEMORY, BY_SHARED_MEMORY, BY_ARCHITECTURE };
+
+struct process {
+    word called_ns;  // its last call of the driver
+    word pinned;     // why it cannot be parked
+};
+
+struct board {
+    struct process processes[SEATS];
+    struct card_board cards[CARDS];
+};

@@ -1,0 +1,98 @@
+// A tenant's memory limit, and its wait for room on a card that is oversubscribed.
+// `count` needs the ledger's lock, and the others take it.
+#include "gate.h"
+
+#define POLL_NS (5 * MS)
+
+static int64_t held_bytes[CARDS];
+
+struct sums {
+    int64_t own_bytes, others_bytes;
+};
+
+static struct sums add_up(const struct place *place) {
+    struct sums sums = {0};
+    for (int index = 0; index < seats_taken(place); index++) {
+        const struct terms *terms = &place->orders->terms[index];
+        const struct seat *seat = &place->board->seats[index];
+        if (terms->account == place->terms->account)
+            sums.own_bytes += seat->bytes;
+        else if (terms->account && !terms->parked)
+            sums.others_bytes += seat->bytes;
+    }
+    return sums;
+}
+
+// Also tells a new daemon what the process holds.
+static bool find_managed_place(int device, struct place *place) {
+    if (!find_place(device, place)) return false;
+    place->seat->bytes = held_bytes[device];
+    return place->terms->account;
+}
+
+void count(int device, int64_t bytes) {
+    struct place place;
+    if (device < 0 || device >= CARDS) return;
+    held_bytes[device] += bytes;
+    find_managed_place(device, &place);
+}
+
+void publish_memory(void) {
+    lock_ledger();
+    for (int device = 0; device < CARDS; device++)
+        if (held_bytes[device]) count(device, 0);
+    unlock_ledger();
+}
+
+enum answer { GRANTED, REFUSED, NO_ROOM };
+
+static enum answer ask(const struct place *place, int64_t more_bytes) {
+    struct sums sums = add_up(place);
+    int64_t own_bytes = sums.own_bytes + more_bytes;
+    if (own_bytes > place->terms->limit_bytes) return REFUSED;
+    bool fits = own_bytes + sums.others_bytes <= place->terms->room_bytes;
+    return !fits && place->terms->waits && is_leased(place) ? NO_ROOM : GRANTED;
+}
+
+// It counts first and asks again, so that two processes cannot both take the last of the room.
+static enum answer try_to_reserve(int device, int64_t bytes, struct place *place) {
+    lock_ledger();
+    bool managed = find_managed_place(device, place);
+    enum answer answer = managed ? ask(place, bytes) : GRANTED;
+    if (answer == GRANTED) {
+        count(device, bytes);
+        if (managed && (answer = ask(place, 0)) != GRANTED) count(device, -bytes);
+    }
+    unlock_ledger();
+    return answer;
+}
+
+bool reserve(int device, int64_t bytes) {
+    struct place place;
+    struct seat *waiting = NULL;
+    enum answer answer;
+    do {
+        ring();
+        answer = try_to_reserve(device, bytes, &place);
+        struct seat *seat = answer == NO_ROOM ? place.seat : NULL;  // another, under a new daemon
+        if (seat != waiting) {
+            if (waiting) waiting->wanted_bytes -= bytes;
+            if ((waiting = seat)) waiting->wanted_bytes += bytes;
+        }
+        if (waiting) sleep_ns(POLL_NS);
+    } while (waiting);
+    return answer == GRANTED;
+}
+
+void apply_limit(int device, size_t *free_bytes, size_t *total_bytes) {
+    struct place place;
+    lock_ledger();
+    if (find_managed_place(device, &place)) {
+        // A limit that was set below its use comes down only as it frees.
+        int64_t own_bytes = add_up(&place).own_bytes;
+        int64_t limit_bytes = most(place.terms->limit_bytes, own_bytes);
+        if (free_bytes) *free_bytes = least(*free_bytes, limit_bytes - own_bytes);
+        if (total_bytes) *total_bytes = least(*total_bytes, limit_bytes);
+    }
+    unlock_ledger();
+}

@@ -1,0 +1,55 @@
+"""Telling processes apart, and whose they are."""
+
+import contextlib
+import math
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from evrm.platform.cgroup import read_text
+from evrm.platform.groups import make_id
+
+_RESCAN_S = 10.0  # a process can be moved to another cgroup
+
+
+def identity(pid: int) -> str | None:
+    """A name that no other process ever has; None if it has ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if state == b"Z" else make_id(str(pid), int(fields[18]))
+
+
+def has_thread(pid: int, name: str) -> bool:
+    for file in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has ended
+            if file.read_bytes() == f"{name}\n".encode():
+                return True
+    return False
+
+
+class Owners:
+    """Which instance a process belongs to. Cgroups are read only when that may have changed."""
+
+    def __init__(self) -> None:
+        self._folders: Mapping[str, Path] = {}
+        self._owners: dict[int, str | None] = {}
+        self._scanned_s = -math.inf
+
+    def find(self, pids: Collection[int], folders: Mapping[str, Path]) -> dict[int, str]:
+        """`folders` has one cgroup for each instance. Processes of none are left out."""
+        stale = folders != self._folders or time.monotonic() - self._scanned_s > _RESCAN_S
+        if pids and (stale or not self._owners.keys() >= set(pids)):
+            found = {pid: key for key, folder in folders.items() for pid in _pids_under(folder)}
+            self._owners = {pid: found.get(pid) for pid in pids}
+            self._folders, self._scanned_s = folders, time.monotonic()
+        return {pid: key for pid in pids if (key := self._owners[pid])}
+
+
+def _pids_under(folder: Path) -> set[int]:
+    pids = set[int]()
+    with contextlib.suppress(OSError):  # it has ended
+        for file in folder.rglob("cgroup.procs"):
+            pids.update(map(int, (read_text(file) or "").split()))
+    return pids - {0}  # which stands for any process of another namespace

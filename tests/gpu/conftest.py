@@ -1,0 +1,20 @@
+import functools
+
+import pytest
+
+from tests.lab.base import require_programs
+from tests.lab.gpu import GpuHost, build
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    require_programs("cc")
+    return functools.cache(lambda sanitizer: build(tmp_path_factory.mktemp("gpu"), sanitizer))
+
+
+@pytest.fixture
+def host(request, built, tmp_path):
+    """Its tenants run under the address sanitizer, unless the test names another."""
+    with GpuHost(tmp_path, built(""), built(getattr(request, "param", "address"))) as made:
+        yield made
+        made.finish()

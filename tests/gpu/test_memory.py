@@ -1,0 +1,67 @@
+"""A tenant's limit on a card's memory."""
+
+import pytest
+
+from tests.lab.gpu import CARD_MIB, CONTEXT_MIB, OUT_OF_MEMORY
+
+LIMITED = {"job": 'gpu_memory = { max = "1GiB" }'}
+FREES = {
+    "cuMemAlloc": "cuMemFree",
+    "cuMemAllocPitch": "cuMemFree",
+    "cuMemAllocAsync": "cuMemFreeAsync",
+    "cuMemAllocAsync_ptsz": "cuMemFreeAsync_ptsz",
+    "cuMemAllocFromPoolAsync": "cuMemFreeAsync",
+    "cuMemAllocFromPoolAsync_ptsz": "cuMemFree",
+    "cuMemCreate": "cuMemRelease",
+}
+
+
+@pytest.mark.parametrize("host", ["address", "thread"], indirect=True)
+def test_every_form_of_allocation_counts_until_it_is_freed(host):
+    host.start(LIMITED)
+    job = host.tenant("job")
+    assert (job("free"), job("total")) == (1024, 1024)
+    for form, free in FREES.items():
+        allocation = job.take(600, form)
+        assert (job("free"), job("allocate", form, 600)) == (424, OUT_OF_MEMORY), form
+        assert job.on_card.bytes[0] >> 20 == 600 + CONTEXT_MIB
+        assert (job("call", free, allocation), job("free")) == (0, 1024), form
+
+    mapped = job.take(600, "cuMemCreate")
+    assert job("map", "-", mapped, 600) == job("call", "cuMemRelease", mapped) == 0
+    assert job("free") == 424
+    assert (job("unmap", "-", mapped, 600), job("free")) == (0, 1024)
+
+    job.take(1000)
+    assert job("call", "cuDevicePrimaryCtxReset", 0) == job("device", "-", 0) == 0
+    assert job("free") == 1024
+
+
+def test_a_tenants_processes_share_its_limit_on_each_card(host):
+    host.start(LIMITED | {"other": ""})
+    first, second, other = host.tenant("job"), host.tenant("job"), host.tenant("other")
+    first.take(700)
+    assert second("allocate", "cuMemAlloc", 700) == OUT_OF_MEMORY
+    assert other("total") == CARD_MIB
+    assert other("allocate", "cuMemAlloc", CARD_MIB) == OUT_OF_MEMORY  # the driver's own
+    assert second("device", "-", 1) == 0
+    second.take(1024)
+    assert second("device", "-", 0) == first("fork", "-", 20) == 0
+    first.process.kill()
+    first.process.wait()
+    host.until(lambda: second("free") == 1024)
+
+
+def test_a_max_is_never_lowered_into_use_and_outlasts_a_restart(host):
+    daemon = host.start({"job": ""})
+    job = host.tenant("job")
+    large = job.take(2000)
+    host.reload(LIMITED)
+    host.says("job", "it holds 1.95GiB from before its max")
+    assert (job("total"), job("allocate", "cuMemAlloc", 1)) == (2000, OUT_OF_MEMORY)
+    assert job("call", "cuMemFree", large) == 0
+    job.take(500)
+    daemon.kill()
+    host.until(lambda: job("total") == CARD_MIB)
+    daemon.start()
+    host.until(lambda: (job("total"), job("free")) == (1024, 524))

@@ -1,0 +1,223 @@
+"""A host with stand-in GPUs: the real daemon, gate and nvidia-ml-py, over driver.c."""
+
+import contextlib
+import ctypes
+import fcntl
+import inspect
+import mmap
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from evrm.platform.gpu import library
+from tests.lab.base import run, wait_for
+from tests.lab.daemon import EVRM, Daemon
+from tests.lab.groups import cgroup
+
+HERE = Path(__file__).parent
+CARD_MIB, CONTEXT_MIB = 8192, 100
+OUT_OF_MEMORY = -2
+RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
+SANITIZERS = {"": (), "address": ("address,undefined",), "thread": ("thread",)}
+_PAIR = ctypes.c_int64 * 2
+_SWITCHES = ("cards", "driver", "mig_card", "untimed", "lock_fails", "move_ms", "advanced_ns")
+
+
+class _Process(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("pid", "state", "parks")),
+        *((name, _PAIR) for name in ("submitted_ns", "done_ns", "bytes")),
+    )
+
+
+class _Shared(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _SWITCHES),
+        ("busy_ns", _PAIR),
+        ("processes", _Process * 64),
+    )
+
+
+def build(folder, sanitizer=""):
+    """The driver, the gate and a tenant, in one folder."""
+    flags = [f"-fsanitize={each}" for each in SANITIZERS[sanitizer]]
+    flags += ["-g", "-fno-sanitize-recover=all"]
+    library.build(folder / library.NAME, flags)
+    cc = ["cc", "-std=gnu2x", "-O1", "-Wall", "-Wextra", "-Werror", f"-I{library.SOURCES}", *flags]
+    driver = ["-fPIC", "-shared", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1", HERE / "driver.c"]
+    run([*cc, *driver, "-o", folder / "libcuda.so.1"])
+    run([*cc, HERE / "tenant.c", "-o", folder / "tenant"])
+    (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
+    return folder
+
+
+class Tenant:
+    def __init__(self, host, process, errors):
+        self._host, self.process, self.pid, self._errors = host, process, process.pid, errors
+
+    def send(self, verb, form="-", *numbers):
+        self.process.stdin.write(f"{verb} {form} {' '.join(map(str, numbers))}\n".encode())
+
+    def answers_within(self, timeout_s):
+        return bool(select.select([self.process.stdout], [], [], timeout_s)[0])
+
+    def answer(self):
+        assert self.answers_within(60), "the tenant is stuck"
+        line = self.process.stdout.readline()
+        assert line, self._errors.read_text()
+        return int(line)
+
+    def __call__(self, *command):
+        self.send(*command)
+        return self.answer()
+
+    def take(self, mib, form="cuMemAlloc"):
+        allocation = self("allocate", form, mib)
+        assert allocation > 0
+        return allocation
+
+    def work(self, form="cuLaunchKernel", length_us=2000, pause_us=0):
+        """Batches of 20 launches, without end."""
+        assert self("work", form, length_us, pause_us) == 0
+        return self
+
+    @property
+    def on_card(self):
+        return next(each for each in self._host.driver.processes if each.pid == self.pid)
+
+    def stop(self):
+        """As SIGSTOP does, but never while it has the stand-in's lock."""
+        with Path(self._host.env["STAND_IN_GPU"]).open() as cards:
+            fcntl.flock(cards, fcntl.LOCK_EX)
+            self.process.send_signal(signal.SIGSTOP)
+            os.waitpid(self.pid, os.WUNTRACED)
+
+    def finish(self):
+        """A sanitizer's finding fails the test here."""
+        self.process.stdin.close()
+        assert (self.process.wait(60), self._errors.read_text()) == (0, "")
+
+
+class GpuHost(contextlib.ExitStack):
+    """Its cgroups are plain folders, so it needs no root."""
+
+    interval, make_cgroup = "250ms", staticmethod(cgroup)
+
+    def __init__(self, folder, plain, programs):
+        super().__init__()
+        self.folder, self._programs, self._tenants = folder, programs, []
+        self.root = cgroup(cgroup(folder / "cgroup") / "jobs")
+        self.sockets = Path(self.enter_context(tempfile.TemporaryDirectory()), "gpu")
+        with (folder / "cards").open("w+b") as file:
+            file.truncate(ctypes.sizeof(_Shared))
+            self.driver = _Shared.from_buffer(mmap.mmap(file.fileno(), 0))
+        self.driver.cards, self.driver.driver = 2, 580
+        self.env = {
+            "LD_LIBRARY_PATH": str(plain),
+            "STAND_IN_GPU": str(folder / "cards"),
+            "EVRM_GPU_DIR": str(self.sockets),
+            "XDG_CACHE_HOME": str(folder / "cache"),
+        }
+
+    def config(self, instances, pool="", gpu=""):
+        """`instances` has the lines of each one's table, by name."""
+        for name in instances:
+            if not (self.root / name).exists():
+                self.make_cgroup(self.root / name)
+        tables = (
+            f'[[instances]]\nmatch = "{n}"\nenable = true\n{t}\n' for n, t in instances.items()
+        )
+        return (
+            f'backends = ["cgroup"]\ninterval = "{self.interval}"\ncgroup.root = "{self.root}"\n'
+            f'[gpu]\nfolder = "{self.sockets}"\n{gpu}\n[pool]\n{pool}\n{"".join(tables)}'
+        )
+
+    def start(self, instances, *arguments, **sections):
+        config = self.config(instances, **sections)
+        self.daemon = self.enter_context(
+            Daemon(self.folder, *arguments, env=self.env, config=config)
+        )
+        for name in instances:
+            self.daemon.instance(name)
+        return self.daemon
+
+    def reload(self, instances, **sections):
+        self.daemon.config_path.write_text(self.config(instances, **sections))
+        assert (done := self.daemon.cli("reload")).returncode == 0, done.stderr
+
+    def evrm(self, *arguments, env=None, **options):
+        """In `env`, None removes a variable."""
+        env = {k: v for k, v in (os.environ | self.env | (env or {})).items() if v is not None}
+        return run([*EVRM, *arguments], check=False, env=env, **options)
+
+    def tenant(self, name, gated=True, first_card=0):
+        """A process of that instance, with a context on its first card."""
+        env = self.env | {
+            "LD_LIBRARY_PATH": str(self._programs),
+            "STAND_IN_FIRST_CARD": str(first_card),
+            "ASAN_OPTIONS": "verify_asan_link_order=0",
+        }
+        if gated:
+            env["LD_PRELOAD"] = str(self._programs / library.NAME)
+        errors = self.folder / f"tenant-{len(self._tenants)}.log"
+        with errors.open("wb") as log:
+            process = subprocess.Popen(
+                [self._programs / "tenant"],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+            )
+        self.enter_context(process)
+        self.callback(process.kill)
+        self._tenants.append(tenant := Tenant(self, process, errors))
+        self.callback(lambda: print(errors.read_text(), end=""))
+        if name:
+            with (self.root / name / "cgroup.procs").open("a") as procs:
+                procs.write(f"{process.pid}\n")
+        assert tenant("device", "-", 0) == 0
+        return tenant
+
+    def parts(self, *tenants, seconds=1.5):
+        """Each one's part of the time, by the cards' own count."""
+
+        def counts():
+            return self.driver.advanced_ns, [sum(tenant.on_card.done_ns) for tenant in tenants]
+
+        began_ns, before = counts()
+        time.sleep(seconds)
+        ended_ns, after = counts()
+        return [(b - a) / (ended_ns - began_ns) for a, b in zip(before, after, strict=True)]
+
+    def settles(self, tenants, check):
+        """A busy machine can spoil any one window, so this waits for a good one."""
+        seen = []
+
+        def good():
+            seen.append(self.parts(*tenants))
+            print("parts", [round(part, 2) for part in seen[-1]])
+            return check(*seen[-1])
+
+        wait_for(good, 45, "the division of the card")
+
+    def until(self, check):
+        return wait_for(check, 30, lambda: inspect.getsource(check).strip())
+
+    def says(self, name, text):
+        """Wait until the status has a note or a warning with that text."""
+
+        def found():
+            notes = [*self.daemon.instance(name)["notes"], *self.daemon.status()["warnings"]]
+            return next((note for note in notes if text in note), None)
+
+        return wait_for(found, 30, f"{text!r} in the status")
+
+    def finish(self):
+        for tenant in self._tenants:
+            if tenant.process.poll() is None and tenant.on_card.state == RUNNING:
+                tenant.finish()
