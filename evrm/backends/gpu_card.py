@@ -29,9 +29,7 @@ class SharedCard:
     ) -> None:
         """Without `gates` it is only watched."""
         self.card, self._gates = card, gates
-        self.room = gates and Room(
-            card, gates, journal, config.gpu.idle_after, config.pool.memory_reserve
-        )
+        self.room = gates and Room(card, gates, journal, config.gpu.idle_after)
         self.reading, self._read_s = _NO_READING, -math.inf
         self.fault: str | None = None
         self._totals = GpuTotals(card)
@@ -48,7 +46,8 @@ class SharedCard:
     def pool(self) -> dict[Resource, float]:
         """All of its time, and the memory that unmanaged programs leave."""
         # A reading takes several calls, and an allocation between them spoils it.
-        size_bytes = statistics.median_high(self._available_bytes or [0]) - MARGIN_BYTES
+        seen_bytes = self._available_bytes or [self.card.total_bytes]
+        size_bytes = statistics.median_high(seen_bytes) - MARGIN_BYTES
         time, memory, _ = self.card.resources
         return {time: 1.0, memory: max(size_bytes, MIB)}
 
@@ -106,10 +105,14 @@ class SharedCard:
         self._gates.order(self.card, orders)
         pool_bytes = min(pool.get(memory, math.inf), self.pool[memory])
         fresh = self._read_s == now_s
-        self.room.steer(Scene(tenants, owners, self.reading, fresh, elsewhere, pool_bytes, now_s))
+        self.room.steer(
+            Scene(
+                tenants, owners, self.reading, fresh, not self.fault, elsewhere, pool_bytes, now_s
+            )
+        )
 
     def add_to(self, sample: Sample, key: str) -> None:
-        if not self.fault:
+        if self._available_bytes and not self.fault:
             sample.used = {**sample.used, **self._totals.used(key)}
             sample.stall_s = {**sample.stall_s, **self._stall_s.get(key, {})}
 

@@ -55,7 +55,7 @@ class Gpus(Device):
         self._read_s = -math.inf
         self._closing, self._news = threading.Event(), os.eventfd(0, os.EFD_CLOEXEC)
         self._started = False  # parked tenants must not be taken for unmanaged before a tick
-        self._watch(time.monotonic())
+        self.pool = {r: size for card in self._cards for r, size in card.pool.items()}
         self._thread = threading.Thread(target=self._run, name="gpus", daemon=True)
         self._thread.start()
 
@@ -121,13 +121,13 @@ class Gpus(Device):
         if fresh:
             self._tell(wishes.tenants, owners, now_s)
 
-    def _watch(self, now_s: float, wishes: _Wishes | None = None) -> dict[int, str]:
+    def _watch(self, now_s: float, wishes: _Wishes) -> dict[int, str]:
         self._read_s = now_s
         for card in self._cards:
             card.read()
-        owners = self._find_owners(wishes) if wishes else {}
+        owners = self._find_owners(wishes)
         for card in self._cards:
-            card.count(wishes.tenants if wishes else (), owners, now_s)
+            card.count(wishes.tenants, owners, now_s)
         self.pool = {r: size for card in self._cards for r, size in card.pool.items()}
         return owners
 

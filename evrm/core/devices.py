@@ -22,7 +22,7 @@ class Tenant:
     on_hold: bool  # keep what it has
     terms: Mapping[Resource, ResourceTerms]
     pressure: Mapping[Resource, float]
-    memory_room_bytes: float  # how much more of the host's memory its limit allows
+    memory_room_bytes: float  # how much more memory its limit and the host allow
 
 
 class Report(NamedTuple):

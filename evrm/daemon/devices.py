@@ -1,16 +1,21 @@
 """The loop's side of the devices: opening them, their figures, and their part of each decision."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from evrm.backends.devices import DEVICES, DeviceSpec
 from evrm.config.schema import Config
 from evrm.core.contracts import Backend, Store
 from evrm.core.devices import Device, Report, Tenant
+from evrm.core.errors import EvrmError
 from evrm.core.observation import Figures
 from evrm.core.resources import Resource
 from evrm.core.state import HostState, Layout
 from evrm.daemon.member import Member
 from evrm.monitor.meter import Meter
+from evrm.platform import host
+
+log = logging.getLogger(__name__)
 
 _STALE_S = 30.0
 
@@ -19,7 +24,7 @@ class Devices:
     def __init__(self, backends: Sequence[Backend], journal: Store) -> None:
         serving = [spec for spec in DEVICES if any(spec.serves(b.can) for b in backends)]
         self._specs = {spec: spec.find_resources() for spec in serving}
-        self._journal = journal
+        self._journal, self._reserve_bytes = journal, 0.0
         self._open: dict[DeviceSpec, tuple[object, Device]] = {}  # with the settings it has
         self._meters: dict[tuple[DeviceSpec, str], Meter] = {}
         self.resources = {
@@ -35,10 +40,18 @@ class Devices:
             if settings is not None and spec not in self._open:
                 self._open[spec] = settings, spec.open(config, self._journal)
             elif settings is None and not config.dry_run:
-                for entry in self._journal.entries():
-                    if entry.backend == spec.name:
-                        spec.undo(entry)
-                        self._journal.delete(entry)
+                self._undo(spec)
+        self._reserve_bytes = config.pool.memory_reserve
+
+    def _undo(self, spec: DeviceSpec) -> None:
+        """What an earlier daemon has left is no reason not to manage the rest."""
+        for entry in (entry for entry in self._journal.entries() if entry.backend == spec.name):
+            try:
+                spec.undo(entry)
+            except EvrmError as error:
+                log.warning(f"{entry.name}: {error}; run `evrm restore` later")
+            else:
+                self._journal.delete(entry)
 
     @property
     def pool(self) -> dict[Resource, float]:
@@ -72,6 +85,7 @@ class Devices:
             if spec in self._open and key in self._open[spec][1].samples
         }
         for spec, (_, device) in self._open.items():
+            spare_bytes = host.memory_bytes()[1] - self._reserve_bytes
             rows = {resource: decided.layout.index(resource) for resource in self._specs[spec]}
             tenants = {
                 member.key: Tenant(
@@ -83,7 +97,7 @@ class Devices:
                     bool(member.on_hold),
                     member.terms.resources,
                     {r: float(decided.pressure[0, row, slot]) for r, row in rows.items()},
-                    member.memory_room_bytes,
+                    min(member.memory_room_bytes, spare_bytes),
                 )
                 for slot, member in enumerate(members)
                 if self._is_tenant(member, spec)

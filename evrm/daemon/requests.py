@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # A successor that differs in one of these would not find, or not keep, our journal's entries.
 NEEDS_RESTORE = ("backends", "dry_run", "state_dir", *Config.backend_sections())
-_NEEDS_RESTART = (*NEEDS_RESTORE, "listen", "recording")
+_NEEDS_RESTART = (*NEEDS_RESTORE, "listen", "recording", "gpu")
 _COMMANDS = ("status", "pause", "resume", "reload", "restart", "latency")
 
 

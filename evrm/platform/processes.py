@@ -14,11 +14,20 @@ _RESCAN_S = 10.0  # a process can be moved to another cgroup
 
 def identity(pid: int) -> str | None:
     """A name that no other process ever has; None if it has ended."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
+    state, *fields = _stat(pid)
     return None if state == b"Z" else make_id(str(pid), int(fields[18]))
+
+
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[0] in b"Tt"
+
+
+def _stat(pid: int) -> list[bytes]:
+    """From the state on."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return [b"Z"]
 
 
 def has_thread(pid: int, name: str) -> bool:

@@ -27,6 +27,10 @@ def test_every_form_of_allocation_counts_until_it_is_freed(host):
         assert job.on_card.bytes[0] >> 20 == 600 + CONTEXT_MIB
         assert (job("call", free, allocation), job("free")) == (0, 1024), form
 
+    assert job("call", "cuStreamBeginCapture") == 0
+    node = job.take(2000, "cuMemAllocAsync")
+    assert job("call", "cuMemFreeAsync", node) == job("call", "cuStreamEndCapture") == 0
+
     mapped = job.take(600, "cuMemCreate")
     assert job("map", "-", mapped, 600) == job("call", "cuMemRelease", mapped) == 0
     assert job("free") == 424

@@ -1,6 +1,7 @@
 """Parking. The stand-in driver ruins a process that is restored without room, as the real does."""
 
 import contextlib
+import signal
 from dataclasses import replace
 
 import pytest
@@ -141,7 +142,7 @@ def test_what_cannot_be_parked_says_why_and_the_driver_decides(host):
     host.says("managed", "cannot be parked: it uses managed memory")
     host.says("ungated", "has no gate to say when it wants the GPU again")
     host.says("spread", "cannot be parked: it uses several GPUs")
-    host.says("limited", "more than its memory limit leaves")
+    host.says("limited", "more than its memory limit or the host leaves")
     high = host.tenant("high")
     assert high("allocate", "cuMemAlloc", CARD_MIB - 6 * 1100 + 1) == OUT_OF_MEMORY
     host.says("stuck", "cannot be parked: cuCheckpointProcessLock failed: device not ready")
@@ -168,3 +169,38 @@ def test_one_that_has_outgrown_its_journal_entry_is_not_parked(host, monkeypatch
     assert Move("park", "", [entry]).result() == ([entry.id], None)
     wake_now(replace(entry, id="an earlier process with its number"))
     assert job.on_card.state == CHECKPOINTED
+
+
+def test_a_pause_keeps_a_queued_job_waiting_and_a_lost_card_lets_it_go(host):
+    daemon = host.start({"service": "", "job": PARK}, pool=SMALL_POOL)
+    host.tenant("service").take(2000)
+    job = host.tenant("job")
+    job.send("allocate", "cuMemAlloc", 2000)
+    host.says("job", "waits until another tenant frees")
+    assert daemon.cli("pause").returncode == 0
+    assert not job.answers_within(1.5)
+    host.driver.lost = 1
+    assert job.answer() > 0
+    host.says("job", "cannot read gpu:0")
+
+
+def test_nothing_is_parked_that_is_stopped_or_has_its_gpu_memory_left_alone(host):
+    off = 'class = "best-effort"\ngpu_memory = { park = true, enable = false }'
+    host.start(BY_CLASS | {"off": off}, pool=SMALL_POOL)
+    tenants = host.tenant("low"), host.tenant("off")
+    for tenant in tenants:
+        tenant.take(1200)
+    tenants[0].stop()
+    host.tenant("high").take(1200)
+    assert [tenant.on_card.parks for tenant in tenants] == [0, 0]
+    tenants[0].process.send_signal(signal.SIGCONT)
+
+
+def test_a_daemon_starts_though_it_cannot_wake_what_the_last_one_parked(host):
+    park_low(host, 5000, pool="")
+    host.daemon.kill()
+    host.driver.driver = 0
+    host.daemon.config_path.write_text(host.config({"high": ""}))
+    host.daemon.start()
+    assert "is not found; try `nvidia-smi`; run `evrm restore` later" in host.daemon.log
+    assert host.daemon.instance("high")["cpu"]["managed"]

@@ -17,6 +17,7 @@ class Holder:
     idle: bool = False
     parkable: bool = False
     parked_s: float = 0.0
+    on_hold: bool = False  # it cannot be moved just now, and keeps its place in the queue
 
     @property
     def claim_bytes(self) -> float:
@@ -85,6 +86,7 @@ def _victims(queue: Sequence[Holder], place: int, blocked: set[str]) -> list[Hol
         other
         for at, other in reversed(list(enumerate(queue)))
         if at != place and other.parkable and other.held_bytes and not other.parked_bytes
+        if not other.on_hold
         if other.idle
         or other.rank > holder.rank
         or other.key in blocked

@@ -28,6 +28,7 @@ _PINNED = {
     1: "it uses managed memory",
     2: "it shares GPU memory with another process",
     3: "parking works only on x86-64",
+    4: "it is linked straight to the driver, so the gate cannot hear when it wants the GPU again",
 }
 
 

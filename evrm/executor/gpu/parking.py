@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 BACKEND = "gpu"
 MARGIN_BYTES = 512 * MIB  # a restore may take more than the process was seen to hold
-LONGEST_MOVE_S = 120.0
+_LONGEST_MOVE_S = 120.0
+OVERDUE = f"the driver has not answered for {_LONGEST_MOVE_S:.0f} s; try `nvidia-smi`"
 
 
 class Result(NamedTuple):
@@ -45,18 +46,22 @@ class Move:
         except OSError as error:
             raise EngineError(f"cannot start {sys.executable}: {error.strerror}") from None
 
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self.began_s > _LONGEST_MOVE_S
+
     def wait(self, timeout_s: float) -> bool:
         """Whether it has ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._helper.wait(timeout_s)
         return self._helper.returncode is not None
 
-    def result(self, timeout_s: float = LONGEST_MOVE_S) -> Result:
+    def result(self, timeout_s: float = _LONGEST_MOVE_S) -> Result:
         """It waits for the end. Without an answer, all must be taken for parked."""
         try:
             return Result(**json.loads(self._helper.communicate(timeout=timeout_s)[0]))
         except subprocess.TimeoutExpired:
-            error = f"the driver has not answered for {LONGEST_MOVE_S:.0f} s; try `nvidia-smi`"
+            error = OVERDUE
         except ValueError:
             error = f"the checkpoint calls ended with status {self._helper.returncode}"
         return Result([entry.id for entry in self.entries], error)
@@ -89,9 +94,9 @@ class Parking:
             if (entry.backend, entry.endpoint) == (BACKEND, card.uuid)
         }
 
-    @property
-    def waking(self) -> str | None:
-        return self.move.key if self.move and self.move.verb == "wake" else None
+    def moving(self, verb: str) -> set[int]:
+        move = self.move
+        return {e.original["pid"] for e in move.entries} if move and move.verb == verb else set()
 
     def park(self, key: str, name: str, sizes: Mapping[int, float], free_bytes: float) -> None:
         """`sizes` has the bytes of each of the tenant's processes."""
@@ -116,7 +121,7 @@ class Parking:
         self._name = name
         self.move = Move("wake", key, [self.parked[pid].entry for pid in sorted(pids)])
 
-    def finish(self, timeout_s: float = LONGEST_MOVE_S) -> str | None:
+    def finish(self, timeout_s: float = _LONGEST_MOVE_S) -> str | None:
         """Wait for the move under way. Gives what went wrong."""
         assert self.move
         move, self.move = self.move, None

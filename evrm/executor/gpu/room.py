@@ -1,7 +1,6 @@
 """One card's memory: what each tenant holds and waits for, and the moves that make room."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,9 +12,9 @@ from evrm.core.errors import EvrmError
 from evrm.core.faults import Backoff
 from evrm.core.resources import CLASSES, MEMORY, show
 from evrm.executor.gpu.gates import Gates, Presence
-from evrm.executor.gpu.parking import LONGEST_MOVE_S, Parking
-from evrm.platform import host
+from evrm.executor.gpu.parking import OVERDUE, Parking
 from evrm.platform.gpu import nvml
+from evrm.platform.processes import is_stopped
 
 
 @dataclass
@@ -38,6 +37,7 @@ class Scene:
     owners: Mapping[int, str]  # the tenants of processes
     reading: nvml.Reading
     fresh: bool  # it was taken in this round
+    readable: bool  # the last try gave one
     elsewhere: Collection[int]  # processes that also use another card
     pool_bytes: float
     now_s: float
@@ -50,10 +50,9 @@ class Room:
         gates: Gates,
         journal: Store,
         idle_after_s: float,
-        reserve_bytes: float,
     ) -> None:
         self._card, self._gates, self._memory = card, gates, card.resources.memory
-        self._idle_after_s, self._reserve_bytes = idle_after_s, reserve_bytes
+        self._idle_after_s = idle_after_s
         self.parking = Parking(card, journal)
         self.holders: dict[str, Holder] = {}
         self.notes: dict[str, list[str]] = {}
@@ -97,11 +96,12 @@ class Room:
         moves, move = [*self._never_left(scene), *decided.moves], self.parking.move
         self._due = bool(moves)
         if move or not moves or not scene.fresh:
-            self._order(scene, decided, (move.verb, move.key) if move else None)
+            self._order(scene, decided, self.parking.moving("park"), self.parking.moving("wake"))
             return
         holder, sizes = moves[0], self._sizes[moves[0].key]
         stay, name = self._stays[holder.key], self._name(scene, holder.key)
-        self._order(scene, decided, ("wake" if holder.parked_bytes else "park", holder.key))
+        waking = sizes.keys() & self.parking.parked.keys()
+        self._order(scene, decided, () if waking else sizes, waking)
         # That has reserved the room of a wake, unless somebody took some since the last look.
         others = self._gates.by_pid.keys() - sizes.keys() - self.parking.parked.keys()
         planned_bytes = sum(self._presence(pid).allocated_bytes for pid in others)
@@ -112,7 +112,7 @@ class Room:
                 stay.park_failure = str(error)
         elif self._gates.allocated_bytes(self._card, others) <= planned_bytes:
             stay.asked = not holder.idle
-            self.parking.wake(holder.key, name, sizes.keys() & self.parking.parked.keys())
+            self.parking.wake(holder.key, name, waking)
 
     def close(self, wake: bool) -> None:
         """What stays parked stays in the journal."""
@@ -125,7 +125,7 @@ class Room:
 
     def _see_move_out(self) -> None:
         if move := self.parking.move:
-            while not move.wait(0.1) and time.monotonic() - move.began_s < LONGEST_MOVE_S:
+            while not move.wait(0.1) and not move.overdue:
                 self._gates.publish()  # or the gates would open
             self.parking.finish(timeout_s=0.1)
 
@@ -153,8 +153,8 @@ class Room:
 
     def _holder(self, scene: Scene, key: str, stay: _Stay) -> Holder:
         sizes, tenant, now_s = self._sizes[key], scene.tenants.get(key), scene.now_s
-        waking = self.parking.waking == key
-        parked = {pid: p for pid, p in self.parking.parked.items() if pid in sizes and not waking}
+        away = self.parking.parked.keys() - self.parking.moving("wake")
+        parked = {pid: p for pid, p in self.parking.parked.items() if pid in sizes and pid in away}
         held_bytes = sum(size for pid, size in sizes.items() if pid not in parked)
         if held_bytes >= stay.peak_bytes or now_s - stay.peak_s > HOLD_S:
             stay.peak_bytes, stay.peak_s = held_bytes, now_s
@@ -165,7 +165,7 @@ class Room:
         # A parked process makes one call and then blocks, so its clock stands still.
         since_s = min((each.since_s for each in parked.values()), default=now_s)
         stuck = not stay.waking.ready(now_s)
-        opted_in = tenant and tenant.terms[self._memory].park and not tenant.on_hold
+        opted_in = self._opted_in(scene, key)
         return Holder(
             key,
             tenant.rank if tenant else len(CLASSES),
@@ -174,8 +174,10 @@ class Room:
             sum(self._presence(pid).wanted_bytes for pid in sizes),
             stay.peak_bytes,
             idle=stuck or since_s - stay.active_s > self._idle_after_s,
-            parkable=bool(opted_in) and not self._why_not_parkable(scene, key),
+            parkable=opted_in and not self._why_not_parkable(scene, key),
             parked_s=0 if stuck else now_s - since_s,
+            # The driver needs a thread of the process to checkpoint it.
+            on_hold=opted_in and (scene.tenants[key].on_hold or any(map(is_stopped, sizes))),
         )
 
     def _why_not_parkable(self, scene: Scene, key: str) -> str | None:
@@ -192,9 +194,7 @@ class Room:
             return None
         needs = f"it needs {show(MEMORY, size_bytes := sum(sizes.values()))} of host memory"
         if size_bytes > scene.tenants[key].memory_room_bytes:
-            return f"{needs}, more than its memory limit leaves; raise that"
-        if size_bytes > host.memory_bytes()[1] - self._reserve_bytes:
-            return f"{needs}, and the host has less to spare"
+            return f"{needs}, more than its memory limit or the host leaves"
         return None
 
     def _never_left(self, scene: Scene) -> list[Holder]:
@@ -207,28 +207,29 @@ class Room:
             > holder.held_bytes + holder.parked_bytes / 2
         ]
 
-    def _order(self, scene: Scene, decided: Plan, move: tuple[str, str] | None) -> None:
-        """`move` is the verb and the tenant of the one that is under way."""
-        waking = move[1] if move and move[0] == "wake" else None
+    def _order(
+        self, scene: Scene, decided: Plan, leaving: Collection[int], waking: Collection[int]
+    ) -> None:
         sizes = {pid: size for each in self._sizes.values() for pid, size in each.items()}
-        away = self.parking.parked.keys() - self._sizes.get(waking or "", {}).keys()
+        away = self.parking.parked.keys() - set(waking)
         uncounted_bytes = sum(
             size - self._presence(pid).allocated_bytes
             for pid, size in sizes.items()
             if pid not in away
         )
         keys = {gate.key for gate in self._gates.by_pid.values()}
-        parks = any(scene.tenants[key].terms[self._memory].park for key in keys)
+        stuck = not scene.readable or bool(self.parking.move and self.parking.move.overdue)
+        parks = not stuck and any(self._opted_in(scene, key) for key in keys)
         orders = {}
         for pid, gate in self._gates.by_pid.items():
             terms = scene.tenants[gate.key].terms[self._memory]
             promised_bytes = decided.promised_bytes.get(gate.key, 0)
             waits = parks and terms.enable and gate.key not in decided.released
-            leaving = move == ("park", gate.key)  # the journal has its size already
+            frozen = pid in leaving  # the journal has its size already
             orders[pid] = {
                 "limit_bytes": (terms.enable and terms.maximum) or math.inf,
-                "room_bytes": 0 if leaving else scene.pool_bytes - uncounted_bytes - promised_bytes,
-                "waits": waits or leaving or bool(waking),
+                "room_bytes": 0 if frozen else scene.pool_bytes - uncounted_bytes - promised_bytes,
+                "waits": waits or frozen or bool(waking),
                 "parked": pid in away,
             }
         self._gates.order(self._card, orders)
@@ -242,11 +243,15 @@ class Room:
                 notes.append(f"parked: its {size} of {self._memory} is in host memory")
             if key in decided.blocked:
                 notes.append(f"waits until another tenant frees {self._memory}")
-            opted_in = key in scene.tenants and scene.tenants[key].terms[self._memory].park
-            if opted_in and (why := self._why_not_parkable(scene, key)):
+            if self._opted_in(scene, key) and (why := self._why_not_parkable(scene, key)):
                 notes.append(f"cannot be parked: {why}")
-            if fault := self._stays[key].waking.fault:
-                self.faults[f"waking of {name}"] = f"{name}: {fault}"
+            overdue = (move := self.parking.move) and move.key == key and move.overdue
+            if fault := OVERDUE if overdue else self._stays[key].waking.fault:
+                self.faults[f"parking of {name}"] = f"{name}: {fault}"
+
+    def _opted_in(self, scene: Scene, key: str) -> bool:
+        terms = scene.tenants[key].terms[self._memory] if key in scene.tenants else None
+        return bool(terms and terms.enable and terms.park)
 
     def _name(self, scene: Scene, key: str) -> str:
         return scene.tenants[key].instance.name if key in scene.tenants else key

@@ -24,7 +24,16 @@ OUT_OF_MEMORY = -2
 RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
 SANITIZERS = {"": (), "address": ("address,undefined",), "thread": ("thread",)}
 _PAIR = ctypes.c_int64 * 2
-_SWITCHES = ("cards", "driver", "mig_card", "untimed", "lock_fails", "move_ms", "advanced_ns")
+_SWITCHES = (
+    "cards",
+    "driver",
+    "mig_card",
+    "untimed",
+    "lost",
+    "lock_fails",
+    "move_ms",
+    "advanced_ns",
+)
 
 
 class _Process(ctypes.Structure):

@@ -35,7 +35,7 @@ struct process {
 };
 
 static struct shared {
-    int64_t cards, driver, mig_card, untimed, lock_fails, move_ms;
+    int64_t cards, driver, mig_card, untimed, lost, lock_fails, move_ms;
     int64_t advanced_ns, busy_ns[CARDS];
     struct process processes[PROCESSES];
 } *shared;
@@ -399,6 +399,7 @@ int nvmlDeviceGetMigMode(intptr_t card, uint *mode, uint *) {
 
 int nvmlDeviceGetMemoryInfo(intptr_t card, int64_t memory[3]) {
     lock();
+    if (shared->lost) return unlock(NVML_NO_DRIVER);
     memory[0] = CARD_BYTES;
     memory[2] = CARD_BYTES - (memory[1] = free_bytes(card - 1));
     return unlock(0);

@@ -40,19 +40,23 @@ CUresult cuMemAllocPitch_v2(handle *pointer, size_t *pitch, size_t width, size_t
     return settle(REAL(cuMemAllocPitch_v2, pointer, pitch, width, height, item), pointer, entry);
 }
 
-// A pool's memory outlives the context.
-#define FROM_POOL(name, parameters, ...)                                      \
+// A pool's memory outlives the context. During capture, a call only adds a node to a graph.
+#define FROM_POOL(name, on_stream, parameters, ...)                           \
     CUresult name parameters {                                                \
         struct entry entry = {.book = POINTERS};                              \
         ring();                                                               \
-        if (!reserve_for(&entry, current_device(), bytes)) return OUT_OF_MEMORY; \
+        int device = is_capturing(on_stream) ? -1 : current_device();         \
+        if (!reserve_for(&entry, device, bytes)) return OUT_OF_MEMORY;        \
         return settle(REAL(name, pointer, bytes, __VA_ARGS__), pointer, entry);  \
     }
 
-FROM_POOL(cuMemAllocAsync, (handle *pointer, size_t bytes, void *stream), stream)
-FROM_POOL(cuMemAllocAsync_ptsz, (handle *pointer, size_t bytes, void *stream), stream)
-FROM_POOL(cuMemAllocFromPoolAsync, (handle *pointer, size_t bytes, void *pool, void *stream), pool, stream)
-FROM_POOL(cuMemAllocFromPoolAsync_ptsz, (handle *pointer, size_t bytes, void *pool, void *stream), pool, stream)
+FROM_POOL(cuMemAllocAsync, stream, (handle *pointer, size_t bytes, void *stream), stream)
+FROM_POOL(cuMemAllocAsync_ptsz, stream ?: PER_THREAD_STREAM,
+          (handle *pointer, size_t bytes, void *stream), stream)
+FROM_POOL(cuMemAllocFromPoolAsync, stream,
+          (handle *pointer, size_t bytes, void *pool, void *stream), pool, stream)
+FROM_POOL(cuMemAllocFromPoolAsync_ptsz, stream ?: PER_THREAD_STREAM,
+          (handle *pointer, size_t bytes, void *pool, void *stream), pool, stream)
 
 static void let_go(enum book book, handle key) {
     struct entry *entry = look_up(book, key);

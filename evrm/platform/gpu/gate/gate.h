@@ -70,6 +70,7 @@ void charge(const struct place *place, int64_t since_ns, int64_t now);  // it ha
 int wait_for_turn(void *stream);  // the device, if the launch must be marked; else -1
 void mark(int device, void *stream);
 void drop_marks(void);
+bool is_capturing(void *stream);
 
 // ledger.c
 

@@ -118,8 +118,12 @@ void pin(enum pinned why) { pinned = why; }
 
 // CUDA_VISIBLE_DEVICES and containers renumber the devices, so they are matched by UUID.
 static int find_card(const struct orders *orders, int device) {
-    unsigned char uuid[16];
-    if (REAL(cuDeviceGetUuid, uuid, device) != SUCCESS) return UNASKED;
+    // Asked only once, since the driver would not answer a parked process under a new daemon.
+    static _Atomic uint64_t known[CARDS][2];
+    uint64_t uuid[2] = {known[device][0], known[device][1]};
+    if (!(uuid[0] && uuid[1]) && REAL(cuDeviceGetUuid, uuid, device) != SUCCESS) return UNASKED;
+    known[device][0] = uuid[0];
+    known[device][1] = uuid[1];
     for (int card = 0; card < CARDS; card++)
         if (!memcmp(uuid, orders->cards[card].uuid, sizeof uuid)) return card + 1;
     return UNMANAGED;

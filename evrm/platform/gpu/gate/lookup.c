@@ -38,7 +38,10 @@ static bool find_driver(void) {
 
 void *driver_function(enum call call) { return find_driver() ? functions[call] : NULL; }
 
+static atomic_bool looks_up;  // or it is linked to the driver, and most of its calls pass us by
+
 static void *swapped(void *function) {
+    looks_up = true;
     for (size_t call = 0; call < sizeof hooks / sizeof *hooks; call++) {
         if (function == hooks[call]) return function;
         if (function == functions[call]) return hooks[call];
@@ -75,6 +78,7 @@ CUresult cuGetProcAddress_v2(const char *name, void **function, int version, uin
 
 CUresult cuInit(uint flags) {
     ring();
+    if (!looks_up) pin(BY_LINKING);
     CUresult result = REAL(cuInit, flags);
     if (result == SUCCESS) join();
     return result;

@@ -64,7 +64,7 @@ struct card_board {
     struct account accounts[SEATS + 1];
 };
 
-enum pinned { NOT_PINNED, BY_MANAGED_MEMORY, BY_SHARED_MEMORY, BY_ARCHITECTURE };
+enum pinned { NOT_PINNED, BY_MANAGED_MEMORY, BY_SHARED_MEMORY, BY_ARCHITECTURE, BY_LINKING };
 
 struct process {
     word called_ns;  // its last call of the driver

@@ -101,7 +101,7 @@ static bool is_gated(int device, struct place *place) {
     return find_place(device, place) && place->terms->gated && is_leased(place);
 }
 
-static bool is_capturing(void *stream) {
+bool is_capturing(void *stream) {
     int status;
     return REAL(cuStreamIsCapturing, stream, &status) != SUCCESS || status;
 }
@@ -112,6 +112,7 @@ static bool is_too_far_ahead(int device, int64_t depth) {
     pthread_mutex_lock(&lock);
     if (queue->unfinished >= depth) follow(device, false);
     bool ahead = queue->unfinished >= depth && now_ns() - queue->progress_ns < STUCK_NS;
+    if (!ahead) queue->progress_ns = now_ns();  // so that only one more goes while it is stuck
     pthread_mutex_unlock(&lock);
     return ahead;
 }
