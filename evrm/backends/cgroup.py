@@ -41,9 +41,9 @@ def _echoes(sizes: Sequence[Size]) -> str:
     lines = ["# Run these in cgroup.root. A memory limit under what is in use kills."]
     for size in sizes:
         folder, short = shlex.quote(size.name), "  # was short" * size.was_short
-        if size.cores:
-            quota = f"{quota_us(size.cores, DEFAULT_PERIOD_US)} {DEFAULT_PERIOD_US}"
-            lines.append(f"echo {quota} > {folder}/cpu.max{short}")
+        quota = quota_us(size.cores, DEFAULT_PERIOD_US) if size.cores else "max"
+        lines.append(f"echo {size.weight * 100:.0f} > {folder}/cpu.weight")
+        lines.append(f"echo {quota} {DEFAULT_PERIOD_US} > {folder}/cpu.max{short}")
         if size.memory_mib:
             lines.append(f"echo {size.memory_mib}M > {folder}/memory.max{short}")
     return "\n".join(lines)

@@ -2,15 +2,18 @@
 
 import errno
 import json
+import math
 import os
 import shutil
 import socket
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evrm.backends.spec import Size, Spec
 from evrm.core.contracts import Capabilities, Executor, Monitor
+from evrm.core.units import printable
 
 if TYPE_CHECKING:
     from evrm.config.schema import Config
@@ -85,12 +88,29 @@ def _not_running() -> str | None:
 
 
 def compose(sizes: Sequence[Size]) -> str:
-    lines = ["# The keys are container names: use each one's service name.", "services:"]
+    """One document for each project. A service's replicas get the most that any needs."""
+    projects: dict[str, dict[str, list[Size]]] = defaultdict(lambda: defaultdict(list))
     for size in sizes:
-        lines.append(f"  {json.dumps(size.name)}:{'  # was short' * size.was_short}")
-        lines += [f"    cpus: {size.cores:g}"] if size.cores else []
-        lines += [f"    mem_limit: {size.memory_mib}m"] if size.memory_mib else []
-    return "\n".join(lines)
+        project, _, service = (size.service or "").partition("/")
+        title = (
+            f"Project {project}."
+            if service
+            else "These keys are container names: use the services'."
+        )
+        projects[printable(title)][service or size.name].append(size)
+    documents = []
+    for title, services in projects.items():
+        lines = [f"# {title}", "services:"]
+        for name, replicas in services.items():
+            was_short = any(size.was_short for size in replicas)
+            cores = max(size.cores or math.inf for size in replicas)
+            lines.append(f"  {json.dumps(name)}:{'  # was short' * was_short}")
+            lines.append(f"    cpu_shares: {1024 * max(size.weight for size in replicas):.0f}")
+            lines.append(f"    cpus: {cores:g}" if cores < math.inf else "    cpus: 0  # no quota")
+            if memory_mib := max(size.memory_mib or 0 for size in replicas):
+                lines.append(f"    mem_limit: {memory_mib}m")
+        documents.append("\n".join(lines))
+    return "\n---\n".join(documents)
 
 
 SPEC = Spec(

@@ -35,9 +35,11 @@ def _open_monitor(config: "Config", executor: Executor) -> Monitor:
 def _resources_blocks(sizes: Sequence[Size]) -> str:
     documents = []
     for size in sizes:
-        limits = [f"cpu: {round(size.cores * 1000)}m"] if size.cores else []
-        limits += [f"memory: {size.memory_mib}Mi"] if size.memory_mib else []
-        documents.append(f"# {size.name}\nresources:\n  limits: {{{', '.join(limits)}}}")
+        # The request is its weight, and with that it needs no CPU limit.
+        lines = [f"# {size.name}", "resources:"]
+        lines.append(f"  requests: {{cpu: {max(round(size.usual_cores * 20) * 50, 100)}m}}")
+        lines += [f"  limits: {{memory: {size.memory_mib}Mi}}"] if size.memory_mib else []
+        documents.append("\n".join(lines))
     return "\n---\n".join(documents)
 
 

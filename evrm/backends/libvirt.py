@@ -29,13 +29,12 @@ def _open_monitor(config: "Config", executor: Executor) -> Monitor:
 
 
 def _virsh(sizes: Sequence[Size]) -> str:
-    lines = ["# Neither can exceed the guest's defined maximum."]
+    lines = ["# A guest's CPU weight follows its vCPUs, and a quota of -1 is none."]
     for size in sizes:
         guest = f"--live --config {shlex.quote(f'--domain={size.name}')}"
-        if size.cores:
-            amount_us = quota_us(size.cores, DEFAULT_PERIOD_US)
-            quota = f"global_period={DEFAULT_PERIOD_US} global_quota={amount_us}"
-            lines.append(f"virsh schedinfo {guest} {quota}")
+        amount_us = quota_us(size.cores, DEFAULT_PERIOD_US) if size.cores else -1
+        quota = f"global_period={DEFAULT_PERIOD_US} global_quota={amount_us}"
+        lines.append(f"virsh schedinfo {guest} {quota}")
         if size.memory_mib:
             lines.append(f"virsh setmem {guest} --size {size.memory_mib}MiB")
     return "\n".join(lines)
@@ -50,6 +49,6 @@ SPEC = Spec(
     opt_in='add enable="true" to its evrm metadata',
     limits_title="virsh",
     write_limits=_virsh,
-    least_memory_mib=lambda peak_mib: max(peak_mib + 192, 256),
+    guests=True,
     migrates=True,
 )

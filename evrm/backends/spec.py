@@ -15,11 +15,14 @@ if TYPE_CHECKING:  # `evrm --help` lists the backends, and should not wait for p
 
 @dataclass(frozen=True)
 class Size:
-    """Fixed limits for one instance; None where its use was never known."""
+    """Fixed limits for one instance."""
 
     name: str
-    cores: float | None
-    memory_mib: int | None
+    service: str | None  # Compose's "project/service"
+    weight: float  # of the CPU, as a multiple of the default
+    usual_cores: float
+    cores: float | None  # None for no quota
+    memory_mib: int | None  # None where its use was never known
     was_short: bool
 
 
@@ -36,7 +39,7 @@ class Spec:
     opt_in: str  # how to opt an instance in, other than with --manage
     limits_title: str
     write_limits: Callable[[Sequence[Size]], str]  # fixed limits, in the engine's own words
-    least_memory_mib: Callable[[float], float] = lambda peak_mib: 32  # for such a limit
+    guests: bool = False  # its instances are virtual machines
     describe: Callable[[str], str] = lambda endpoint: f" at {endpoint}" * bool(endpoint)
     # Other engines that could have been used: a note on each, by its name.
     passed_over: Callable[["Config"], dict[str, str]] = lambda config: {}

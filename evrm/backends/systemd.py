@@ -35,7 +35,8 @@ def _systemctl(sizes: Sequence[Size]) -> str:
     lines = ["# These outlast a reboot, except on a scope or another transient unit."]
     for size in sizes:
         words = ["systemctl set-property --", shlex.quote(size.name)]
-        words += [f"CPUQuota={size.cores * 100:.0f}%"] if size.cores else []
+        words.append(f"CPUWeight={size.weight * 100:.0f}")
+        words.append(f"CPUQuota={size.cores * 100:.0f}%" if size.cores else "CPUQuota=")
         words += [f"MemoryMax={size.memory_mib}M"] if size.memory_mib else []
         lines.append(" ".join(words) + "  # was short" * size.was_short)
     return "\n".join(lines)

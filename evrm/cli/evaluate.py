@@ -8,15 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from evrm.cli import history
 from evrm.cli.common import Format, FormatOption, print_json, print_table
 from evrm.cli.progress import progress
-from evrm.cli.traces import (
-    DateOrderOption,
-    DecimalOption,
-    RequestCpuOption,
-    TimeUnitOption,
-    load_traces,
-)
 from evrm.core.errors import EvrmError
 
 if TYPE_CHECKING:
@@ -54,10 +48,17 @@ def evaluate(
     ticks: Annotated[int, typer.Option(min=8, max=10_000, help="Of generated load.")] = 900,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     jobs: Annotated[int | None, typer.Option(min=1, max=256, help="Else one a core.")] = None,
-    decimal: DecimalOption = None,
-    date_order: DateOrderOption = None,
-    time_unit: TimeUnitOption = None,
-    request_cpu_ms: RequestCpuOption = 10.0,
+    decimal: history.DecimalOption = None,
+    date_order: history.DateOrderOption = None,
+    time_unit: history.TimeUnitOption = None,
+    request_cpu_ms: history.RequestCpuOption = 10.0,
+    resource: history.ResourceOption = None,
+    step: history.StepOption = None,
+    prometheus: history.PrometheusOption = None,
+    since: history.SinceOption = None,
+    until: history.UntilOption = None,
+    selector: history.SelectorOption = "",
+    token_file: history.TokenFileOption = None,
     format: FormatOption = Format.table,
     policy: Annotated[
         list[str] | None,
@@ -87,7 +88,21 @@ def evaluate(
         raise EvrmError(
             f"cannot write {plot}; give --plot a {' or '.join(suffixes)} file in a writable folder"
         )
-    if decision is not Decision.shares and (traces or guard):
+    source = history.Source(
+        traces,
+        decimal,
+        date_order,
+        time_unit,
+        request_cpu_ms,
+        resource,
+        step,
+        prometheus,
+        since,
+        until,
+        selector,
+        token_file,
+    )
+    if decision is not Decision.shares and (source or guard):
         raise EvrmError(
             f"{decision} is judged on its own generated hosts; drop --traces and --guard"
         )
@@ -104,12 +119,12 @@ def evaluate(
     agents = agents or {"ddpg": make_policy()}
     others = {name: make_policy(name, model[0] if model else None) for name in policy or ()}
     if decision is Decision.shares:
-        read = (
-            load_traces(traces, decimal, date_order, time_unit, request_cpu_ms) if traces else None
-        )
+        read = source.load() if source else None
         workload = _workload(read, seed, instances, ticks)
         if not workload.present.any():
-            raise EvrmError(f"every trace in {traces} has next to no demand; give busier ones")
+            raise EvrmError(
+                f"every trace in {traces or 'Prometheus'} has next to no demand; give busier ones"
+            )
         found = _shares(workload, agents, others, guard, jobs)
         tables, notes, panels = present.tables(found), present.notes(found), present.panels(found)
     else:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,7 +15,9 @@ from evrm.views.moments import parse_moment, show_moment
 
 
 def explain(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="As `evrm status` shows it.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="An instance, or a service or project of Compose.")
+    ],
     at: Annotated[
         str | None, typer.Option(metavar="TIME", help="An earlier time. By default, now.")
     ] = None,
@@ -43,25 +45,35 @@ def explain(
     at_s += 0.999 * at_s.is_integer()  # a time given to the second means all of that second
     if at_s > now_s + RECENT_S:
         raise EvrmError(f"--at: {show_moment(at_s)} is in the future; give an earlier time")
-    described = None
+    status: dict[str, Any] = {"instances": [], "refused": []}
+    recording = None
     if at is None:
         with contextlib.suppress(NotRunningError):
             status = ask(folder, "status")
-            described = explanation.from_status(status, name)
-            for refused in status["refused"]:
-                if not described and printable(refused["name"]) == name:
-                    raise EvrmError(f"{name} is not managed: {refused['reason']}")
     try:
         recording = Recording(folder / store.FOLDER)
     except NoRecordingError:
-        if not described:
+        if not explanation.named(name, status, None, at_s):
+            _check_not_refused(name, status)
             raise
-    else:
-        described = described or explanation.from_recording(recording, name, at_s)
-        explanation.add_events(described, recording)
-        explanation.add_latency(described, recording)
-        explanation.add_kills(described, recording, at_s)
+    found = []
+    for each in explanation.named(name, status, recording, at_s) or [name]:
+        if not (described := explanation.from_status(status, each)):
+            _check_not_refused(each, status)
+            assert recording
+            described = explanation.from_recording(recording, each, at_s)
+        if recording:
+            explanation.add_events(described, recording)
+            explanation.add_latency(described, recording)
+            explanation.add_kills(described, recording, at_s)
+        found.append(described)
     if format is Format.json:
-        print_json(described)
+        print_json(found[0] if len(found) == 1 else {"instances": found})
     else:
-        print(*map(printable, lines(described, at_s)), sep="\n")
+        print("\n\n".join("\n".join(map(printable, lines(each, at_s))) for each in found))
+
+
+def _check_not_refused(name: str, status: dict[str, Any]) -> None:
+    for refused in status["refused"]:
+        if printable(refused["name"]) == name:
+            raise EvrmError(f"{name} is not managed: {refused['reason']}")

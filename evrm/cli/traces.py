@@ -1,12 +1,12 @@
 """`evrm traces`: a summary of what a trace file or folder holds."""
 
 from collections import defaultdict
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from evrm.cli import history
 from evrm.cli.common import Format, FormatOption, print_json, print_table
 from evrm.core.resources import show
 from evrm.core.units import printable
@@ -15,77 +15,49 @@ if TYPE_CHECKING:
     from evrm_envs.traces import Trace
 
 
-class Decimal(StrEnum):
-    POINT = "point"
-    COMMA = "comma"
-
-
-class DateOrder(StrEnum):
-    DAY_FIRST = "day-first"
-    MONTH_FIRST = "month-first"
-
-
-class TimeUnit(StrEnum):
-    S = "s"
-    MS = "ms"
-    US = "us"
-    NS = "ns"
-    DAYS = "days"
-
-
-# Every command that reads traces takes these, since the readers' errors point to them.
-DecimalOption = Annotated[
-    Decimal | None, typer.Option(help="The decimal mark, if 1,234 could mean two things.")
-]
-DateOrderOption = Annotated[
-    DateOrder | None, typer.Option(help="How to read a date such as 01/02/2025.")
-]
-TimeUnitOption = Annotated[
-    TimeUnit | None, typer.Option(help="The unit of numeric times; days is a spreadsheet's date.")
-]
-RequestCpuOption = Annotated[
-    float, typer.Option(help="CPU milliseconds a request, for files of request rates.")
-]
-
-
-def load_traces(
-    path: Path,
-    decimal: Decimal | None = None,
-    date_order: DateOrder | None = None,
-    time_unit: TimeUnit | None = None,
-    request_cpu_ms: float = 10.0,
-) -> "list[Trace]":
-    """Read traces with the command line's options, and report skipped files on stderr."""
-    from evrm_envs.traces import TraceOptions, read_traces
-
-    options = TraceOptions(
-        decimal=decimal.value if decimal else None,
-        date_order=date_order.value if date_order else None,
-        time_unit=time_unit.value if time_unit else None,
-        request_cpu_ms=request_cpu_ms,
-    )
-    return read_traces(
-        path, options, on_skip=lambda reason: typer.echo(printable(reason), err=True)
-    )
-
-
 def traces(
-    path: Annotated[Path, typer.Argument(help="A trace file or a folder of them, gzipped or not.")],
-    decimal: DecimalOption = None,
-    date_order: DateOrderOption = None,
-    time_unit: TimeUnitOption = None,
-    request_cpu_ms: RequestCpuOption = 10.0,
+    path: Annotated[
+        Path | None, typer.Argument(help="A trace file or a folder of them, gzipped or not.")
+    ] = None,
+    decimal: history.DecimalOption = None,
+    date_order: history.DateOrderOption = None,
+    time_unit: history.TimeUnitOption = None,
+    request_cpu_ms: history.RequestCpuOption = 10.0,
+    resource: history.ResourceOption = None,
+    step: history.StepOption = None,
+    prometheus: history.PrometheusOption = None,
+    since: history.SinceOption = None,
+    until: history.UntilOption = None,
+    selector: history.SelectorOption = "",
+    token_file: history.TokenFileOption = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Summarise usage traces, and say what was assumed in reading them.
 
-    Reads EVRM's recordings, Bitbrains, Materna, Nezha, docker stats, request rates, and plain CSV
-    with the columns time, instance and any of cpu (cores), memory (bytes), net_in and net_out
-    (bytes a second). Limits, unpacked: 256 MiB a file and 2 GiB in all.
+    Reads a Prometheus server, exports of it or of Grafana, docker stats, EVRM's recordings,
+    Bitbrains, Materna, Nezha, request rates, and plain CSV with the columns time, instance and any
+    of cpu (cores), memory (bytes), net_in and net_out (bytes a second).
+    Limits, unpacked: 256 MiB a file and 2 GiB in all.
 
     Example: evrm traces usage.csv --date-order day-first
     """
-    found = load_traces(path, decimal, date_order, time_unit, request_cpu_ms)
+    source = history.Source(
+        path,
+        decimal,
+        date_order,
+        time_unit,
+        request_cpu_ms,
+        resource,
+        step,
+        prometheus,
+        since,
+        until,
+        selector,
+        token_file,
+    )
+    if not source:
+        raise typer.BadParameter("name a file or a folder, or pass --prometheus", param_hint="PATH")
+    found = source.load()
     summaries = [_summary(trace) for trace in found]
     if format is Format.json:
         print_json({"instances": summaries})
@@ -93,9 +65,9 @@ def traces(
     rows = []
     for trace, summary in zip(found, summaries, strict=True):
         lead = [trace.name, f"{summary['samples']} x {trace.step_s:g} s"]
-        for resource in trace.usage:
-            mean, peak = (show(resource, summary[resource][key]) for key in ("mean", "max"))
-            rows.append([*lead, resource, mean, peak, str(summary[resource]["unknown"])])
+        for name in trace.usage:
+            mean, peak = (show(name, summary[name][key]) for key in ("mean", "max"))
+            rows.append([*lead, name, mean, peak, str(summary[name]["unknown"])])
             lead = ["", ""]
     print_table(["INSTANCE", "SAMPLES", "RESOURCE", "MEAN", "MAX", "UNKNOWN"], rows)
     _print_notes(found)

@@ -9,15 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from evrm.cli import history
 from evrm.cli.common import Format, FormatOption, print_json
 from evrm.cli.progress import progress
-from evrm.cli.traces import (
-    DateOrderOption,
-    DecimalOption,
-    RequestCpuOption,
-    TimeUnitOption,
-    load_traces,
-)
 from evrm.core.errors import EvrmError
 
 if TYPE_CHECKING:
@@ -51,10 +45,17 @@ def train(
     updates: Annotated[int | None, typer.Option(min=1, help="Overrides the recipe's.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    decimal: DecimalOption = None,
-    date_order: DateOrderOption = None,
-    time_unit: TimeUnitOption = None,
-    request_cpu_ms: RequestCpuOption = 10.0,
+    decimal: history.DecimalOption = None,
+    date_order: history.DateOrderOption = None,
+    time_unit: history.TimeUnitOption = None,
+    request_cpu_ms: history.RequestCpuOption = 10.0,
+    resource: history.ResourceOption = None,
+    step: history.StepOption = None,
+    prometheus: history.PrometheusOption = None,
+    since: history.SinceOption = None,
+    until: history.UntilOption = None,
+    selector: history.SelectorOption = "",
+    token_file: history.TokenFileOption = None,
     format: FormatOption = Format.table,
     log: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For learning curves: CSV and TensorBoard.")
@@ -70,7 +71,21 @@ def train(
     evrm train --recipe reserve --log runs/reserve
     evrm train --traces /var/lib/evrm/recording --out tuned.safetensors
     """
-    tuning = traces is not None and not from_scratch
+    source = history.Source(
+        traces,
+        decimal,
+        date_order,
+        time_unit,
+        request_cpu_ms,
+        resource,
+        step,
+        prometheus,
+        since,
+        until,
+        selector,
+        token_file,
+    )
+    tuning = bool(source) and not from_scratch
     for needed in ("torch", *["tensorboard"] * bool(log)):
         if importlib.util.find_spec(needed) is None:
             raise EvrmError(f'this needs {needed}; in EVRM\'s folder run: pip install ".[train]"')
@@ -82,13 +97,13 @@ def train(
     asked: dict[str, object] = {} if updates is None else {"updates": updates}
     settings = load_recipe(recipe, **asked)
     lasting = settings.decision != "shares"
-    if lasting and traces:
+    if lasting and source:
         raise EvrmError(f"{settings.decision} is learned on its own generated hosts; drop --traces")
     if model is not None and not (tuning or lasting):
         raise EvrmError("--model is the model to fine-tune; give --traces and no --from-scratch")
     base = load_model(model) if tuning or lasting else None
     current = base if tuning else None
-    read = load_traces(traces, decimal, date_order, time_unit, request_cpu_ms) if traces else None
+    read = source.load() if source else None
 
     import torch
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +10,7 @@ from evrm.config.problems import describe
 from evrm.config.schema import AnyBounds, Config, InstanceKeys, LabelsConfig
 from evrm.core.contracts import Instance, ResourceTerms, Terms
 from evrm.core.errors import EvrmError
+from evrm.core.names import any_match, service_names
 from evrm.core.resources import CLASSES, COMMON, Resource
 
 _PREFIX = "evrm."
@@ -71,8 +71,7 @@ def _opts_in(instance: Instance, globs: Sequence[str]) -> bool:
 
 
 def _matches(instance: Instance, globs: Sequence[str]) -> bool:
-    names = [name for name in (instance.name, instance.group) if name]
-    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+    return any_match((instance.name, instance.group, *service_names(instance.service)), globs)
 
 
 def _last(values: Any) -> Any:

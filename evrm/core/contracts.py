@@ -55,6 +55,7 @@ class Instance:
     balloon: bool = False  # its memory ceiling is its share
     ports: tuple[Port, ...] = ()  # host-side devices that carry its traffic alone
     group: str | None = None  # a second name for --manage and the config, such as its pod's
+    service: str | None = None  # "project/service", for a container of Compose
     exact_only: str | None = None  # why no glob opts it in, but only its exact name
     notes: tuple[str, ...] = ()  # shown in `evrm status`
     details: Any = None  # whatever its own executor needs

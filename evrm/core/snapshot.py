@@ -90,6 +90,7 @@ class Row(NamedTuple):
     weight: Weight | None = None  # None where EVRM sets no CPU weight
     parts: Parts = Parts()  # of its memory
     latency: LatencyStatus | None = None
+    service: str | None = None  # Compose's "project/service"
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ class Snapshot:
             described: dict[str, Any] = {
                 "name": row.name,
                 "id": row.id,
+                "service": row.service,
                 "backend": row.backend,
                 "class": CLASSES[state.rank[0, 0, index]],
                 "policy": row.policy,

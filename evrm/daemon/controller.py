@@ -261,6 +261,7 @@ class Controller:
             Weight(seat.weight, seat.weight_reason) if weighed else None,
             seat.seen.figures.parts,
             plan.latencies.get(member.key),
+            member.instance.service,
         )
 
     def _current_faults(self, plan: Plan, rows: Sequence[Row]) -> dict[str, str]:

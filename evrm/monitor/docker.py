@@ -233,7 +233,8 @@ class DockerMonitor(Monitor):
         return Instance(
             id=attrs["Id"],
             name=attrs["Name"].removeprefix("/"),
-            labels=attrs["Config"].get("Labels") or {},
+            labels=(labels := attrs["Config"].get("Labels") or {}),
+            service=_service(labels),
             started_at_s=datetime.fromisoformat(state["StartedAt"]).timestamp(),
             revision=time.monotonic_ns(),
             on_hold="the container is paused" if state["Paused"] else None,
@@ -266,7 +267,13 @@ class DockerMonitor(Monitor):
 
 def _never_seen(actor: dict[str, Any]) -> Instance:
     """An event's attributes are the container's name and labels."""
-    return Instance(actor["ID"], actor["Attributes"].get("name", ""), actor["Attributes"])
+    labels = actor["Attributes"]
+    return Instance(actor["ID"], labels.get("name", ""), labels, service=_service(labels))
+
+
+def _service(labels: Mapping[str, str]) -> str | None:
+    project, service = (labels.get(f"com.docker.compose.{key}") for key in ("project", "service"))
+    return f"{project or ''}/{service}" if service else None
 
 
 def _notes(cgroup: CgroupPaths | None) -> tuple[str, ...]:

@@ -150,6 +150,9 @@ class Recorder:
         for row, managed in zip(snapshot.rows, snapshot.state.managed[0].T.tolist(), strict=True):
             why = row.weight and row.weight.reason
             told[row.id] = row.name, row.confirmed, row.fault, row.on_hold, row.notes, managed, why
+            if row.service and row.id not in self._told:
+                who = {"time": now_s, "kind": "service", "instance": printable(row.name)}
+                yield who | {"backend": row.backend, "service": printable(row.service)}
             if told[row.id] != self._told.get(row.id):
                 yield _state(row, snapshot.state.layout, managed, now_s)
         self._told = told

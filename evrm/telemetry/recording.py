@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from evrm.core.errors import EvrmError
-from evrm.core.resources import MIB
-from evrm.core.state import Array, Layout
+from evrm.core.resources import MIB, Resource
+from evrm.core.state import COMMON_LAYOUT, Array, Layout
 from evrm.telemetry import store
 
 Event = dict[str, Any]
@@ -35,12 +35,25 @@ class Rows:
 
     name: str
     backend: str
-    mode: str  # "live" or "dry-run"
+    mode: str  # "live" or "dry-run"; "history" for rows that EVRM did not record
     service_class: str  # as of the last row, like the policy
     policy: str
     time_s: Array
     numbers: Array  # [rows, store.number_columns(layout)]
     layout: Layout
+
+    @classmethod
+    def of_history(
+        cls, name: str, backend: str, time_s: Array, **figures: Mapping[str, Any]
+    ) -> "Rows":
+        """`figures` has some of the keys of `of`, and for each some resources' values."""
+        numbers = np.full((time_s.size, len(store.number_columns(COMMON_LAYOUT))), np.nan)
+        rows = cls(name, backend, "history", "standard", "", time_s, numbers, COMMON_LAYOUT)
+        rows.of("owner_limit")[...] = np.inf
+        for key, by_resource in figures.items():
+            for resource, values in by_resource.items():
+                rows.of(key)[:, Resource(resource).row] = values
+        return rows
 
     def of(self, key: str) -> Array:
         """[rows, resources] of `usage`, or of one of `store.PER_RESOURCE`."""

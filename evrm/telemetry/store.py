@@ -67,6 +67,13 @@ def cell(name: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[,;"\s]', text) else text
 
 
+def is_recording(folder: Path) -> bool:
+    try:
+        return any(map(stamp_in, folder.iterdir()))
+    except OSError:
+        return False
+
+
 def stamp_in(path: Path) -> str | None:
     """The stamp in a file's name, if it is named like one of ours."""
     if match := _NAME.fullmatch(path.name):

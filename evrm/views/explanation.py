@@ -5,10 +5,12 @@ import math
 from typing import Any
 
 from evrm.core.errors import EvrmError
+from evrm.core.names import service_names
 from evrm.core.resources import MIB, PARTS
 from evrm.core.snapshot import finite
 from evrm.core.units import printable
 from evrm.telemetry.recording import Event, Recording, Rows
+from evrm.telemetry.store import start_of
 from evrm.views.latency import squeezed_for
 from evrm.views.memory import group_kills, show_kills
 from evrm.views.moments import show_moment
@@ -21,6 +23,25 @@ _LATENCY_S = 75  # a target has an event at least this often
 _EVENT_KEYS = ("time", "kind", "instance", "backend", "for_s")
 _FIGURES = ("usage", "pressure", "proposed", "share", "ceiling", "owner_limit", "pool")
 _LIMITS = ("share", "ceiling")
+
+
+def named(name: str, status: Json, recording: Recording | None, at_s: float) -> list[str]:
+    """The instance of that name, or else those of that service or project of Compose."""
+    services = {printable(each["name"]): each.get("service") for each in status["instances"]}
+    found = _members(name, services)
+    for stamp in reversed(recording.covering(until_s=at_s)[-_SEARCHED_PARTS:]) if recording else ():
+        assert recording
+        if found or any(recording.rows(stamp, until_s=at_s, name=name)):
+            break
+        events = recording.of_kinds(["service"], start_of(stamp), at_s)
+        found = _members(name, {event["instance"]: event["service"] for event in events})
+    return found
+
+
+def _members(name: str, services: dict[str, str | None]) -> list[str]:
+    if name in services:
+        return [name]
+    return sorted(each for each, service in services.items() if name in service_names(service))
 
 
 def from_status(status: Json, name: str) -> Json | None:

@@ -1,6 +1,7 @@
 """Times as people write them, and as we show them. Clock times are local."""
 
 import contextlib
+import math
 import re
 import time
 from datetime import datetime, timedelta
@@ -34,8 +35,20 @@ def parse_moment(text: str, option: str, now_s: float) -> float:
     )
 
 
+def parse_span(since: str | None, until: str | None, now_s: float) -> tuple[float, float]:
+    since_s = parse_moment(since, "--since", now_s) if since else -math.inf
+    until_s = parse_moment(until, "--until", now_s) if until else math.inf
+    if since_s > until_s:
+        raise EvrmError("--since is later than --until; swap them")
+    return since_s, until_s
+
+
 def show_moment(time_s: float, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return time.strftime(pattern, time.localtime(time_s))
+
+
+def show_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def show_span(seconds: float) -> str:

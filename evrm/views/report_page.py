@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,8 @@ from evrm.core.resources import Resource, show
 from evrm.core.state import Array
 from evrm.core.version import __version__
 from evrm.views import pages, plot, rightsize
+from evrm.views.advice.findings import Findings
+from evrm.views.advice.verdict import Sizes
 from evrm.views.latency import show_total
 from evrm.views.memory import show_kills
 from evrm.views.moments import show_moment, show_span
@@ -31,11 +34,19 @@ _TICK_STEPS_S = (1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 10800, 21600, 4
 _DAY_S = 86400
 
 
-def to_html(summary: Summary) -> str:
+def to_html(summary: Summary, findings: Findings) -> str:
+    unsized = defaultdict(list)
+    for instance in summary.instances:
+        if why := rightsize.why_no_limits(instance):
+            unsized[why].append(instance.name)
     return pages.render(
         "evrm.views",
         "report.html",
         summary=summary,
+        findings=findings,
+        risk_charts=(_risk_chart(*each) for each in findings.verdict.sizes.items()),
+        bars=_bars,
+        unsized=unsized,
         figures_of=figures_of,
         host_charts=(_chart(summary, r, summary.curves(r)) for r in summary.in_use),
         instance_charts=partial(_instance_charts, summary),
@@ -50,6 +61,32 @@ def to_html(summary: Summary) -> str:
         amount=show,
         count="{:,.0f}".format,
     )
+
+
+def _risk_chart(resource: Resource, sizes: Sizes) -> plot.Chart:
+    high = 1.1 * max(*sizes.risks, sizes.fixed)
+    risk = "the worst instance's " + ("time without room" if resource.kind.space else "late work")
+    series = [plot.Series(risk, [*sizes.risks, high], [*sizes.risks.values(), 0], _RED, "area")]
+    marks = (
+        ("with EVRM", sizes.fits, _GREEN),
+        ("fixed limits", sizes.fixed, _ORANGE),
+        ("today", sizes.today, _GREY),
+    )
+    series += [
+        plot.Series(label, [at, at], [0, 1], colour, "dashed")
+        for label, at, colour in marks
+        if at < 3 * high
+    ]
+    widest = max(high, 1.05 * sizes.today if sizes.today < 3 * high else 0)
+    parts = plot.Axis(show="{:.0%}".format, high=1.02)
+    return plot.Chart(
+        f"{resource}: risk against size", series, plot.amount_axis(resource, widest), parts
+    )
+
+
+def _bars(values: Sequence[float]) -> str:
+    top = max(values, default=0) or 1
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * value / top)] for value in values)
 
 
 def _instance_charts(summary: Summary, instance: InstanceSummary) -> Iterator[plot.Chart]:

@@ -10,6 +10,8 @@ import socket
 
 import pytest
 
+from evrm.backends.docker import compose as compose_file
+from evrm.backends.spec import Size
 from evrm.platform.netlink import host_veths
 from evrm.telemetry.recorder import Recorder
 from tests.engines.harness import start, traffic_control, until
@@ -99,22 +101,33 @@ def test_top_in_a_terminal_without_a_daemon(docker_lab, tmp_path):
 def test_a_dry_run_gives_a_report_that_a_browser_and_compose_accept(docker_lab, tmp_path):
     require_programs("chromium", "docker-compose")
     lab = docker_lab
-    hog = lab.run("hog", "while :; do :; done", **SMALL)
-    lab.run("idle", nano_cpus=10**9, mem_limit="1g")
+
+    def of_compose(service):
+        return {"com.docker.compose.project": "shop", "com.docker.compose.service": service}
+
+    hog = lab.run("shop-hog-1", "while :; do :; done", labels=of_compose("hog"), **SMALL)
+    lab.run("shop-idle-1", nano_cpus=10**9, mem_limit="1g", labels=of_compose("idle"))
+    lab.run("stranger")
     before = lab.limits(hog)
-    with start(lab, tmp_path, "--dry-run", "--manage", "*", config=QUICK) as daemon:
+    with start(lab, tmp_path, "--dry-run", "--manage", "shop", config=QUICK) as daemon:
         after_ticks(daemon, 8)
         assert "would have changed" in daemon.cli("explain", "hog").stdout
+        assert len(as_json(daemon, "explain", "shop")["instances"]) == 2
         assert lab.limits(hog) == before
     report = as_json(daemon, "report", "-o", str(page := tmp_path / "report.html"))
     busy, idle = report["instances"]
-    assert busy["cpu"]["short_ratio"] > 0.2 and busy["cpu"]["suggested_limit"] > 0.1
-    assert idle["cpu"]["unused_limit_ratio"] > 0.9 and idle["memory"]["suggested_limit"] < 2**27
+    assert busy["cpu"]["short_ratio"] > 0.2 and idle["cpu"]["unused_limit_ratio"] > 0.9
+    suggested = (tmp_path / "report-suggested.toml").read_text()
+    with start(lab, tmp_path / "suggested", config=suggested) as managing:
+        until(lambda: lab.limits(hog).cores > before.cores, "the hog's quota to grow")
+        assert len(managing.status()["instances"]) == 2
 
-    (tmp_path / "limits.yml").write_text(report["paste"]["Compose"])
+    # So few seconds get no limits.
+    size = Size(busy["name"], busy["service"], 1, 0.1, None, 320, was_short=True)
+    (tmp_path / "limits.yml").write_text(compose_file([size]))
     (tmp_path / "base.yml").write_text("services: {hog: {image: a}, idle: {image: a}}")
     compose = ["docker-compose", "-f", "base.yml", "-f", "limits.yml", "config"]
-    assert "mem_limit: 32m" in run(compose, cwd=tmp_path, env=os.environ | lab.env).stdout
+    assert "mem_limit: 320m" in run(compose, cwd=tmp_path, env=os.environ | lab.env).stdout
 
     measure = (
         "<iframe src=report.html width=390 onload='let d=this.contentDocument;document.title="

@@ -4,11 +4,13 @@ import contextlib
 import json
 import re
 import shutil
+import socket
+import subprocess
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlencode
 
-from tests.lab.base import require_programs, stop, wait_for
+from tests.lab.base import require_programs, run, stop, wait_for
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 
@@ -71,3 +73,33 @@ class Prometheus:
 
     def __exit__(self, *_):
         stop(self._process)
+
+
+@contextlib.contextmanager
+def serving(folder, series, *flags):
+    """A Prometheus on loopback that holds `series`, each a selector, times and values."""
+    require_programs("prometheus", "promtool")
+    with (history := folder / "history.txt").open("w") as file:
+        for selector, times_s, values in series:
+            file.writelines(f"{selector} {v} {t}\n" for t, v in zip(times_s, values, strict=True))
+        file.write("# EOF\n")
+    load = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=2000h", "openmetrics"]
+    run([*load, history, folder / "data"], timeout=900)
+    history.unlink()
+    (folder / "prometheus.yml").write_text("")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    argv = ["prometheus", "--config.file=prometheus.yml", f"--web.listen-address={address}"]
+    argv += ["--storage.tsdb.path=data", "--storage.tsdb.retention.time=100y", *flags]
+    process = subprocess.Popen(argv, cwd=folder, stderr=subprocess.DEVNULL)
+
+    def ready():
+        with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(address)) as http:
+            http.request("GET", "/-/ready")
+            return http.getresponse().status == 200
+
+    try:
+        wait_for(ready, 60, "Prometheus")
+        yield f"http://{address}"
+    finally:
+        stop(process)

@@ -16,7 +16,7 @@ import yaml
 from evrm.core.resources import CPU, MIB
 from evrm.core.units import printable
 from evrm.telemetry.recording import Recording
-from evrm.views.summary import summarise
+from evrm.views.summarise import summarise
 from tests.lab.daemon import EVRM
 from tests.lab.snapshots import HOSTILE, NOON, record, snapshot
 
@@ -51,12 +51,11 @@ def test_waste_and_starvation(evrm, tmp_path):
         }
     )
     (web,) = report["instances"]
-    assert (web["cpu"]["mean"], web["cpu"]["suggested_limit"]) == pytest.approx((0.4, 1.5))
-    assert web["memory"]["suggested_limit"] == 208 * MIB
+    assert (web["cpu"]["mean"], web["memory"]["max"]) == pytest.approx((0.4, 160 * MIB))
     assert web["net_out"]["mean"] is None
     assert not list(tmp_path.glob("*.html"))
     (calm,) = as_json(evrm, "--until", NOON + 3600)["instances"]
-    assert (calm["cpu"]["short_ratio"], calm["cpu"]["suggested_limit"]) == (0, 0.25)
+    assert (calm["cpu"]["short_ratio"], calm["cpu"]["max"]) == (0, 0.2)
 
 
 def test_a_gap_counts_for_nothing_and_modes_stay_apart(evrm, tmp_path):
@@ -67,7 +66,7 @@ def test_a_gap_counts_for_nothing_and_modes_stay_apart(evrm, tmp_path):
     assert report["modes"]["live"]["cpu"]["beyond_limit_ratio"] == pytest.approx(0.2)
     assert report["modes"]["dry-run"]["cpu"]["short_ratio"] == pytest.approx(0.25)
     evrm("report")
-    would, did = (tmp_path / "evrm-report.html").read_text().split("<h2>")[1:3]
+    would, did = (tmp_path / "evrm-report.html").read_text().split("<h2>")[4:6]
     assert would.startswith("What EVRM would have done") and "Shares unused (estimate)" in would
     assert did.startswith("What EVRM did") and "estimate" not in did
 
@@ -119,16 +118,20 @@ def test_the_pages_folder_stands_in_for_a_missing_temporary_one(evrm, tmp_path, 
 
 def test_limits_to_paste_keep_names_as_names(evrm, tmp_path):
     backends = ("docker", "libvirt", "kubernetes")
-    record(tmp_path, [snapshot(NOON + i, HOSTILE, backend=b) for i, b in enumerate(backends)])
+    ticks = enumerate(backends * 10)
+    record(tmp_path, [snapshot(NOON + 20 * i, HOSTILE, backend=b) for i, b in ticks])
     paste, names = as_json(evrm)["paste"], sorted(map(printable, HOSTILE))
     services = yaml.safe_load(paste["Compose"])["services"]
-    assert services == {name: {"cpus": 0.65, "mem_limit": "160m"} for name in names}
+    assert services == {
+        name: {"cpu_shares": 1024, "cpus": 0, "mem_limit": "448m"} for name in names
+    }
     pods = list(yaml.safe_load_all(paste["Kubernetes"]))
-    assert pods == [{"resources": {"limits": {"cpu": "650m", "memory": "160Mi"}}}] * len(names)
+    resources = {"requests": {"cpu": "500m"}, "limits": {"memory": "448Mi"}}
+    assert pods == [{"resources": resources}] * len(names)
     script = 'virsh() { printf "%s\\n" "$4"; }\n' + paste["virsh"]
     said = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     assert said.splitlines()[::2] == [f"--domain={name}" for name in names]
-    assert shlex.split(paste["virsh"].splitlines()[2])[-2:] == ["--size", "320MiB"]
+    assert shlex.split(paste["virsh"].splitlines()[2])[-2:] == ["--size", "448MiB"]
 
 
 def test_one_row_and_unknown_use_still_make_a_page(evrm, tmp_path):
@@ -141,8 +144,8 @@ def test_one_row_and_unknown_use_still_make_a_page(evrm, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["nowhere"], "there is no recording"),
-        (["recording/20250131T120000Z.csv"], "give the folder"),
+        (["nowhere"], "Cannot read nowhere"),
+        (["recording/20250131T120000Z.csv", "--since", "1h"], "no samples in that time"),
         (["--since", "1h"], "no readable rows in that time"),
         (["--since", "1h", "--until", "2h"], "swap them"),
         (["--match", "db*"], "no recorded instance fits"),
@@ -156,10 +159,10 @@ def test_refusals_are_one_line(evrm, tmp_path, arguments, advice):
     assert advice in done.stderr
 
 
-@pytest.mark.parametrize(("peak", "cores"), [(1.9, 2), (2.04, 2), (3.5, 4)])
-def test_no_more_cores_are_suggested_than_the_host_is_known_to_have(evrm, tmp_path, peak, cores):
-    record(tmp_path, [snapshot(NOON + i, usage=(peak, MIB, 0, 0), pressure=0.5) for i in range(3)])
-    assert as_json(evrm)["instances"][0]["cpu"]["suggested_limit"] == cores
+@pytest.mark.parametrize(("peak", "cores"), [(0.1, 2), (1.4, 3), (1.9, None)])
+def test_a_quota_is_wide_and_never_the_whole_host(evrm, tmp_path, peak, cores):
+    record(tmp_path, [snapshot(NOON + 60 * i, usage=(peak, MIB, 0, 0)) for i in range(6)])
+    assert as_json(evrm, "--host=cpu=4")["instances"][0]["cpu"]["suggested_limit"] == cores
 
 
 def test_short_lived_instances_add_up_and_take_little_memory(tmp_path):

@@ -47,7 +47,9 @@ def read_traces(
         else:
             skipped.append(f"{trace.name} has no known value: fill in cpu, memory or network.")
     if not traces:
-        hint = skipped[0] if skipped else "give a folder with .csv, .tsv or .txt files, or .gz."
+        hint = (
+            skipped[0] if skipped else "give a folder with .csv, .tsv, .txt or .json files, or .gz."
+        )
         raise EvrmError(f"No traces in {path}: {hint}")
     for reason in skipped:
         on_skip(f"Skipped: {reason}")
@@ -56,7 +58,7 @@ def read_traces(
 
 def _read_pieces(path: Path, options: TraceOptions, skipped: list[str]) -> list[Piece]:
     in_folder = path.is_dir()
-    paths = files.find_files(path) if in_folder else [path]
+    paths = files.find_files(path, skipped) if in_folder else [path]
     # A daemon keeps more than can be read at once, so its files come last and newest first.
     recorded = sorted(filter(stamp_in, paths), key=lambda file: file.name, reverse=True)
     others = [file for file in paths if not stamp_in(file)]

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from evrm_envs.traces.files import stem
 from evrm_envs.traces.trace import GAP_STEPS, RESOURCES, Floats, Trace, means_by_slot
+
+_EXPORTS = ("prometheus", "grafana")  # a file holds one resource of each instance
+_BACKENDS = {"bitbrains": "libvirt", "materna": "libvirt", "docker-stats": "docker"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class Piece:
     time_s: Floats
     series: dict[str, Floats]
     notes: tuple[str, ...]
+    service: str | None = None
 
 
 def assemble(pieces: list[Piece], root: Path) -> list[Trace]:
@@ -44,14 +48,16 @@ def _group(pieces: list[Piece]) -> list[list[Piece]]:
     """Recordings continue from file to file in a folder. So do plain files that follow on."""
     namesakes = defaultdict(list)
     for piece in pieces:
-        continues = piece.format in ("recording", "plain") and not piece.named_by_file
+        continues = piece.format in ("recording", "plain", *_EXPORTS) and not piece.named_by_file
         place = piece.path.parent if continues else piece.path
-        namesakes[place, piece.format, piece.name, piece.backend].append(piece)
+        # One export may have all of an instance's labels, and the next only its name.
+        backend = "" if piece.format in _EXPORTS else piece.backend
+        namesakes[place, piece.format, piece.name, backend].append(piece)
     groups: list[list[Piece]] = []
     for group in namesakes.values():
         spans = sorted((piece.time_s.min(), piece.time_s.max()) for piece in group)
         overlap = any(later[0] < earlier[1] for earlier, later in pairwise(spans))
-        if overlap and group[0].format != "recording":
+        if overlap and group[0].format == "plain":
             groups += ([piece] for piece in group)
         else:
             groups.append(group)
@@ -86,8 +92,10 @@ def _join(name: str, pieces: list[Piece]) -> Trace:
         notes.append(f"joined from {len(pieces)} files")
     if any((piece.time_s[1:] < piece.time_s[:-1]).any() for piece in pieces):
         notes.append("rows were out of order, and were sorted by time")
-    time_s, columns = _in_order(pieces)
-    if repeats := (rows := sum(piece.time_s.size for piece in pieces)) - time_s.size:
+    exported = pieces[0].format in _EXPORTS
+    time_s, columns = _in_order(_aligned(pieces) if exported else pieces)
+    repeats = (rows := sum(piece.time_s.size for piece in pieces)) - time_s.size
+    if repeats and not exported:
         notes.append(f"rows that repeat a time were averaged ({repeats} of {rows})")
 
     series = {}
@@ -114,7 +122,18 @@ def _join(name: str, pieces: list[Piece]) -> Trace:
         pressure={
             key: series[f"{key}_pressure"] for key in RESOURCES if f"{key}_pressure" in series
         },
+        backend=pieces[0].backend or _BACKENDS.get(pieces[0].format, ""),
+        service=pieces[0].service,
     )
+
+
+def _aligned(pieces: list[Piece]) -> list[Piece]:
+    """Two exports are made at two moments, so their times are moved to the first one's steps."""
+    first_s, step_s = pieces[0].time_s[0], max(_typical_step_s(np.diff(p.time_s)) for p in pieces)
+    return [
+        replace(piece, time_s=first_s + np.floor((piece.time_s - first_s) / step_s + 0.5) * step_s)
+        for piece in pieces
+    ]
 
 
 def _in_order(pieces: list[Piece]) -> tuple[Floats, dict[str, Floats]]:

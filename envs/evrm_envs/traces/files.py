@@ -11,12 +11,13 @@ from pathlib import Path
 
 from evrm.core.errors import EvrmError
 from evrm.core.text import encoding_of
+from evrm.telemetry import store
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TOTAL_BYTES = 2 * 2**30
 HEADER_SEARCH_LINES = 100
 
-_SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
+_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".log", ".json", ".jsonl", ".ndjson"}
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|citation)\b", re.I)
 _GZIP_MAGIC = b"\x1f\x8b"
 _NOT_TEXT = {
@@ -43,7 +44,7 @@ def _without_gz(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
-def find_files(folder: Path) -> list[Path]:
+def find_files(folder: Path, skipped: list[str]) -> list[Path]:
     """The tables under a folder, with `2.csv` before `10.csv`. Links are followed once."""
 
     def refuse(error: OSError) -> None:
@@ -58,15 +59,20 @@ def find_files(folder: Path) -> list[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += (Path(parent, name) for name in names if _looks_like_table(Path(parent, name)))
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), str(path)))
+        found += (Path(parent, name) for name in names if not _is_clutter(Path(parent, name)))
+    tables = [path for path in found if _without_gz(path).suffix.lower() in _SUFFIXES]
+    if others := sorted(set(found) - set(tables)):
+        more = f" and {len(others) - 1} more" * (len(others) > 1)
+        skipped.append(f"{others[0]}{more}, by its suffix: name it alone if it is a trace.")
+    return sorted(tables, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), str(path)))
 
 
-def _looks_like_table(path: Path) -> bool:
+def _is_clutter(path: Path) -> bool:
+    """Hidden files, paperwork, and a recording's events."""
     suffix = _without_gz(path).suffix.lower()
-    if path.name.startswith((".", "~$")) or (suffix == ".txt" and _PAPERWORK.match(path.name)):
-        return False
-    return suffix in _SUFFIXES and path.is_file()
+    paperwork = suffix not in _SUFFIXES - {".txt"} and _PAPERWORK.match(path.name)
+    events = suffix == store.EVENTS and store.stamp_in(path)
+    return path.name.startswith((".", "~$")) or bool(paperwork or events) or not path.is_file()
 
 
 def stated_size(path: Path) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evrm_envs.traces.numbers import read_numbers
-from evrm_envs.traces.table import NAME_ROLES, UNKNOWN, Chunk, Table, key_of, quoted
+from evrm_envs.traces.table import IDENTITY_ROLES, UNKNOWN, Chunk, Table, key_of, quoted
 from evrm_envs.traces.trace import RESOURCES, Floats
 from evrm_envs.traces.units import BYTES, PERCENT, UNITS, advice_on, unit_size
 
@@ -50,8 +50,8 @@ def _mark_unknown(chunk: Chunk, series: Series, size: Floats, rows: str) -> None
 
 _PRESSURES = tuple(f"{resource}_pressure" for resource in RESOURCES)
 _plain_role = _by_title(
-    **{role: role for role in (*NAME_ROLES, "backend", "date", *RESOURCES, *_PRESSURES)}
-    | {"time": "time|timestamp|datetime", "memory": "memory|mem"}
+    **{role: role for role in (*IDENTITY_ROLES, "backend", "date", *RESOURCES, *_PRESSURES)}
+    | {"time": "time|timestamp|datetime", "memory": "memory|mem", "host": "host|hostname"}
 )
 
 
@@ -164,6 +164,8 @@ def _convert_docker(chunk: Chunk) -> Series:
         series["net_in_total"], series["net_out_total"] = _halves(chunk, "net")
         note = "network rates come from counters of three digits, so they are coarse"
         chunk.table.file.note(note)
+    for role in chunk.present(("net_in_total", "net_out_total")):
+        series[role] = read_numbers(chunk, role, BYTES)
     if "memory" in chunk.cells:
         series["memory"], limit = _halves(chunk, "memory")
         _mark_unknown(chunk, series, limit, "rows of stopped containers (0B / 0B)")
@@ -171,12 +173,15 @@ def _convert_docker(chunk: Chunk) -> Series:
 
 
 _docker_role = _by_title(
-    time="TimeStamp|Time",
-    instance="Name",
+    time="TimeStamp|Time|ts|datetime",
+    date="Date",
+    instance="Name|Container name",
     container="Container|CONTAINER ID",
-    cpu="CPUPerc|CPU %",
-    memory="MemUsage|MEM USAGE / LIMIT",
+    cpu="CPUPerc|CPU %|CPU percent|CPU percentage|CPU pct",
+    memory="MemUsage|MEM USAGE / LIMIT|Memory usage",
     net="NetIO",
+    net_in_total="Net I|Net input|Net rx",
+    net_out_total="Net O|Net output|Net tx",
 )
 DOCKER_STATS = Format("docker-stats", _docker_role, _convert_docker, ("cpu", "memory", "net"), True)
 

@@ -16,7 +16,7 @@ def find_table(
     file: TextFile, formats: tuple[Format, ...], options: TraceOptions
 ) -> tuple[Format, Table] | None:
     timeless = None
-    for titles, separator, line in _candidates(file.head):
+    for titles, separator, line in candidates(file.head):
         fits = [(form, roles) for form in formats if (roles := form.roles_of(titles))]
         if not fits:
             continue
@@ -42,7 +42,7 @@ def find_table(
     return None
 
 
-def _candidates(head: list[str]) -> Iterator[tuple[list[str], str, int]]:
+def candidates(head: list[str]) -> Iterator[tuple[list[str], str, int]]:
     """Every way to read one of the first lines as titles, with a row of units below or without."""
     for number, line in enumerate(head[:HEADER_SEARCH_LINES], start=1):
         for separator in sorted(",;\t| ", key=lambda s: (s == " ", -line.count(s))):

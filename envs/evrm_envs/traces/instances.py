@@ -2,7 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +15,35 @@ from evrm_envs.traces.table import Chunk, key_of, quoted
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
+class Identity(NamedTuple):
+    name: str
+    backend: str
+    path: str  # all the columns that name it, joined
+
+
 def number_instances(
-    chunk: Chunk, role: str, seen: dict[tuple[str, str], int]
+    chunk: Chunk, role: str, others: Sequence[str], seen: dict[Identity, int]
 ) -> NDArray[np.int32]:
-    """The number of each row's instance. New ones are added to `seen`, by name and backend."""
-    cells = chunk.cells[role]
-    pairs = list(zip(cells, chunk.cells.get("backend", [""] * len(cells)), strict=True))
-    numbers = dict.fromkeys(pairs, 0)
-    for cell, backend in numbers:
-        name = _clean(cell, recorded=chunk.table.format == "recording")
+    """The number of each row's instance. `role` names it, and new ones are added to `seen`."""
+    cells, recorded = chunk.cells[role], chunk.table.format == "recording"
+    backends = chunk.cells.get("backend", [""] * len(cells))
+    rows = list(zip(cells, backends, *(chunk.cells[other] for other in others), strict=True))
+    numbers = dict.fromkeys(rows, 0)
+    for row in numbers:
+        name, backend, *parts = (_clean(cell, recorded=recorded) for cell in row)
         if not name:
-            raise chunk.error(role, cells.index(cell), "is no name: name the instance in each row")
-        numbers[cell, backend] = seen.setdefault((name, backend and key_of(backend)), len(seen))
-    return np.array([numbers[pair] for pair in pairs], np.int32)
+            raise chunk.error(
+                role, cells.index(row[0]), "is no name: name the instance in each row"
+            )
+        identity = Identity(name, key_of(backend), "/".join(filter(None, parts)) or name)
+        numbers[row] = seen.setdefault(identity, len(seen))
+    return np.array([numbers[row] for row in rows], np.int32)
+
+
+def share_a_name(spans: Mapping[Identity, tuple[float, float]]) -> bool:
+    """Whether namesakes ran at the same time. One that was made anew is the same instance."""
+    ordered = sorted(spans, key=lambda identity: (identity[:2], spans[identity]))
+    return any(a[:2] == b[:2] and spans[b][0] <= spans[a][1] for a, b in pairwise(ordered))
 
 
 def lookalikes(names: set[str]) -> list[str]:

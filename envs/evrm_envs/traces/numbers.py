@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from evrm_envs.traces.table import NAME_ROLES, UNKNOWN, Chunk, Table
+from evrm_envs.traces.table import IDENTITY_ROLES, UNKNOWN, Chunk, Table
 from evrm_envs.traces.trace import Floats
 from evrm_envs.traces.units import Units, advice_on, unit_size
 
@@ -109,7 +109,9 @@ def _marks_in_use(table: Table, role: str) -> set[str]:
         for number, (_, row) in enumerate(table.rows())
         for cell, other in zip(row, table.roles, strict=False)
         # In an ignored column, three points are more likely an IP address than a number.
-        if (other not in NAME_ROLES if other else number < _SAMPLE_ROWS and cell.count(".") != 3)
+        if (
+            other not in IDENTITY_ROLES if other else number < _SAMPLE_ROWS and cell.count(".") != 3
+        )
     )
     return _marks_proven(own) or _marks_proven(others)
 

@@ -10,13 +10,15 @@ import numpy as np
 from evrm.core.errors import EvrmError
 from evrm.telemetry.store import VERSION as RECORDING_VERSION
 from evrm_envs.traces.assemble import Piece, sort_by
+from evrm_envs.traces.docker_log import find_log
+from evrm_envs.traces.exports import read_answer, read_wide
 from evrm_envs.traces.files import NotATraceError, TextFile, stem
-from evrm_envs.traces.formats import FORMATS, PLAIN, RECORDING, Format, title_unit
+from evrm_envs.traces.formats import DOCKER_STATS, FORMATS, PLAIN, RECORDING, Format, title_unit
 from evrm_envs.traces.header import find_table
-from evrm_envs.traces.instances import lookalikes, number_instances
+from evrm_envs.traces.instances import Identity, lookalikes, number_instances, share_a_name
 from evrm_envs.traces.options import TraceOptions
 from evrm_envs.traces.rates import read_rates
-from evrm_envs.traces.table import NAME_ROLES, Chunk, Table, quoted
+from evrm_envs.traces.table import IDENTITY_ROLES, NAME_ROLES, Chunk, Table, quoted
 from evrm_envs.traces.times import read_times
 
 _RECORDING_MARK = re.compile(r'^"?# ?evrm-recording +([^\s,;"]+)', re.I | re.M)
@@ -32,8 +34,14 @@ def parse(file: TextFile, options: TraceOptions) -> list[Piece]:
             f"{file.path} is evrm-recording version {quoted(mark[1])}, and this EVRM reads "
             f"version {RECORDING_VERSION}: upgrade EVRM to read it."
         )
+    if not mark and (answer := read_answer(file, options)):
+        return answer
+    if not mark and (log := find_log(file, options)):
+        return list(_parse_table(DOCKER_STATS, log))
     if found := find_table(file, (RECORDING,) if mark else FORMATS, options):
         return list(_parse_table(*found))
+    if wide := read_wide(file, options):
+        return wide
     if rates := read_rates(file, options):
         return [rates]
     raise NotATraceError(
@@ -46,17 +54,19 @@ def _parse_table(form: Format, table: Table) -> Iterator[Piece]:
     if not any(table.rows()):
         raise NotATraceError(f"{path} has a header but no rows: export it again.")
     ignored = [t for t, role in zip(table.titles, table.roles, strict=True) if t and not role]
-    if form is PLAIN and ignored:
+    if form is not RECORDING and ignored:
         file.note(f"ignored the columns {', '.join(map(quoted, ignored))}")
     name_role = next((r for r in NAME_ROLES if r in table.roles and any(table.column(r))), None)
     columns: dict[str, bytearray] = defaultdict(bytearray)
-    numbers, instances = bytearray(), dict[tuple[str, str], int]()
+    numbers, instances = bytearray(), dict[Identity, int]()
+    naming = [role for role in IDENTITY_ROLES if role in table.roles and form is PLAIN]
+    name_role = name_role or next((r for r in naming if len(set(table.column(r))) > 1), None)
 
     def keep_values(chunk: Chunk) -> Chunk:
         for key, values in form.convert(chunk).items():
             columns[key] += values.tobytes()
         if name_role:
-            numbers.extend(number_instances(chunk, name_role, instances).tobytes())
+            numbers.extend(number_instances(chunk, name_role, naming, instances).tobytes())
         return chunk
 
     # Times are judged as a whole column. The other columns are converted in the same pass.
@@ -69,8 +79,17 @@ def _parse_table(form: Format, table: Table) -> Iterator[Piece]:
     if len(instances) > 1:
         sort_by(instance := np.frombuffer(numbers, np.int32), series.values())
         ends = np.cumsum(np.bincount(instance)).tolist()
-    notes = (*file.notes, *lookalikes({name for name, _ in instances}))
-    for (name, backend), span in zip(instances or [("", "")], pairwise([0, *ends]), strict=True):
+    places = dict(zip(instances or [Identity("", "", "")], pairwise([0, *ends]), strict=True))
+    times = {identity: series["time"][slice(*span)] for identity, span in places.items()}
+    whole = share_a_name({identity: (each.min(), each.max()) for identity, each in times.items()})
+    if whole:
+        file.note(f"instances are named by {', '.join(quoted(table.title(r)) for r in naming)}")
+    notes = (*file.notes, *lookalikes({each.path if whole else each.name for each in instances}))
+    for identity, span in places.items():
         own = {key: values[slice(*span)] for key, values in series.items()}
-        time_s = own.pop("time")
+        time_s, name, backend = (
+            own.pop("time"),
+            identity.path if whole else identity.name,
+            identity.backend,
+        )
         yield Piece(path, form.name, name or stem(path), not name, backend, time_s, own, notes)

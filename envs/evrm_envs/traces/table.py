@@ -16,6 +16,11 @@ from evrm_envs.traces.options import TraceOptions
 
 # The roles of columns that can name the instance, best first.
 NAME_ROLES = ("instance", "name", "pod", "vm", "container")
+# Those that together tell instances apart, the widest first.
+IDENTITY_ROLES = (
+    *("cluster", "host", "node", "namespace", "project", "service"),
+    *("vm", "pod", "instance", "name", "container"),
+)
 UNKNOWN = re.compile(r"|nan|n/?a|n\.a\.|null|none|[-\u2013\u2014]+|\?|#[a-z/0]+[!?]?", re.I)
 DECORATION = re.compile(r"\s*(#|```|~~~|\x1a)|[\s|:+=-]*$")
 # A cell takes some 60 bytes as a string, so only this many are held at once.

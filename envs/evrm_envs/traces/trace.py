@@ -32,6 +32,27 @@ class Trace:
     """What the reader assumed, merged or dropped."""
     pressure: dict[str, Floats] = field(default_factory=dict)
     """0 to 1 per resource, where it was recorded: how hard the limit held the instance back."""
+    backend: str = ""
+    """The kind of engine that ran it, where the source tells."""
+    service: str | None = None
+    """`project/service`, for a container of Compose."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """Its owner's last limits, where the source has them."""
+    host: str = ""
+    host_size: dict[str, float] = field(default_factory=dict)
+
+    def between(self, since_s: float, until_s: float) -> "Trace | None":
+        """None if nothing is known of that time."""
+        rows = slice(
+            np.searchsorted(self.time_s, since_s), np.searchsorted(self.time_s, until_s, "right")
+        )
+        usage = {key: v[rows] for key, v in self.usage.items() if not np.isnan(v[rows]).all()}
+        pressure = {key: values[rows] for key, values in self.pressure.items()}
+        return (
+            replace(self, time_s=self.time_s[rows], usage=usage, pressure=pressure)
+            if usage
+            else None
+        )
 
     def on_grid(self, step_s: float | None = None, *, fill_s: float = 0.0) -> "Trace":
         """The same trace at `time_s[0] + k * step_s`, by default at its own typical step.

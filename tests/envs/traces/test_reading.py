@@ -162,7 +162,8 @@ def test_folders_are_searched_and_namesakes_told_apart(write, tmp_path):
     skipped = []
     traces = read_traces(tmp_path, on_skip=skipped.append)
     assert [trace.name for trace in traces] == ["august/2", "july/2", "10"]
-    assert ["prices.csv" in reason for reason in skipped] == [True]
+    assert ["prices.csv" in reason for reason in skipped] == [False, True]
+    assert "by its suffix" in skipped[0]
 
 
 def test_plain_files_join_only_if_they_follow_on(write, tmp_path):
@@ -212,7 +213,7 @@ def test_of_a_recording_past_the_limit_the_newest_part_is_read(write, tmp_path, 
 def test_a_recording_may_be_pruned_while_it_is_read(write, tmp_path, monkeypatch):
     newest = write("20250131T010000Z.csv", RECORDING + recorded(1, "web", 1))
     listed = [tmp_path / "20250131T000000Z.csv.gz", newest]
-    monkeypatch.setattr(files, "find_files", lambda _: listed)
+    monkeypatch.setattr(files, "find_files", lambda *_: listed)
     assert_array_equal(read_traces(tmp_path)[0].time_s, [1])
 
 

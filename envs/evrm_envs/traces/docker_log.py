@@ -1,0 +1,83 @@
+"""`docker stats` as people log it: the printed table or JSON lines, with a time somewhere."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from evrm_envs.traces.files import NotATraceError, TextFile
+from evrm_envs.traces.formats import DOCKER_STATS
+from evrm_envs.traces.options import TraceOptions
+from evrm_envs.traces.table import Table, key_of, quoted
+
+_ROLES = ("time", "instance", "cpu", "memory", "net")
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_PAIR = r"[\d.,]+ ?\w*B / [\d.,]+ ?\w*B|-- / --|--"
+_PRINTED = re.compile(
+    rf"(?P<time>.*?)(?:\b(?=\d*[a-f]|\d{{12}} )[0-9a-f]{{12}}(?:[0-9a-f]{{52}})?\s+)?"
+    rf"(?P<instance>\S+)\s+(?P<cpu>[\d.,]+%|--)\s+(?P<memory>{_PAIR})"
+    rf"(?:\s+(?:[\d.,]+%|--)(?=\s|$))?(?:\s+(?P<net>{_PAIR}))?(?:\s.*)?"
+)
+_HEADER = re.compile(r"CPU %\s.*MEM USAGE")
+_AROUND_A_TIME = " \t[]|,;:=#*-"
+
+
+def _cells(line: str) -> dict[str, str] | None:
+    """By role, if the line is about a container."""
+    lead, brace, rest = line.partition("{")
+    if not brace:
+        found = " / " in line and _PRINTED.fullmatch(line)
+        return found.groupdict("") if found else None
+    try:
+        fields = json.loads(brace + rest.rstrip(", "))
+    except ValueError:
+        return None
+    # A time is often added around the object, and not inside it.
+    nested = (each for each in fields.values() if isinstance(each, dict))
+    pairs = (pair for each in (fields, *nested) for pair in each.items())
+    cells = {DOCKER_STATS.role(key) or "": str(value) for key, value in pairs}
+    named = {"time": cells.get("date", lead), "instance": cells.get("container", "")} | cells
+    return named if named.keys() & {"cpu", "memory"} else None
+
+
+class _Log(Table):
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        above, rounds, in_round = "", 0, set[str]()
+        for number, raw in enumerate(self.file.lines(), 1):
+            line = _ESCAPE.sub("", raw).strip()
+            if not (cells := _cells(line)):
+                above = self._time_in(number, line) or above
+                continue
+            if cells["instance"] in in_round:
+                rounds, in_round = rounds + 1, set()
+            in_round.add(cells["instance"])
+            cells["time"] = cells["time"].strip(_AROUND_A_TIME) or above or self._counted(rounds)
+            yield number, [cells.get(role, "") for role in _ROLES]
+
+    def _time_in(self, number: int, line: str) -> str | None:
+        """Of a line such as `date` prints between two rounds."""
+        header = _HEADER.search(line)
+        text = re.split(r"CONTAINER|NAME", line)[0] if header else line
+        if re.fullmatch(
+            r"\d{9,}(\.\d+)?|[^%{/]*(\d/\d.*)?\d:\d\d[^%]*", text := text.strip(_AROUND_A_TIME)
+        ):
+            return text
+        if not header and key_of(line) and not any("passed over" in n for n in self.file.notes):
+            self.file.note(
+                f"passed over lines that are no figures, first {quoted(line)} on line {number}"
+            )
+        return None
+
+    def _counted(self, rounds: int) -> str:
+        if self.options.step_s is None:
+            raise NotATraceError(
+                f"{self.file.path} is output of docker stats without times: give the time between"
+                " two rounds, as in --step 10s, or log `date` before each."
+            )
+        return f"{rounds * self.options.step_s:f}"
+
+
+def find_log(file: TextFile, options: TraceOptions) -> Table | None:
+    if not any(_cells(_ESCAPE.sub("", line).strip()) for line in file.head):
+        return None
+    file.note("of docker stats, only CPU, memory and network are read")
+    return _Log(file, options, list(_ROLES), list(_ROLES), " ", 0, DOCKER_STATS.name)

@@ -1,0 +1,170 @@
+"""Where commands get a history of use: files, or a Prometheus server."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from evrm.cli.common import parse_duration
+from evrm.cli.progress import progress
+from evrm.core.errors import EvrmError
+from evrm.core.resources import COMMON
+from evrm.core.units import printable
+from evrm.views.moments import parse_span
+
+if TYPE_CHECKING:
+    from evrm_envs.traces import Trace
+
+_DEFAULT_SINCE = "14d"
+_SHORT_S = 6 * 3600  # a shorter history is read in finer steps
+_MOST_STEPS = 1_000_000
+
+
+class Holds(StrEnum):
+    CPU = "cpu"
+    CPU_PERCENT = "cpu-percent"
+    MEMORY = "memory"
+    NET_IN = "net_in"
+    NET_OUT = "net_out"
+
+
+class Decimal(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+class DateOrder(StrEnum):
+    DAY_FIRST = "day-first"
+    MONTH_FIRST = "month-first"
+
+
+class TimeUnit(StrEnum):
+    S = "s"
+    MS = "ms"
+    US = "us"
+    NS = "ns"
+    DAYS = "days"
+
+
+# Every command that reads traces takes these, since the readers' errors point to them.
+DecimalOption = Annotated[
+    Decimal | None, typer.Option(help="The decimal mark, if 1,234 could mean two things.")
+]
+DateOrderOption = Annotated[
+    DateOrder | None, typer.Option(help="How to read a date such as 01/02/2025.")
+]
+TimeUnitOption = Annotated[
+    TimeUnit | None, typer.Option(help="The unit of numeric times; days is a spreadsheet's date.")
+]
+RequestCpuOption = Annotated[
+    float, typer.Option(help="CPU milliseconds a request, for files of request rates.")
+]
+ResourceOption = Annotated[
+    Holds | None, typer.Option(help="What an export of Prometheus or Grafana holds.")
+]
+StepOption = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="For Prometheus, or for docker stats logged without times."),
+]
+PrometheusOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="Read the history from this server.")
+]
+SinceOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="By default the start; for Prometheus, 14d.")
+]
+UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="By default, the end.")]
+SelectorOption = Annotated[
+    str, typer.Option(metavar="LABELS", help="""For Prometheus, such as 'instance="db1:8080"'.""")
+]
+TokenFileOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A bearer token for Prometheus.")
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The options above, in the order in which commands list them."""
+
+    path: Path | None
+    decimal: Decimal | None
+    date_order: DateOrder | None
+    time_unit: TimeUnit | None
+    request_cpu_ms: float
+    resource: Holds | None
+    step: str | None
+    prometheus: str | None
+    since: str | None
+    until: str | None
+    selector: str
+    token_file: Path | None
+
+    def __post_init__(self) -> None:
+        if self.path and self.prometheus:
+            raise EvrmError("give either a path or --prometheus, and not both")
+        if not self.prometheus and (self.selector or self.token_file):
+            raise EvrmError("--selector and --token-file are for a server; add --prometheus URL")
+
+    def __bool__(self) -> bool:
+        return bool(self.path or self.prometheus)
+
+    def load(self, resources: Collection[str] = COMMON) -> "list[Trace]":
+        """A server is asked only for `resources`. What is skipped is said on stderr."""
+        step_s = parse_duration(self.step, "--step") if self.step else None
+        if step_s == 0 or (self.prometheus and step_s and step_s % 1):
+            raise EvrmError("--step must be above 0, and whole seconds for Prometheus; try 15s")
+        return self._ask(step_s, resources) if self.prometheus else self._read(step_s)
+
+    def _read(self, step_s: float | None) -> "list[Trace]":
+        from evrm_envs.traces import TraceOptions, read_traces
+
+        assert self.path
+        span_s = parse_span(self.since, self.until, time.time())
+        options = TraceOptions(
+            decimal=self.decimal.value if self.decimal else None,
+            date_order=self.date_order.value if self.date_order else None,
+            time_unit=self.time_unit.value if self.time_unit else None,
+            request_cpu_ms=self.request_cpu_ms,
+            resource=self.resource.value if self.resource else None,
+            step_s=step_s,
+        )
+        traces = read_traces(
+            self.path, options, on_skip=lambda why: typer.echo(printable(why), err=True)
+        )
+        if not (within := [cut for trace in traces if (cut := trace.between(*span_s))]):
+            raise EvrmError(f"{self.path} has no samples in that time; check --since and --until")
+        return within
+
+    def _ask(self, step_s: float | None, resources: Collection[str]) -> "list[Trace]":
+        from evrm_envs.traces.prometheus import Server, read_prometheus
+
+        assert self.prometheus
+        now_s = time.time()
+        since_s, until_s = parse_span(self.since or _DEFAULT_SINCE, self.until, now_s)
+        until_s = min(until_s, now_s)
+        step_s = step_s or (15 if until_s - since_s <= _SHORT_S else 60)
+        if until_s - since_s > _MOST_STEPS * step_s:
+            raise EvrmError(
+                f"that is over {_MOST_STEPS:,} steps; give a later --since or a longer --step"
+            )
+        server = Server(self.prometheus, since_s, until_s, step_s, self.selector, self._token())
+        with progress() as tell:
+            return read_prometheus(server, resources, tell)
+
+    def _token(self) -> str | None:
+        from evrm.core.text import decode
+
+        if not self.token_file:
+            return None
+        try:
+            words = decode(self.token_file.read_bytes()).text.removeprefix("Bearer ").split()
+        except OSError as error:
+            raise EvrmError(
+                f"cannot read {self.token_file}: {error.strerror}; check --token-file"
+            ) from None
+        if len(words) != 1 or not (words[0].isascii() and words[0].isprintable()):
+            raise EvrmError(f"{self.token_file} is no token; put the token alone in that file")
+        return words[0]

@@ -1,0 +1,121 @@
+"""Each instance's day and week, and growth that will fill the host."""
+
+import calendar
+import math
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evrm.core.resources import CPU, MEMORY, Resource, show
+from evrm.core.snapshot import finite
+from evrm.core.state import Array, Ints
+from evrm.views.summary import InstanceSummary, Summary
+from evrm.views.timeline import Course, summed
+
+_HOUR_S, _DAY_S = 3600, 86_400
+_MARKED = 1.5  # the busiest hour or day over the mean
+_LEAST_DAYS = 4
+_STEADY = 0.85  # of the changes point upward
+_LEAST_GROWTH = 0.002  # of its size, a day
+_HORIZON_DAYS = 365
+
+
+class Pattern(NamedTuple):
+    """Mean CPU use in local time. A profile is empty until the history has seen all of it."""
+
+    by_hour: list[float]
+    by_weekday: list[float]  # from Monday
+
+    @property
+    def text(self) -> str:
+        words = []
+        if self.by_hour and max(self.by_hour) > _MARKED * np.mean(self.by_hour):
+            hour, times = int(np.argmax(self.by_hour)), max(self.by_hour) / np.mean(self.by_hour)
+            words.append(f"busiest at {hour:02}:00, {times:.1f} times its mean")
+        if self.by_weekday and _MARKED * np.mean(self.by_weekday[5:]) < np.mean(
+            self.by_weekday[:5]
+        ):
+            words.append("quieter at weekends")
+        elif self.by_weekday and max(self.by_weekday) > _MARKED * np.mean(self.by_weekday):
+            words.append(f"busiest on {calendar.day_name[int(np.argmax(self.by_weekday))]}")
+        return "; ".join(words) or "even"
+
+
+class Trend(NamedTuple):
+    resource: Resource
+    growth: float  # of the daily peak, a day
+    full_in_days: float  # NaN if the host's size is unknown
+    mostly: InstanceSummary
+
+    @property
+    def text(self) -> str:
+        weekly = show(self.resource, 7 * self.growth) + " cores" * (self.resource == CPU)
+        text = f"Peak {self.resource} grows by {weekly} a week, most in {self.mostly.name}."
+        if self.full_in_days <= _HORIZON_DAYS:
+            text += f" At that rate it fills the host in {math.ceil(self.full_in_days)} days."
+        return text
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "resource": self.resource,
+            "growth_per_day": self.growth,
+            "full_in_days": finite(self.full_in_days),
+            "mostly": self.mostly.name,
+        }
+
+
+def patterns(summary: Summary) -> dict[InstanceSummary, Pattern]:
+    if not summary.is_dated:
+        return {}
+    hours = ((summary.start_s + summary.step_s * np.arange(summary.steps)) // 900).astype(int)
+    quarters, places = np.unique(hours, return_inverse=True)  # some zones are off by quarters
+    local = np.array([time.localtime(900 * q)[3:7:3] for q in quarters.tolist()])[places]
+    found = {}
+    for instance in summary.instances:
+        course = instance.use(CPU).course
+        if by_hour := _profile(course, local[:, 0], 24):
+            found[instance] = Pattern(by_hour, _profile(course, local[:, 1], 7))
+    return found
+
+
+def trends(summary: Summary) -> list[Trend]:
+    found, day_steps = [], max(round(_DAY_S / summary.step_s), 1)
+    for resource in (CPU, MEMORY):
+        courses = {instance: instance.use(resource).course for instance in summary.instances}
+        peaks = _daily_peaks(summed(courses.values(), summary.steps), day_steps)
+        if growth := _growth(peaks):
+            own = {
+                instance: _growth(_daily_peaks(summed([course], summary.steps), day_steps))
+                for instance, course in courses.items()
+            }
+            room = max(summary.host.get(resource, math.nan) - float(peaks[-7:].max()), 0)
+            found.append(Trend(resource, growth, room / growth, max(own, key=own.__getitem__)))
+    return found
+
+
+def _profile(course: Course, labels: Ints, count: int) -> list[float]:
+    known = ~np.isnan(course.usage)
+    labels = labels[course.span][known]
+    steps = np.bincount(labels, minlength=count)
+    return (np.bincount(labels, course.usage[known]) / steps).tolist() if steps.all() else []
+
+
+def _daily_peaks(values: Array, day_steps: int) -> Array:
+    """Of the whole days, counted from the end."""
+    days = (values.size + day_steps // 20) // day_steps
+    whole = np.concatenate([np.zeros(day_steps), values])[
+        values.size + day_steps - days * day_steps :
+    ]
+    peaks: Array = whole.reshape(days, day_steps).max(1, initial=0)
+    return peaks
+
+
+def _growth(peaks: Array) -> float:
+    """A day, or 0 unless it is steady. With enough days, each is compared with last week's."""
+    lag = 7 if peaks.size >= 7 + _LEAST_DAYS else 1
+    changes = ((peaks[lag:] - peaks[:-lag]) / lag)[(peaks[lag:] > 0) & (peaks[:-lag] > 0)]
+    if changes.size < _LEAST_DAYS - 1 or (changes > 0).mean() < _STEADY:
+        return 0.0
+    growth = float(np.median(changes))
+    return growth if growth > _LEAST_GROWTH * peaks.max() else 0.0

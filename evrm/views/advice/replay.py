@@ -1,0 +1,140 @@
+"""A history played through the daemon's decision step, on pools of several sizes.
+
+Nobody is short in a step whose demand fits, so only the windows that overflow are played. Where
+those are too many, each that is played stands for others that overflow about as much.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evrm.calculator.policy.protocol import Policy
+from evrm.calculator.refine.decision import Refinement
+from evrm.calculator.refine.fitting import fit
+from evrm.calculator.step import Step, first_shares
+from evrm.core.resources import BEST_EFFORT, Resource
+from evrm.core.state import Array, HostState, Ints
+from evrm.views.timeline import Course, summed
+
+ON_TIME_S = 1.0
+RESERVE_BYTES = Refinement().reserve_bytes
+_WINDOW_STEPS, _LEAD_STEPS = 24, 6
+_PLAYED_CELLS = 300_000  # instances times steps, in one replay
+_LEAST_WINDOWS = 4  # for each size
+_QUEUE_S = 5.0  # work that has waited longer is given up
+
+
+class Load(NamedTuple):
+    course: Course
+    rank: int
+    guest: bool
+
+
+class _Window(NamedTuple):
+    size: int  # its place among the sizes
+    start: int
+    stands_for: float
+
+
+def risks(
+    resource: Resource, loads: Sequence[Load], sizes: Array, step_s: float, policy: Policy
+) -> Array:
+    """[sizes, instances]. Of a rate, the part of each one's work that is late; of a space, the part
+    of its time in which its need does not fit. Best-effort work cannot be late."""
+    total = claimed(resource, loads)
+    each = max(
+        _PLAYED_CELLS // (len(loads) * len(sizes) * (_WINDOW_STEPS + _LEAD_STEPS)), _LEAST_WINDOWS
+    )
+    windows = [w for at, size in enumerate(sizes) for w in _windows(at, total - size, each)]
+    found = np.zeros((len(sizes), len(loads)))
+    if windows:
+        demand, who = _demand(loads, windows)
+        missed = _play(
+            resource, demand, who, loads, sizes[[w.size for w in windows]], step_s, policy
+        )
+        for window, its_missed, its_who in zip(windows, missed, who, strict=True):
+            np.add.at(found[window.size], its_who, its_missed * window.stands_for)
+    known = [load.course.known for load in loads]
+    wholes = np.array([each.size if resource.kind.space else each.sum() for each in known], float)
+    waits = np.array([load.rank == BEST_EFFORT and not resource.kind.space for load in loads])
+    return np.where(waits, 0, np.minimum(found / np.maximum(wholes, 1e-9), 1))
+
+
+def claimed(resource: Resource, loads: Sequence[Load]) -> Array:
+    """What cannot wait in each step: guests' reserves too, but no best-effort work."""
+    steps = max(load.course.span.stop for load in loads)
+    if not resource.kind.space:
+        return summed((load.course for load in loads if load.rank != BEST_EFFORT), steps)
+    courses = (c._replace(usage=c.usage + RESERVE_BYTES * guest) for c, _, guest in loads)
+    return summed(courses, steps)
+
+
+def _windows(size: int, excess: Array, most: int) -> list[_Window]:
+    starts = np.arange(0, excess.size, _WINDOW_STEPS)
+    overflow = np.add.reduceat(np.maximum(excess, 0), starts)
+    order = np.argsort(-overflow)[: np.count_nonzero(overflow)]
+    # The worst is always played, since one moment without memory is enough.
+    groups = [order[:1], *np.array_split(order[1:], most - 1)]
+    return [
+        _Window(size, int(starts[group[group.size // 2]]), group.size)
+        for group in groups
+        if group.size
+    ]
+
+
+def _demand(loads: Sequence[Load], windows: Sequence[_Window]) -> tuple[Array, Ints]:
+    """[steps, windows, slots], and who is in each slot. Most instances may be in few windows."""
+    length = _LEAD_STEPS + _WINDOW_STEPS
+    firsts, ends = np.array([(load.course.first, load.course.span.stop) for load in loads]).T
+    present = [
+        np.flatnonzero((firsts < w.start + _WINDOW_STEPS) & (ends > w.start)) for w in windows
+    ]
+    who = np.zeros((len(windows), max(map(len, present))), int)
+    demand = np.full((length, *who.shape), np.nan)
+    for at, (window, indices) in enumerate(zip(windows, present, strict=True)):
+        who[at, : indices.size] = indices
+        for slot, index in enumerate(indices.tolist()):
+            demand[:, at, slot] = loads[index].course.window(window.start - _LEAD_STEPS, length)
+    return demand, who
+
+
+def _play(
+    resource: Resource,
+    demand: Array,
+    who: Ints,
+    loads: Sequence[Load],
+    pools: Array,
+    step_s: float,
+    policy: Policy,
+) -> Array:
+    """What each slot of each window has missed. The daemon and its guard act within a step."""
+    row, is_space = np.s_[:, resource.row], resource.kind.space
+    hosts, slots = who.shape
+    state, step = HostState.empty(hosts, slots), Step(hosts, slots, Refinement(tick_s=step_s))
+    state.pool[:, resource.row, 0] = pools
+    state.rank[:, 0] = np.array([load.rank for load in loads])[who]
+    state.hard_memory[:, 0] = np.array([load.guest and is_space for load in loads])[who]
+    missed, waiting = np.zeros(who.shape), np.zeros(who.shape)
+    for tick, wanted in enumerate(demand):
+        running, wanted = ~np.isnan(wanted), np.nan_to_num(wanted)
+        offered = (wanted + waiting) * running
+        arrived = running & ~state.managed[row]
+        state.managed[row], state.usage[row] = running, np.where(running, offered, np.nan)
+        state.pressure[row] = waiting > 0
+        first = first_shares(state, state.headcount)[row]
+        state.share[row] = np.where(arrived, first, state.share[row]) * running
+        seen = step.observe(state)
+        state.share = step.decide(step.propose(policy, seen)[0], seen).share
+        if is_space:
+            floor = wanted + RESERVE_BYTES * state.hard_memory[:, 0]
+            missing = running & (state.share[row] < floor - resource.kind.step)
+        else:
+            # Shares are served first, and the kernel divides the rest.
+            tiers = [0 * offered, np.minimum(offered, state.share[row]), offered]
+            served = fit([tier[:, None] for tier in tiers], pools[:, None, None], state.rank)[:, 0]
+            waiting = np.minimum(offered - served, served * _QUEUE_S / step_s)
+            waits_s = (offered - served) * step_s / np.maximum(served, 1e-9)
+            missing = wanted * np.minimum(waits_s / ON_TIME_S, 1)
+        missed += missing * (tick >= _LEAD_STEPS)
+    return missed
