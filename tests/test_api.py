@@ -52,7 +52,7 @@ def test_unknown_use_is_not_shrunk_and_says_why():
 @pytest.mark.parametrize(
     ("readings", "message"),
     [
-        ([Reading("a", {"gpu": 1})], "the resources are cpu"),
+        ([Reading("a", {"tpu": 1})], "the resources are cpu"),
         ([Reading("a", {"cpu": -1})], "cpu=-1"),
         ([Reading("a", {"cpu": "1"})], "cpu='1'"),
         ([Reading("a", {"cpu": math.inf})], "cpu=inf"),

@@ -110,7 +110,7 @@ def compose(sizes: Sequence[Size]) -> str:
             if memory_mib := max(size.memory_mib or 0 for size in replicas):
                 lines.append(f"    mem_limit: {memory_mib}m")
         documents.append("\n".join(lines))
-    return "\n---\n".join(documents)
+    return "\n---\n".join(documents) or "services: {}"
 
 
 SPEC = Spec(

@@ -29,7 +29,7 @@ def _open_monitor(config: "Config", executor: Executor) -> Monitor:
 
 
 def _virsh(sizes: Sequence[Size]) -> str:
-    lines = ["# A guest's CPU weight follows its vCPUs, and a quota of -1 is none."]
+    lines = ["# A quota of -1 is none. Memory cannot exceed the guest's defined maximum."]
     for size in sizes:
         guest = f"--live --config {shlex.quote(f'--domain={size.name}')}"
         amount_us = quota_us(size.cores, DEFAULT_PERIOD_US) if size.cores else -1

@@ -1,7 +1,8 @@
 """Where commands get a history of use: files, or a Prometheus server."""
 
 import time
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -14,7 +15,7 @@ from evrm.cli.progress import progress
 from evrm.core.errors import EvrmError
 from evrm.core.resources import COMMON
 from evrm.core.units import printable
-from evrm.views.moments import parse_span
+from evrm.views.moments import parse_span, show_names
 
 if TYPE_CHECKING:
     from evrm_envs.traces import Trace
@@ -83,6 +84,16 @@ SelectorOption = Annotated[
 TokenFileOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A bearer token for Prometheus.")
 ]
+
+
+def notes_of(traces: "list[Trace]") -> Iterator[str]:
+    """Each note once, with the instances that it concerns unless that is all."""
+    names_by_note = defaultdict(list)
+    for trace in traces:
+        for note in trace.notes:
+            names_by_note[note].append(trace.name)
+    for note, names in names_by_note.items():
+        yield note if len(names) == len(traces) else f"{show_names(names, 1)}: {note}"
 
 
 @dataclass(frozen=True)

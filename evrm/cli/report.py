@@ -4,6 +4,7 @@ import os
 import tempfile
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,7 +18,7 @@ from evrm.cli.progress import progress
 from evrm.core.errors import EvrmError
 from evrm.core.resources import CPU, MEMORY, Resource, show
 from evrm.core.units import parse_bytes, parse_cores, parse_count, printable
-from evrm.views.moments import parse_span, show_span
+from evrm.views.moments import parse_span, show_names, show_span
 
 if TYPE_CHECKING:
     from evrm.telemetry.recording import Rows
@@ -32,6 +33,7 @@ _COLUMNS = {
     "owner's limit": "owner_limit",
     "suggested": "suggested_limit",
 }
+_MOST_SAMPLES = 2**20
 _MOST_LISTED, _MOST_HARMS = 20, 5
 
 
@@ -110,7 +112,7 @@ def report(
     else:
         _print(summary, findings)
         files = " and ".join(map(str, written))
-        print(printable(f"wrote {files}, from {show_span(summary.span_s)} of records"))
+        print(printable(f"wrote {files}, from {show_span(summary.covered_s)} of records"))
 
 
 def _amounts(
@@ -146,10 +148,17 @@ def _of_traces(traces: "list[Trace]", match: str) -> "Summary":
     from evrm.views.summarise import summarise_rows
 
     start_s, end_s = min(t.time_s[0] for t in traces), max(t.time_s[-1] for t in traces)
-    step_s = max(trace.step_s for trace in traces)
+    # That of most samples. A sparse instance must not hide the others' bursts.
+    samples = Counter[float]()
+    for trace in traces:
+        samples[trace.step_s] += trace.time_s.size
+    step_s = max(samples.most_common(1)[0][0], float(end_s - start_s) / _MOST_SAMPLES)
+    for at, trace in enumerate(traces):
+        if trace.step_s > 1.5 * step_s:
+            traces[at] = trace.on_grid(step_s)
     services = {(trace.name, trace.backend): trace.service for trace in traces}
     hosts = {trace.host: trace.host_size for trace in traces if trace.host}
-    notes = list(dict.fromkeys(note for trace in traces for note in trace.notes))
+    notes = list(history.notes_of(traces))
     summary = summarise_rows(_rows(traces), float(start_s), float(end_s), step_s, services, match)
     summary.hosts, summary.notes = set(hosts), notes
     sized = (r for r in (CPU, MEMORY) if hosts and all(r in size for size in hosts.values()))
@@ -198,6 +207,7 @@ def _print(summary: "Summary", findings: "Findings") -> None:
     from evrm.views.latency import show_total
     from evrm.views.memory import show_kills
     from evrm.views.report import figures_of
+    from evrm.views.rightsize import withheld
 
     verdict = findings.verdict
     facts = [harm.text for harm in findings.harms[:_MOST_HARMS]]
@@ -216,6 +226,8 @@ def _print(summary: "Summary", findings: "Findings") -> None:
     if more := len(summary.instances[_MOST_LISTED:]):
         print(f"and {more} more, which the page has")
     print()
+    for why, names in withheld(summary).items():
+        print(printable(f"no limits for {show_names(names)}: {why}"))
     for total in summary.targets:
         print("latency of " + "\n  ".join(map(printable, show_total(total))))
     for kills in summary.kills:

@@ -49,7 +49,6 @@ class Rows:
         """`figures` has some of the keys of `of`, and for each some resources' values."""
         numbers = np.full((time_s.size, len(store.number_columns(COMMON_LAYOUT))), np.nan)
         rows = cls(name, backend, "history", "standard", "", time_s, numbers, COMMON_LAYOUT)
-        rows.of("owner_limit")[...] = np.inf
         for key, by_resource in figures.items():
             for resource, values in by_resource.items():
                 rows.of(key)[:, Resource(resource).row] = values

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 import time
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from evrm.core.errors import EvrmError
@@ -49,6 +50,10 @@ def show_moment(time_s: float, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
 
 def show_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def show_names(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def show_span(seconds: float) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -35,10 +34,6 @@ _DAY_S = 86400
 
 
 def to_html(summary: Summary, findings: Findings) -> str:
-    unsized = defaultdict(list)
-    for instance in summary.instances:
-        if why := rightsize.why_no_limits(instance):
-            unsized[why].append(instance.name)
     return pages.render(
         "evrm.views",
         "report.html",
@@ -46,7 +41,6 @@ def to_html(summary: Summary, findings: Findings) -> str:
         findings=findings,
         risk_charts=(_risk_chart(*each) for each in findings.verdict.sizes.items()),
         bars=_bars,
-        unsized=unsized,
         figures_of=figures_of,
         host_charts=(_chart(summary, r, summary.curves(r)) for r in summary.in_use),
         instance_charts=partial(_instance_charts, summary),

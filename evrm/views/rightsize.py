@@ -10,7 +10,7 @@ import numpy as np
 from evrm.backends import SPECS
 from evrm.backends.spec import Size
 from evrm.core.resources import BEST_EFFORT, CPU, MEMORY, MIB, STANDARD, Resource
-from evrm.core.units import RATIO
+from evrm.core.units import RATIO, printable
 from evrm.views.moments import show_span
 from evrm.views.summary import InstanceSummary, Summary, Use
 
@@ -39,6 +39,15 @@ def why_no_limits(instance: InstanceSummary) -> str | None:
     return None
 
 
+def withheld(summary: Summary) -> dict[str, list[str]]:
+    """The names of those that get no limits, by the reason."""
+    found: dict[str, list[str]] = {}
+    for instance in summary.instances:
+        if why := why_no_limits(instance):
+            found.setdefault(why, []).append(instance.name)
+    return found
+
+
 def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
     """NaN where the history does not tell, and inf for no limit."""
     use, kind = instance.use(resource), resource.kind
@@ -56,7 +65,7 @@ def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
         return min(
             math.ceil(amount / step) * step, use.owner_limit if instance.is_guest else math.inf
         )
-    amount = 1.3 * use.peak if kind.space else 1.25 * use.quantile(0.99)
+    amount = (1.3 if kind.space else 1.25) * use.peak
     amount = max(1.5 * use.peak if _was_short(use) else amount, kind.floor, kind.least_ceiling)
     rounded = round(math.ceil(amount / kind.step - 1e-9) * kind.step, 9)
     return min(rounded, 1) if kind.unit is RATIO else rounded
@@ -75,9 +84,12 @@ def suggested_weight(instance: InstanceSummary) -> float:
 def texts_to_paste(summary: Summary) -> dict[str, str]:
     texts, by_name = {}, sorted(summary.instances, key=lambda instance: instance.name)
     for backend, spec in SPECS.items():
-        its_own = (each for each in by_name if (each.backend or "docker") == backend)
-        if sizes := [_size(instance) for instance in its_own if not why_no_limits(instance)]:
-            texts[spec.limits_title] = spec.write_limits(sizes)
+        if reasons := {i: why_no_limits(i) for i in by_name if (i.backend or "docker") == backend}:
+            lines = [
+                printable(f"# No limits for {i.name}: {why}.") for i, why in reasons.items() if why
+            ]
+            lines.append(spec.write_limits([_size(i) for i, why in reasons.items() if not why]))
+            texts[spec.limits_title] = "\n".join(lines)
     return texts
 
 

@@ -17,7 +17,6 @@ from evrm.views.summary import BUCKETS, CURVES, SHORT_FROM, InstanceSummary, Sum
 from evrm.views.timeline import Stretch
 
 _LONGEST_TICK_S = 60.0
-_BIN_RATIO = 1.02
 
 
 def summarise(
@@ -64,6 +63,8 @@ def summarise_rows(
         if any_match((rows.name, *service_names(service)), [match]):
             _add(found.setdefault(key, InstanceSummary(*key, service=service)), rows, summary)
             summary.policies |= {rows.policy} - {""}
+        else:
+            summary.left_out.add(rows.name)
     if not found:
         raise EvrmError(f"no recorded instance fits --match {match!r}; try '*'")
     summary.instances = sorted(found.values(), key=lambda i: (-i.use(CPU).totals["used"], i.name))
@@ -130,7 +131,7 @@ def _add(instance: InstanceSummary, rows: Rows, summary: Summary) -> None:
         np.round((rows.time_s - summary.start_s) / summary.step_s), 0, summary.steps - 1
     ).astype(int)
     instance.service_class = rows.service_class
-    instance.has_pressure |= not np.isnan(curves["pressure"]).all()
+    instance.has_pressure |= not np.isnan(curves["pressure"][:, CPU.row]).all()
     for at, resource in enumerate(rows.layout):
         use, usage = instance.uses[resource], curves["usage"][:, at]
         use.by_mode[rows.mode].add({key: amounts[at] for key, amounts in totals.items()})
@@ -142,17 +143,6 @@ def _add(instance: InstanceSummary, rows: Rows, summary: Summary) -> None:
             )
         use.owner_limit = float(curves["owner_limit"][-1, at])
         use.largest_pool = float(np.fmax.reduce(curves["pool"][:, at], initial=use.largest_pool))
-        if not resource.kind.space:
-            amounts = np.maximum(usage[np.isfinite(usage)], resource.kind.floor / 100)
-            edges = _BIN_RATIO ** np.ceil(np.log(amounts) / math.log(_BIN_RATIO))
-            use.histogram.update(
-                dict(
-                    zip(
-                        *(each.tolist() for each in np.unique(edges, return_counts=True)),
-                        strict=True,
-                    )
-                )
-            )
 
 
 def _totals(instance: InstanceSummary, rows: Rows, tick_s: float) -> dict[str, list[float]]:

@@ -1,7 +1,7 @@
 """A history boiled down to totals and curves."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -57,7 +57,6 @@ class Use:
     peak: float = math.nan
     owner_limit: float = math.inf
     largest_pool: float = 0.0
-    histogram: Counter[float] = field(default_factory=Counter)  # ticks, by each bin's upper edge
     # Per piece read: its buckets, and for each the curves' sums, their counts and the peak.
     pieces: list[tuple[Ints, Array, Array, Array]] = field(default_factory=list)
 
@@ -73,14 +72,6 @@ class Use:
     def totals(self) -> Totals:
         return Totals().add(*self.by_mode.values())
 
-    def quantile(self, part: float) -> float:
-        """Of a rate. Too high by 2% at most."""
-        left = part * self.histogram.total()
-        for edge, count in sorted(self.histogram.items()):
-            if (left := left - count) <= 0:
-                return min(edge, self.peak)
-        return math.nan
-
     def curves(self) -> dict[str, Array]:
         """For each bucket: the means, the peak use and the count of ticks; NaN for none."""
         sums, counts = np.zeros((2, BUCKETS + 1, len(CURVES)))
@@ -90,7 +81,7 @@ class Use:
             np.add.at(counts, buckets, piece_counts)
             np.fmax.at(peaks, buckets, piece_peaks)
         means = dict(zip(CURVES, (sums / np.where(counts > 0, counts, np.nan)).T, strict=True))
-        return means | {"peak": peaks, "ticks": counts[:, CURVES.index("pool")]}
+        return means | {"peak": peaks, "ticks": counts.max(1)}
 
 
 @dataclass(eq=False)
@@ -135,6 +126,7 @@ class Summary:
     damaged: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the reader assumed or passed over
     host: dict[Resource, float] = field(default_factory=dict)  # its size today, where known
+    left_out: set[str] = field(default_factory=set)  # instances that did not match
     hosts: set[str] = field(default_factory=set)
 
     def resize(self, sizes: Mapping[Resource, float]) -> None:

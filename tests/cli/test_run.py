@@ -27,7 +27,7 @@ def evrm(tmp_path, *arguments):
     [
         ("run --backend docker", "cannot reach Docker at unix://"),
         ("run --backend sim --pool cpu=1,memory=2GB,net=100", "--pool.net: must be at least"),
-        ("run --backend sim --pool gpu=1", "--pool.gpu is not a known key"),
+        ("run --backend sim --pool tpu=1", "--pool.tpu is not a known key"),
         ("run --backend sim --duration soon", "--duration: 'soon' is not a duration"),
         ("run --backend sim --policy magic", "there is no policy 'magic'"),
         ("run --backend sim --model cut.safetensors", "cut.safetensors"),

@@ -27,7 +27,7 @@ def test_the_host_less_a_reserve_and_lasting_unmanaged_use(monkeypatch, unmanage
     )
     default, members, sizes = pool.Pool([], Layout()), [SimpleNamespace(meter=meter)], []
     while (now_s := now_s + 1) < 120:
-        sizes.append(default.sizes(PoolConfig(), members))
+        sizes.append(default.sizes(PoolConfig(), members, {}))
     assert sizes[0][0] == 9.9, "a moment's use is not followed"
     assert sizes[-1] == pytest.approx([cores, 13.5 * GIB, 0, 0])
     given = PoolConfig(cpu=12, net="8Mbit")
@@ -44,5 +44,5 @@ def test_the_host_less_a_reserve_and_lasting_unmanaged_use(monkeypatch, unmanage
 def test_an_instances_cache_is_counted_once(monkeypatch, sample):
     monkeypatch.setattr(pool.host, "memory_bytes", lambda: (500 * GIB, 300 * GIB))
     member = SimpleNamespace(meter=SimpleNamespace(figures=Figures([0, 0], [], sample=sample)))
-    sizes = pool.Pool([], Layout()).sizes(PoolConfig(memory_reserve=0), [member])
+    sizes = pool.Pool([], Layout()).sizes(PoolConfig(memory_reserve=0), [member], {})
     assert sizes[1] == (500 - 150) * GIB

@@ -86,7 +86,11 @@ def test_each_exporters_instances_are_read_once(url):
         "mail": ("libvirt", {"cpu": 1.5, "memory": GIB}),
     }
     web = traces["shop-web-1"]
-    assert (web.service, web.limits, web.host_size["cpu"]) == ("shop/web", {"cpu": 0.5}, 8)
+    assert (web.service, web.limits, web.host_size["cpu"]) == (
+        "shop/web",
+        {"cpu": 0.5, "memory": np.inf},
+        8,
+    )
     assert web.pressure["cpu"] == pytest.approx(0.4)
     (unit,) = read_prometheus(Server(url, END_S - 3600, END_S, 15, 'instance="d"'))
     assert (unit.name, means(unit)) == ("redis.service", {"cpu": 0.75, "memory": 64 * MIB})

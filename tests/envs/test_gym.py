@@ -38,7 +38,7 @@ def test_traces_give_the_demand_and_the_length(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"reward": "speed"}, {"features": "all"}, {"pool": {"gpu": 1}}, {"pool": 0}, {"pool": "2"}],
+    [{"reward": "speed"}, {"features": "all"}, {"pool": {"tpu": 1}}, {"pool": 0}, {"pool": "2"}],
 )
 def test_bad_options_are_named(options):
     with pytest.raises(EvrmError, match=next(iter(options))):

@@ -100,7 +100,14 @@ def test_its_recording_gives_the_same_report():
     done = run([*EVRM, "report", RELEASE / "recording", "--format", "json"])
     found = leaves(json.loads(done.stdout))
     stored = leaves(json.loads((RELEASE / "report.json").read_text()))
-    assert {path: found.get(path, "absent") for path in stored} == pytest.approx(stored)
+    assert stored.keys() <= found.keys()
+    # That release's fixed limits were not safe to paste.
+    same = {
+        path: value
+        for path, value in stored.items()
+        if not {"paste", "suggested_limit"} & set(path)
+    }
+    assert {path: found[path] for path in same} == pytest.approx(same)
 
 
 def test_its_recording_is_a_trace():

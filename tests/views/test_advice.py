@@ -62,9 +62,11 @@ def test_jobs_that_take_turns_fit_in_the_size_of_one(report, evrm):
 
 def test_a_host_that_is_never_short_or_never_varies_needs_no_evrm(report):
     roomy = report(taking_turns(), "--host", "cpu=16,memory=64GiB")["verdict"]
-    assert roomy["text"].startswith("You do not need EVRM here: nothing was short.")
+    assert roomy["text"].startswith("You do not need EVRM here: nothing is short today.")
     assert roomy["text"].endswith("fixed limits and 16 cores and 64GiB today.")
     assert report(taking_turns(), "--host", "cpu=2")["verdict"]["needed"] is True
+    for partial in (["--host=memory=64GiB"], ["--host=cpu=16", "--match=job-[01]"]):
+        assert "nothing is short" not in report(taking_turns(), *partial)["verdict"]["text"]
     steady = report({name: (np.full(100, 0.4), 0.45 * GIB) for name in "ab"})["verdict"]
     assert steady["fits"] == steady["fixed"] == {"cpu": 1, "memory": GIB}
     assert steady["needed"] is False
@@ -76,6 +78,18 @@ def test_a_rare_burst_of_cpu_may_be_late_but_one_of_memory_must_fit(report):
     verdict = report({"web": (np.where(spike, 4, 0.8), np.where(spike, 9, 1) * GIB)})["verdict"]
     assert verdict["fits"] == {"cpu": 1.1, "memory": 10 * GIB}
     assert 0.99 < verdict["on_time"]["web"] < 1
+
+
+def test_a_sparse_instance_hides_nobodys_bursts(evrm, tmp_path):
+    rows = [f"{t},web,{4 if t % 100 == 0 else 0.1}\n" for t in range(0, 7201, 10)]
+    rows += [f"{t},backup,0.8\n" for t in (0, 3600, 7200)]
+    (tmp_path / "use.csv").write_text("time,instance,cpu\n" + "".join(rows))
+    verdict = json.loads(evrm("report", "use.csv", "--format=json", "-o", "p.html").stdout)[
+        "verdict"
+    ]
+    assert (verdict["step_s"], verdict["fits"]) == (10, {"cpu": 6})
+    together = (tmp_path / "p.html").read_text().split("All instances together")[1]
+    assert ">1</text>" in together.split("<h2>")[0]  # the sum is drawn
 
 
 def test_best_effort_work_may_wait_but_must_get_done(report, tmp_path):

@@ -138,7 +138,8 @@ def test_one_row_and_unknown_use_still_make_a_page(evrm, tmp_path):
     record(tmp_path, [snapshot(usage=[math.nan] * 4)])
     assert evrm("report").returncode == 0
     report = as_json(evrm)
-    assert (report["instances"][0]["memory"]["suggested_limit"], report["paste"]) == (None, {})
+    assert report["instances"][0]["memory"]["suggested_limit"] is None
+    assert yaml.safe_load(report["paste"]["Compose"]) == {"services": {}}
 
 
 @pytest.mark.parametrize(

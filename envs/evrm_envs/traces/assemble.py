@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from evrm_envs.traces.files import stem
 from evrm_envs.traces.trace import GAP_STEPS, RESOURCES, Floats, Trace, means_by_slot
 
+_LOGS = ("recording", "plain", "docker-stats")
+_ROTATION_S = 120  # after a longer pause, a file of docker stats is another run
 _EXPORTS = ("prometheus", "grafana")  # a file holds one resource of each instance
 _BACKENDS = {"bitbrains": "libvirt", "materna": "libvirt", "docker-stats": "docker"}
 
@@ -32,7 +34,8 @@ class Piece:
 
 
 def assemble(pieces: list[Piece], root: Path) -> list[Trace]:
-    groups = _group(pieces)
+    places = {piece: place for place, piece in enumerate(pieces)}
+    groups = sorted(_group(pieces), key=lambda group: places[group[0]])
     names = _unique_names([group[0] for group in groups], root)
     return [_join(name, group) for name, group in zip(names, groups, strict=True)]
 
@@ -48,7 +51,7 @@ def _group(pieces: list[Piece]) -> list[list[Piece]]:
     """Recordings continue from file to file in a folder. So do plain files that follow on."""
     namesakes = defaultdict(list)
     for piece in pieces:
-        continues = piece.format in ("recording", "plain", *_EXPORTS) and not piece.named_by_file
+        continues = piece.format in (*_LOGS, *_EXPORTS) and not piece.named_by_file
         place = piece.path.parent if continues else piece.path
         # One export may have all of an instance's labels, and the next only its name.
         backend = "" if piece.format in _EXPORTS else piece.backend
@@ -59,9 +62,23 @@ def _group(pieces: list[Piece]) -> list[list[Piece]]:
         overlap = any(later[0] < earlier[1] for earlier, later in pairwise(spans))
         if overlap and group[0].format == "plain":
             groups += ([piece] for piece in group)
+        elif group[0].format == "docker-stats":
+            groups += _runs(group)
         else:
             groups.append(group)
     return groups
+
+
+def _runs(pieces: list[Piece]) -> list[list[Piece]]:
+    runs: list[list[Piece]] = []
+    for piece in sorted(pieces, key=lambda piece: piece.time_s.min()):
+        last = runs[-1][-1] if runs else None
+        pause_s = piece.time_s.min() - last.time_s.max() if last else -1
+        if last and (last.path == piece.path or 0 < pause_s <= _ROTATION_S):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return runs
 
 
 def _unique_names(pieces: list[Piece], root: Path) -> list[str]:

@@ -1,20 +1,23 @@
 """`docker stats` as people log it: the printed table or JSON lines, with a time somewhere."""
 
+import functools
 import json
 import re
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from evrm_envs.traces.files import NotATraceError, TextFile
 from evrm_envs.traces.formats import DOCKER_STATS
 from evrm_envs.traces.options import TraceOptions
 from evrm_envs.traces.table import Table, key_of, quoted
 
-_ROLES = ("time", "instance", "cpu", "memory", "net")
+_ROLES = ("time", "instance", "cpu", "memory", "net", "host", "container")
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PAIR = r"[\d.,]+ ?\w*B / [\d.,]+ ?\w*B|-- / --|--"
 _PRINTED = re.compile(
-    rf"(?P<time>.*?)(?:\b(?=\d*[a-f]|\d{{12}} )[0-9a-f]{{12}}(?:[0-9a-f]{{52}})?\s+)?"
-    rf"(?P<instance>\S+)\s+(?P<cpu>[\d.,]+%|--)\s+(?P<memory>{_PAIR})"
+    rf"(?P<time>.*?)(?:\b(?P<container>[0-9a-f]{{12}}(?:[0-9a-f]{{52}})?)\s+)?"
+    rf"(?P<instance>\S+)\s+(?P<cpu>[\d.,]+%|--)(?:\s+[\d.,]+%)?\s+(?P<memory>{_PAIR})"
     rf"(?:\s+(?:[\d.,]+%|--)(?=\s|$))?(?:\s+(?P<net>{_PAIR}))?(?:\s.*)?"
 )
 _HEADER = re.compile(r"CPU %\s.*MEM USAGE")
@@ -39,9 +42,17 @@ def _cells(line: str) -> dict[str, str] | None:
     return named if named.keys() & {"cpu", "memory"} else None
 
 
+@functools.lru_cache(256)
+def _plain_time(text: str, year: int) -> str:
+    """`date` names the local zone, which no two countries agree on, and `ts` gives no year."""
+    text = re.sub(r" (?!UTC|GMT)[A-Z]{2,4}T\b", "", text)
+    return f"{year} {text}" if re.match(r"[A-Z][a-z]{2} +\d\d? \d\d:[\d:.]+$", text) else text
+
+
 class _Log(Table):
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         above, rounds, in_round = "", 0, set[str]()
+        year = time.gmtime(self.file.path.stat().st_mtime).tm_year
         for number, raw in enumerate(self.file.lines(), 1):
             line = _ESCAPE.sub("", raw).strip()
             if not (cells := _cells(line)):
@@ -50,7 +61,9 @@ class _Log(Table):
             if cells["instance"] in in_round:
                 rounds, in_round = rounds + 1, set()
             in_round.add(cells["instance"])
-            cells["time"] = cells["time"].strip(_AROUND_A_TIME) or above or self._counted(rounds)
+            written = cells["time"].strip(_AROUND_A_TIME) or above
+            counted = self.options.step_s or not written
+            cells["time"] = self._counted(rounds) if counted else _plain_time(written, year)
             yield number, [cells.get(role, "") for role in _ROLES]
 
     def _time_in(self, number: int, line: str) -> str | None:
@@ -70,8 +83,8 @@ class _Log(Table):
     def _counted(self, rounds: int) -> str:
         if self.options.step_s is None:
             raise NotATraceError(
-                f"{self.file.path} is output of docker stats without times: give the time between"
-                " two rounds, as in --step 10s, or log `date` before each."
+                f"{self.file.path} is output of docker stats without a time before each round:"
+                " give the time between two, as in --step 10s."
             )
         return f"{rounds * self.options.step_s:f}"
 
@@ -80,4 +93,5 @@ def find_log(file: TextFile, options: TraceOptions) -> Table | None:
     if not any(_cells(_ESCAPE.sub("", line).strip()) for line in file.head):
         return None
     file.note("of docker stats, only CPU, memory and network are read")
+    options = replace(options, decimal=options.decimal or "point")  # as Docker prints in any locale
     return _Log(file, options, list(_ROLES), list(_ROLES), " ", 0, DOCKER_STATS.name)

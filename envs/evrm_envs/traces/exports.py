@@ -16,8 +16,8 @@ from evrm_envs.traces.files import NotATraceError, TextFile, stem
 from evrm_envs.traces.header import candidates
 from evrm_envs.traces.numbers import read_numbers
 from evrm_envs.traces.options import TraceOptions
-from evrm_envs.traces.series import Labels, Who, combined, full_names, to_arrays, who_is
-from evrm_envs.traces.table import Chunk, Table, key_of, quoted
+from evrm_envs.traces.series import Labels, Who, combined, full_names, sums_among, to_arrays, who_is
+from evrm_envs.traces.table import SUMMARY, Chunk, Table, key_of, quoted
 from evrm_envs.traces.times import read_times
 from evrm_envs.traces.trace import Floats, joined
 from evrm_envs.traces.units import PERCENT, UNITS
@@ -31,7 +31,9 @@ _TELLING_WORDS = {
     "net_out": r"net_out|transmit|(?<![a-z])tx(?![a-z])",
 }
 _NO_USE = re.compile(r"limit|request|quota|throttl|period|spec|share|ceiling|packet|error|cache")
+_TIME_TITLES = {"time", "timestamp"}
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_SUMS = "passed over the sums of whole pods and parent cgroups"
 _CHOICES = "--resource cpu, cpu-percent, memory, net_in or net_out"
 
 
@@ -47,7 +49,10 @@ def read_answer(file: TextFile, options: TraceOptions) -> list[Piece] | None:
         data = answer.get("data", answer)
         if data["resultType"] != "matrix":
             raise NotATraceError(f"{file.path} holds one moment: export it with query_range.")
-        found = [(dict(each["metric"]), *to_arrays(each["values"])) for each in data["result"]]
+        found = [
+            ({key: str(text) for key, text in each["metric"].items()}, *to_arrays(each["values"]))
+            for each in data["result"]
+        ]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise NotATraceError(
             f"{file.path} is no whole answer of Prometheus: export it again."
@@ -57,14 +62,28 @@ def read_answer(file: TextFile, options: TraceOptions) -> list[Piece] | None:
 
 def read_wide(file: TextFile, options: TraceOptions) -> list[Piece] | None:
     """None unless the first column is the time, and something says what the others hold."""
-    headers = (each for each in candidates(file.head) if each[1] != " " and len(each[0]) > 1)
-    header = next((h for h in headers if key_of(h[0][0]) in ("time", "timestamp")), None)
-    if header is None:
+    # The last of them is the header proper, with no title above it taken in.
+    headers = [
+        (titles, separator, line)
+        for titles, separator, line in candidates(file.head)
+        if separator != " " and len(titles) > 1 and _TIME_TITLES & set(map(key_of, titles))
+    ]
+    if not headers:
         return None
-    titles, separator, line = header
-    labels = {str(at): _labels_in(title) for at, title in enumerate(titles) if at and title}
-    roles: list[str | None] = [str(at) if str(at) in labels else None for at in range(len(titles))]
-    table = Table(file, options, titles, ["time", *roles[1:]], separator, line, "grafana")
+    titles, separator, line = [header for header in headers if header[2] == headers[0][2]][-1]
+    roles: list[str | None] = []
+    labels: dict[str, Labels] = {}
+    for at, title in enumerate(titles):
+        if key_of(title) in _TIME_TITLES and "time" not in roles:
+            roles.append("time")
+        elif not title or SUMMARY.match(title):
+            roles.append(None)
+            file.note("passed over the columns of totals, and any without a title")
+        else:
+            twins = titles[:at].count(title)
+            roles.append(str(at))
+            labels[str(at)] = {"legend": f"{title} ({twins + 1})"} if twins else _labels_in(title)
+    table = Table(file, options, titles, roles, separator, line, "grafana")
     if not any(table.rows()):
         raise NotATraceError(f"{file.path} has a header but no rows: export it again.")
     resources = {role: _resource_of(file, options, each) for role, each in labels.items()}
@@ -103,7 +122,8 @@ def _resource_of(file: TextFile, options: TraceOptions, labels: Labels) -> str |
         return options.resource
     if len(fitting) == 1 and not _NO_USE.search(words):
         if not metric:
-            file.note(f"read as {fitting[0]}, by the file's name (--resource)")
+            unit = ", in cores and not cpu-percent" * (fitting == ["cpu"])
+            file.note(f"read as {fitting[0]}{unit}, by the file's name (--resource)")
         return fitting[0]
     if metric:
         file.note(f"passed over the metric {quoted(metric)}")
@@ -122,7 +142,7 @@ def _pieces(
         if not (resource := _resource_of(file, options, labels)):
             continue
         if not (who := who_is(labels)):
-            file.note("passed over the sums of whole pods and parent cgroups")
+            file.note(_SUMS)
             continue
         if resource == "cpu-percent":
             resource, values = "cpu", values / 100
@@ -135,6 +155,9 @@ def _pieces(
         parts[who, resource].append((time_s, values))
     if not parts:
         raise NotATraceError(f"{file.path} has no series of an instance's use: check its query.")
+    if sums := sums_among({who for who, _ in parts}):
+        file.note(_SUMS)
+        parts = {key: own for key, own in parts.items() if key[0] not in sums}
     names = full_names(who for who, _ in parts)
     for (who, resource), own in parts.items():
         # A restart leaves two series of memory for a while.

@@ -168,6 +168,8 @@ def _convert_docker(chunk: Chunk) -> Series:
         series[role] = read_numbers(chunk, role, BYTES)
     if "memory" in chunk.cells:
         series["memory"], limit = _halves(chunk, "memory")
+        # The limit is the container's or else the host's, and to fill either is to be short.
+        series["memory_pressure"] = np.where(series["memory"] >= 0.97 * limit, 1.0, np.nan)
         _mark_unknown(chunk, series, limit, "rows of stopped containers (0B / 0B)")
     return series
 
@@ -175,6 +177,7 @@ def _convert_docker(chunk: Chunk) -> Series:
 _docker_role = _by_title(
     time="TimeStamp|Time|ts|datetime",
     date="Date",
+    host="Host|Hostname",
     instance="Name|Container name",
     container="Container|CONTAINER ID",
     cpu="CPUPerc|CPU %|CPU percent|CPU percentage|CPU pct",

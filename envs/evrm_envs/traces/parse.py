@@ -59,7 +59,7 @@ def _parse_table(form: Format, table: Table) -> Iterator[Piece]:
     name_role = next((r for r in NAME_ROLES if r in table.roles and any(table.column(r))), None)
     columns: dict[str, bytearray] = defaultdict(bytearray)
     numbers, instances = bytearray(), dict[Identity, int]()
-    naming = [role for role in IDENTITY_ROLES if role in table.roles and form is PLAIN]
+    naming = [role for role in IDENTITY_ROLES if role in table.roles and form is not RECORDING]
     name_role = name_role or next((r for r in naming if len(set(table.column(r))) > 1), None)
 
     def keep_values(chunk: Chunk) -> Chunk:

@@ -277,7 +277,7 @@ def _read(
             pressure,
             who.backend,
             who.service,
-            limits[who],
+            {"cpu": math.inf, "memory": math.inf} | limits[who],
             who.host,
             hosts[who.host],
         )

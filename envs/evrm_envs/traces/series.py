@@ -1,7 +1,7 @@
 """Labelled series, as Prometheus has them: which instance each is about, and joining them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ Labels = Mapping[str, str]
 PROJECT = "container_label_com_docker_compose_project"
 SERVICE = "container_label_com_docker_compose_service"
 # These tell apart the pieces of one instance's figure, or its lives.
-_PIECES = {"__name__", "cpu", "interface", "device", "target_device", "id", "image", "job"}
+_PIECES = {"__name__", "cpu", "interface", "device", "target_device", "id", "image"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ def who_is(labels: Labels) -> Who | None:
     if "id" in labels:
         return None
     return Who("", "/".join(labels[key] for key in sorted(labels.keys() - _PIECES)))
+
+
+def sums_among(instances: Collection[Who]) -> set[Who]:
+    """Pods whose containers are there too."""
+    pods = {who.name.rpartition("/")[0] for who in instances if who.backend == "kubernetes"}
+    return {who for who in instances if who.backend == "kubernetes" and who.name in pods}
 
 
 def full_names(instances: Iterable[Who]) -> dict[Who, str]:

@@ -26,7 +26,7 @@ DECORATION = re.compile(r"\s*(#|```|~~~|\x1a)|[\s|:+=-]*$")
 # A cell takes some 60 bytes as a string, so only this many are held at once.
 CHUNK_CELLS = 2**16
 
-_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt|average|mean|max|min)\W*$", re.I)
+SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt|average|mean|max|min)\W*$", re.I)
 
 
 def key_of(title: str) -> str:
@@ -137,7 +137,7 @@ class Table:
         time = row[time_at] if time_at < len(row) else ""
         if self._is_filler(row, time, time_at):
             return False
-        if not re.search(r"\d", time) and any(map(_SUMMARY.match, row)):
+        if not re.search(r"\d", time) and any(map(SUMMARY.match, row)):
             self.file.note(f"dropped the summary row on line {line}")
             return False
         width, is_open = len(self.titles), line == self.file.open_line

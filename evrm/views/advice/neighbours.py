@@ -62,8 +62,8 @@ def peak_texts(summary: Summary) -> Iterator[str]:
     total = summed((i.use(CPU).course for i in summary.instances), summary.steps)
     if len(summary.instances) > 1 and total.any():
         busiest = total >= np.quantile(total[total > 0], 0.95)
-        largest = _users(summary, CPU, total, busiest)[:_MOST_NAMED]
-        yield f"In the busiest twentieth of the time, {_parts(largest)} of the CPU that was used."
+        if largest := _users(summary, CPU, total, busiest)[:_MOST_NAMED]:
+            yield f"In the busiest twentieth of the time, {_parts(largest)} of the CPU in use."
 
 
 def _harm(
@@ -87,8 +87,9 @@ def _users(
     whole = float(total[when].sum()) or 1.0
     courses = ((instance, instance.use(resource).course) for instance in summary.instances)
     parts = [(i, float(np.nansum(c.usage[when[c.span]], dtype=float)) / whole) for i, c in courses]
-    return sorted((pair for pair in parts if pair[1] >= 0.005), key=lambda pair: -pair[1])
+    return sorted((pair for pair in parts if pair[1] > 0), key=lambda pair: -pair[1])
 
 
 def _parts(users: list[tuple[InstanceSummary, float]]) -> str:
-    return " and ".join(f"{user.name} took {part:.0%}" for user, part in users)
+    *others, last = (f"{user.name} took {part:.0%}" for user, part in users)
+    return f"{', '.join(others)} and {last}" if others else last

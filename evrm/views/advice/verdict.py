@@ -12,7 +12,7 @@ from evrm.core.resources import BEST_EFFORT, CPU, GIB, MEMORY, MIB, Resource, sh
 from evrm.core.snapshot import finite
 from evrm.core.state import Array, Mask
 from evrm.views.advice.replay import RESERVE_BYTES, Load, claimed, risks
-from evrm.views.moments import show_count, show_span
+from evrm.views.moments import show_count, show_names, show_span
 from evrm.views.summary import SHORT_FROM, InstanceSummary, Summary
 from evrm.views.timeline import Course, summed
 
@@ -48,7 +48,9 @@ class Verdict:
     @property
     def sees_shortage(self) -> bool:
         """Whether the history would have shown one."""
-        return bool(self.summary.host) or any(i.has_pressure for i in self.summary.instances)
+        summary = self.summary
+        whole_host = next(iter(self.sizes), None) in summary.host and not summary.left_out
+        return whole_host or any(instance.has_pressure for instance in summary.instances)
 
     @property
     def needed(self) -> bool | None:
@@ -78,25 +80,31 @@ class Verdict:
         sizes += f" and {today} today" * bool(today)
         if self.needed:
             return f"This {sizes}."
-        why = "nothing was short" if self.sees_shortage else "fixed limits need little more"
-        return f"You do not need EVRM here: {why}. If you want a smaller host, this {sizes}."
+        why = "nothing is short today" if self.sees_shortage else "fixed limits do about as well"
+        return f"You do not need EVRM here: {why}. This {sizes}."
 
     def details(self) -> Iterator[str]:
         if not self.sizes:
             return
-        if self.short:
-            worst = [f"{i.name} of {r} for {part:.0%} of its time" for i, r, part in self.short[:3]]
-            more = f", and {len(self.short) - 3} more" * (len(self.short) > 3)
-            yield f"Short today: {', '.join(worst)}{more}."
         if math.isfinite(cost := self.cost("fits")):
             today = f" and {self.cost('today'):,.2f} today" * math.isfinite(self.cost("today"))
             yield f"At your prices that is {cost:,.2f}, against {self.cost('fixed'):,.2f}{today}."
+        promises = {
+            CPU: f"all but best-effort instances get {1 - LATE_PART:.0%} of their CPU work done"
+            " within a second",
+            MEMORY: "all memory fits",
+        }
         yield (
-            f"At that size every instance gets {1 - LATE_PART:.0%} of its CPU work done within a"
-            " second, unless it is best-effort, and all memory fits. Add what the host itself"
-            " needs. With no limits at all it fits in about as much, but nothing protects"
-            " one instance from another."
+            f"At the size with EVRM, {' and '.join(promises[r] for r in self.sizes)}. Add what the"
+            " host itself needs. With no limits at all it fits in about as much, but nothing"
+            " protects one instance from another."
         )
+        for resource, size in self.summary.host.items():
+            if resource in self.sizes and self.sizes[resource].fits > size:
+                yield f"Today's host has too little {resource} for that, even with EVRM."
+        if self.short:
+            each = [f"{i.name} ({r}, {part:.0%} of its time)" for i, r, part in self.short]
+            yield f"Short today: {show_names(each, 3)}."
 
     @property
     def basis(self) -> str:
@@ -121,6 +129,10 @@ class Verdict:
             yield "An instance that was short wanted more than it got, and nobody knows how much."
         elif not self.sees_shortage:
             yield "It cannot tell whether anything was short; give today's size with --host."
+        if MEMORY in self.sizes and self.sizes[MEMORY].fits <= MIB:
+            yield 'Memory is under 1 MiB in all. If the unit is missing, title it "memory (MiB)".'
+        if summary.left_out:
+            yield f"It leaves out {show_count(len(summary.left_out), 'instance')} by --match."
         if len(summary.hosts) > 1:
             yield f"It treats {len(summary.hosts)} hosts as one; choose one with --selector."
         yield "It assumes cores as fast as today's, and leaves out disks, bandwidth and idle cache."

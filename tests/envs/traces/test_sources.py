@@ -88,6 +88,8 @@ def clock(number):
         lambda n: f"Fri Jan 31 {clock(n)} UTC 2025\n{HEADER}{printed(n)}",
         lambda n: f"=== 2025-01-31 {clock(n)} ===\n{HEADER}{printed(n)}\n",
         lambda n: f"{START_S + 10 * n}\n{printed(n)}",
+        lambda n: f"Fri Jan 31 {clock(n)} CET 2025\n{printed(n)}",
+        lambda n: f"Fri 31 Jan 2025 {clock(n)} PM CEST\n{printed(n)}",
         lambda n: f"[2025-01-31T{clock(n)}Z] {HEADER}{printed(n, f'[2025-01-31T{clock(n)}Z] ')}",
         lambda n: printed(n, f"{START_S + 10 * n} "),
         lambda n: as_json(n, timestamp=f"2025-01-31T{clock(n)}+00:00"),
@@ -107,9 +109,7 @@ def test_docker_stats_is_read_as_people_log_it(read, one_round):
 @pytest.mark.parametrize("one_round", [lambda n: f"\x1b[2J\x1b[H{HEADER}{printed(n)}", as_json])
 def test_a_log_without_times_needs_the_step(read, one_round):
     text = "".join(map(one_round, range(3))) + "Error response from daemon: no such container\n"
-    with pytest.raises(
-        EvrmError, match="without times: give the time between two rounds, as in --step"
-    ):
+    with pytest.raises(EvrmError, match="give the time between two, as in --step"):
         read(text)
     web = read(text, step_s=2)["web"]
     assert web.time_s.tolist() == [0, 2, 4]
@@ -127,12 +127,12 @@ def answer(*series):
 
 
 def test_an_answer_says_what_it_holds_by_its_metric_its_name_or_the_option(read):
-    rates = answer(({"name": "web"}, [1, "NaN", 2]), ({"app": "db", "job": "x"}, [3, 3, 3]))
+    rates = answer(({"name": "web"}, [1, "NaN", 2]), ({"job": "db"}, [3, 3, 3]))
     with pytest.raises(EvrmError, match="does not say what it holds: pass --resource cpu"):
         read(rates, "query.json")
     assert cores(read(rates, "query.json", resource="cpu")) == {"web": 1.5, "db": 3}
     assert cores(read(rates, "cpu.json", resource="cpu-percent")) == {"web": 0.015, "db": 0.03}
-    assert "read as cpu, by the file's name (--resource)" in read(rates, "CPU.json")["web"].notes
+    assert "by the file's name (--resource)" in read(rates, "CPU.json")["web"].notes[0]
 
     total = {"__name__": "container_cpu_usage_seconds_total", "name": "web"}
     limit = {"__name__": "container_spec_memory_limit_bytes", "name": "web"}
@@ -176,3 +176,26 @@ def test_grafanas_tables_are_joined_by_instance(tmp_path):
         [512 * MIB, 1024 * MIB],
     ]
     assert (db.name, db.usage["cpu"][1], db.usage["memory"][0]) == ("db", 2, 1024 * MIB)
+
+
+def test_twin_columns_stay_apart_and_totals_are_not_counted(read):
+    text = f"My panel,,,\n,,,\nweb,Time,web,Total\n1,{START_S},2,3\n1,{START_S + 60},2,3\n"
+    assert cores(read(text, "cpu.csv")) == {"web": 1, "web (2)": 2}
+    pod = {"namespace": "live", "pod": "db"}
+    both = answer((pod, [2, 2]), (pod | {"container": "app"}, [2, 2]))
+    assert cores(read(both, "cpu.json")) == {"live/db/app": 2}
+
+
+def test_logs_of_two_hosts_stay_apart_and_rotated_ones_are_joined(read, tmp_path):
+    rounds = (as_json(n, ts=START_S + 10 * n, host=host) for n in range(3) for host in "ab")
+    assert len(read("".join(rounds))) == 4
+    (logs := tmp_path / "logs").mkdir()
+    for n in range(3):
+        (logs / f"{n}.log").write_text(printed(n, f"Jan 31 {clock(n)} "))
+    assert {t.name: t.time_s.size for t in read_traces(logs)} == {"web": 3, "db": 3}
+
+
+def test_a_container_at_its_memory_limit_is_short(read):
+    line = "{} db 5% {} / 2GiB\n".format
+    db = read(line(START_S, "1GiB") + line(START_S + 5, "1.999GiB"))["db"]
+    assert np.nan_to_num(db.pressure["memory"]).tolist() == [0, 1]
