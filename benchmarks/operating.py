@@ -1,6 +1,5 @@
-"""What watching costs: help, the recorder, a scrape and a report. python -m benchmarks.operating"""
+"""What watching costs: help, the recorder, a scrape and explain. python -m benchmarks.operating"""
 
-import os
 import resource
 import socket
 import statistics
@@ -70,10 +69,6 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             print(f"  a scrape: {scrape_ms(record_an_hour(Path(folder), count)):.1f} ms")
             print(f"  explain: {seconds('explain', 'container-0', '--state-dir', folder):.1f} s")
-            page, before_s = Path(folder, "page.html"), sum(os.times()[2:4])
-            seconds("report", folder, "-o", page)
-            cpu_s = sum(os.times()[2:4]) - before_s  # of child processes
-            print(f"  report: {cpu_s:.1f} s of CPU, {page.stat().st_size / 1e6:.1f} MB")
     print(f"most memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024:.0f} MiB")
 
 

@@ -164,8 +164,9 @@ def test_a_quota_stays_above_the_owners_burst(root, journal):
 
 
 def test_fixed_limits_are_shell_commands():
-    text = backends.SPECS["cgroup"].write_limits([Size("a b", 0.25, 64, False)])
+    text = backends.SPECS["cgroup"].write_limits([Size("a b", None, 1, 0.5, 2, 64, False)])
     assert text.splitlines()[1:] == [
-        "echo 25000 100000 > 'a b'/cpu.max",
+        "echo 100 > 'a b'/cpu.weight",
+        "echo 200000 100000 > 'a b'/cpu.max",
         "echo 64M > 'a b'/memory.max",
     ]

@@ -258,5 +258,6 @@ def test_the_owners_memory_limit_is_read_as_systemd_reads_it(tmp_path, text, lim
 
 
 def test_fixed_limits_are_systemctl_commands():
-    text = backends.SPECS["systemd"].write_limits([Size(WEB, 0.55, 64, False)])
-    assert text.splitlines()[1:] == [f"systemctl set-property -- {WEB} CPUQuota=55% MemoryMax=64M"]
+    text = backends.SPECS["systemd"].write_limits([Size(WEB, None, 8, 0.5, None, 64, False)])
+    settings = "CPUWeight=800 CPUQuota= MemoryMax=64M"
+    assert text.splitlines()[1:] == [f"systemctl set-property -- {WEB} {settings}"]
