@@ -55,6 +55,12 @@ def _stack(lab, directory, members):
         (CGROUPS / "cpu" / host / "cpu.cfs_quota_us").write_text(str(quota_us))
         (CGROUPS / "memory" / host / "memory.limit_in_bytes").write_text(str(round(memory_bytes)))
 
+    def read(controller, name):
+        return int((CGROUPS / controller / host / f"{controller}.{name}").read_text())
+
+    def used_s():
+        return read("cpuacct", "usage") / 1e9
+
     def play(rates_of=lambda rates: rates):
         calls = [
             services[n].play(rates_of(rates), next(seeds)) for n, (_, rates) in members.items()
@@ -71,7 +77,9 @@ def _stack(lab, directory, members):
         play(lambda rates: [max(rates)] * 3)
 
     start_afresh()
+    before_s = used_s()
     verdict = _report(lab, directory, lambda: play(lambda rates: 2 * rates))["verdict"]
+    recorded_cores = (used_s() - before_s) / (2 * CYCLE_S)
     print(verdict["text"], "Predicted on time:", verdict["on_time"], flush=True)
     cores, memory_bytes = verdict["fits"]["cpu"], verdict["fits"]["memory"]
 
@@ -79,12 +87,19 @@ def _stack(lab, directory, members):
         """The smaller host keeps its memory, so that it fails by the CPU alone if it does."""
         if part == 1:
             start_afresh()
+        (CGROUPS / "memory" / host / "memory.max_usage_in_bytes").write_text("0")
         resize(part * cores, memory_bytes if part == 1 else -1)
         pool = f"cpu={part * cores:.3f},memory={memory_bytes / MIB:.0f}MiB"
         with start(lab, Path(tempfile.mkdtemp(dir=directory)), "--pool", pool, config=""):
-            on_time = play()
+            before_s, on_time = used_s(), play()
+            used_cores = (used_s() - before_s) / CYCLE_S
         resize()
-        return {"the worst service's part on time": min(on_time.values())}
+        return {
+            "the worst service's part on time": min(on_time.values()),
+            "CPU used, over that in the recording": used_cores / recorded_cores,
+            "most memory, MiB": read("memory", "max_usage_in_bytes") / MIB,
+            "services ended": sum(not lab.pid(each.container) for each in services.values()),
+        }
 
     return {"at the verdict's size": lambda: run_on(1), "a quarter smaller": lambda: run_on(0.75)}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from evrm.backends import SPECS
 from evrm.backends.spec import Size
-from evrm.core.resources import BEST_EFFORT, CPU, MEMORY, MIB, STANDARD, Resource
+from evrm.core.resources import BEST_EFFORT, CPU, GIB, MEMORY, MIB, STANDARD, Resource
 from evrm.core.units import RATIO, printable
 from evrm.views.moments import show_span
 from evrm.views.summary import InstanceSummary, Summary, Use
@@ -21,6 +21,8 @@ _STILL_GROWING = 1.25
 # Programs start on several threads, and a JVM that sees one core picks a slower collector.
 _LEAST_CORES = 2
 _START_BYTES = 256 * MIB  # for a start, and for the cache that reads and writes pass through
+# No history says what is a JVM, and under a limit of 1792 MiB one picks a slower collector.
+_MAY_BE_A_JVM_BYTES = 128 * MIB
 _WEIGHT_FACTOR = 8  # from class to class
 
 
@@ -61,6 +63,8 @@ def suggested_limit(instance: InstanceSummary, resource: Resource) -> float:
         return cores if cores < use.largest_pool else math.inf
     if resource == MEMORY:
         amount, step = (2 if _was_short(use) else 1.5) * use.peak + _START_BYTES, 64 * MIB
+        if use.peak >= _MAY_BE_A_JVM_BYTES and not instance.is_guest:
+            amount = max(amount, 2 * GIB)
         # A balloon cannot pass the guest's defined size.
         return min(
             math.ceil(amount / step) * step, use.owner_limit if instance.is_guest else math.inf

@@ -87,9 +87,17 @@ def test_a_sparse_instance_hides_nobodys_bursts(evrm, tmp_path):
     verdict = json.loads(evrm("report", "use.csv", "--format=json", "-o", "p.html").stdout)[
         "verdict"
     ]
-    assert (verdict["step_s"], verdict["fits"]) == (10, {"cpu": 6})
+    assert (verdict["step_s"], verdict["fits"]) == (10, {"cpu": 5.7})
     together = (tmp_path / "p.html").read_text().split("All instances together")[1]
     assert ">1</text>" in together.split("<h2>")[0]  # the sum is drawn
+
+
+def test_a_burst_that_a_second_of_waiting_absorbs_needs_no_room(report):
+    cores = np.tile([0.2, 0.2, 1.2, 0.2, 0.2], 40)
+    verdict = report({"web": (cores, GIB)}, step_s=1)["verdict"]
+    assert verdict["fits"]["cpu"] == pytest.approx(0.6 / 0.8, rel=0.1)
+    assert verdict["fixed"]["cpu"] == pytest.approx(0.6 / 0.8, rel=0.1)
+    assert report({"web": (cores, GIB)})["verdict"]["fits"]["cpu"] == 1.5
 
 
 def test_best_effort_work_may_wait_but_must_get_done(report, tmp_path):
@@ -137,7 +145,7 @@ def test_fixed_limits_leave_room_and_are_withheld_where_nothing_tells(report):
     }
     found = report(instances, "--host=cpu=8")
     assert yaml.safe_load(found["paste"]["Compose"])["services"] == {
-        "jvm": {"cpu_shares": 1024, "cpus": 2, "mem_limit": "768m"},
+        "jvm": {"cpu_shares": 1024, "cpus": 2, "mem_limit": "2048m"},
         "writer": {"cpu_shares": 1024, "cpus": 2, "mem_limit": "320m"},
     }
     assert {

@@ -70,6 +70,13 @@ def claimed(resource: Resource, loads: Sequence[Load]) -> Array:
     return summed(courses, steps)
 
 
+def late_part(before_s: Array, after_s: Array) -> Array:
+    """Of the work that arrives in a step, in which the wait goes evenly from one to the other."""
+    excess_s = np.maximum(np.maximum(before_s, after_s) - ON_TIME_S, 0)
+    part: Array = excess_s / np.maximum(np.maximum(np.abs(after_s - before_s), excess_s), 1e-9)
+    return part
+
+
 def _windows(size: int, excess: Array, most: int) -> list[_Window]:
     starts = np.arange(0, excess.size, _WINDOW_STEPS)
     overflow = np.add.reduceat(np.maximum(excess, 0), starts)
@@ -115,7 +122,7 @@ def _play(
     state.pool[:, resource.row, 0] = pools
     state.rank[:, 0] = np.array([load.rank for load in loads])[who]
     state.hard_memory[:, 0] = np.array([load.guest and is_space for load in loads])[who]
-    missed, waiting = np.zeros(who.shape), np.zeros(who.shape)
+    missed, waiting, waits_s = (np.zeros(who.shape) for _ in range(3))
     for tick, wanted in enumerate(demand):
         running, wanted = ~np.isnan(wanted), np.nan_to_num(wanted)
         offered = (wanted + waiting) * running
@@ -134,7 +141,7 @@ def _play(
             tiers = [0 * offered, np.minimum(offered, state.share[row]), offered]
             served = fit([tier[:, None] for tier in tiers], pools[:, None, None], state.rank)[:, 0]
             waiting = np.minimum(offered - served, served * _QUEUE_S / step_s)
-            waits_s = (offered - served) * step_s / np.maximum(served, 1e-9)
-            missing = wanted * np.minimum(waits_s / ON_TIME_S, 1)
+            before_s, waits_s = waits_s, (offered - served) * step_s / np.maximum(served, 1e-9)
+            missing = wanted * late_part(np.minimum(before_s, _QUEUE_S), waits_s)
         missed += missing * (tick >= _LEAD_STEPS)
     return missed

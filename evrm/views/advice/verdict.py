@@ -11,7 +11,7 @@ from evrm.calculator.policy.protocol import Policy
 from evrm.core.resources import BEST_EFFORT, CPU, GIB, MEMORY, MIB, Resource, show
 from evrm.core.snapshot import finite
 from evrm.core.state import Array, Mask
-from evrm.views.advice.replay import RESERVE_BYTES, Load, claimed, risks
+from evrm.views.advice.replay import RESERVE_BYTES, Load, claimed, late_part, risks
 from evrm.views.moments import show_count, show_names, show_span
 from evrm.views.summary import SHORT_FROM, InstanceSummary, Summary
 from evrm.views.timeline import Course, summed
@@ -19,15 +19,13 @@ from evrm.views.timeline import Course, summed
 LATE_PART = 0.01  # of any instance's work
 SHORT_PART = 0.01  # of its time
 LEAST_S, LEAST_STEPS = 30.0, 3
+# The rest is spare, since a step hides its bursts, and the same work does not always cost the same.
+USABLE = {CPU: 0.8, MEMORY: 0.9}
 _WORTH_IT = 1.25  # fixed limits need this many times as much
 _FULL = 0.9  # of the host, or of a limit
 _SIZES = 8
+_QUEUEING_STEP_S = 15.0
 _DAY_S = 86_400
-
-
-def usable_part(resource: Resource, step_s: float) -> float:
-    """A step's figure hides what happened within it, and a mean of the CPU hides most."""
-    return 0.8 if resource == CPU and step_s > 2 else 0.9
 
 
 class Sizes(NamedTuple):
@@ -103,7 +101,10 @@ class Verdict:
             if resource in self.sizes and self.sizes[resource].fits > size:
                 yield f"Today's host has too little {resource} for that, even with EVRM."
         if self.short:
-            each = [f"{i.name} ({r}, {part:.0%} of its time)" for i, r, part in self.short]
+            each = [
+                f"{i.name} ({r}, {f'{part:.0%} of its time' if part else 'an OOM kill'})"
+                for i, r, part in self.short
+            ]
             yield f"Short today: {show_names(each, 3)}."
 
     @property
@@ -118,9 +119,7 @@ class Verdict:
         if summary.covered_s < 7 * _DAY_S:
             period = "day" if summary.covered_s < _DAY_S else "week"
             yield f"It has not seen a whole {period}, so it may have missed your busiest time."
-        spare = " and ".join(
-            f"{1 - usable_part(r, summary.step_s):.0%} of the {r}" for r in self.sizes
-        )
+        spare = " and ".join(f"{1 - USABLE[r]:.0%} of the {r}" for r in self.sizes)
         if spare:
             yield f"It cannot see bursts within a step, and keeps {spare} spare for them."
         for resource in (r for r in (CPU, MEMORY) if self.sizes and r not in self.sizes):
@@ -195,7 +194,7 @@ def _size(
     summary: Summary, resource: Resource, instances: list[InstanceSummary], policy: Policy
 ) -> Sizes:
     loads = [Load(i.use(resource).course, i.rank, i.is_guest) for i in instances]
-    usable, allowed = usable_part(resource, summary.step_s), 0 if resource.kind.space else LATE_PART
+    usable, allowed = USABLE[resource], 0 if resource.kind.space else LATE_PART
     total = summed((load.course for load in loads), summary.steps)
     # Best-effort work may wait, but has to get done.
     mean = float(total.sum()) / max(int(np.count_nonzero(total)), 1) / usable
@@ -218,14 +217,14 @@ def _size(
     names = (instance.name for instance in instances)
     return Sizes(
         fits,
-        _round_up(resource, _fixed(resource, loads, summary.steps) / usable),
+        _round_up(resource, _fixed(resource, loads, summary) / usable),
         _today(summary, resource, instances),
         {size: float(tried[size].max()) for size in sorted(tried)},
         dict(zip(names, (1 - tried[fits]).tolist(), strict=True)),
     )
 
 
-def _fixed(resource: Resource, loads: list[Load], steps: int) -> float:
+def _fixed(resource: Resource, loads: list[Load], summary: Summary) -> float:
     """Each gets a part of its own, for the same service and with the same spare as under EVRM."""
 
     def own(load: Load) -> float:
@@ -233,13 +232,23 @@ def _fixed(resource: Resource, loads: list[Load], steps: int) -> float:
             return float(load.course.known.max()) + RESERVE_BYTES * load.guest
         if load.rank == BEST_EFFORT:
             return float(load.course.known.mean())
-        # The least limit under which the steps that pass it hold no more work than may be late.
-        falling = np.sort(load.course.known)[::-1]
-        return float(
-            falling[np.searchsorted(np.cumsum(falling, dtype=float), LATE_PART * falling.sum())]
-        )
+        return _least_quota(load.course.known.astype(float), summary.step_s)
 
-    return _most_at_once([load.course for load in loads], map(own, loads), steps)
+    return _most_at_once([load.course for load in loads], map(own, loads), summary.steps)
+
+
+def _least_quota(cores: Array, step_s: float) -> float:
+    """That under which no more work is late than may be."""
+    allowed, falling = LATE_PART * cores.sum(), np.sort(cores)[::-1]
+    low, high = float(cores.mean()), float(falling[np.searchsorted(np.cumsum(falling), allowed)])
+    # Up to there, the steps that pass it are few enough. Below, short steps can still queue.
+    while step_s <= _QUEUEING_STEP_S and high > 1.01 * low:
+        quota = (low + high) / 2
+        owed = np.append(0, np.cumsum(cores - quota))
+        waits_s = (owed - np.minimum.accumulate(owed)) * step_s / quota
+        holds = cores @ late_part(waits_s[:-1], waits_s[1:]) <= allowed
+        low, high = (low, quota) if holds else (quota, high)
+    return high
 
 
 def _today(summary: Summary, resource: Resource, instances: list[InstanceSummary]) -> float:
