@@ -87,8 +87,8 @@ def _stack(lab, directory, members):
         """The smaller host keeps its memory, so that it fails by the CPU alone if it does."""
         if part == 1:
             start_afresh()
-        (CGROUPS / "memory" / host / "memory.max_usage_in_bytes").write_text("0")
         resize(part * cores, memory_bytes if part == 1 else -1)
+        (CGROUPS / "memory" / host / "memory.max_usage_in_bytes").write_text("0")
         pool = f"cpu={part * cores:.3f},memory={memory_bytes / MIB:.0f}MiB"
         with start(lab, Path(tempfile.mkdtemp(dir=directory)), "--pool", pool, config=""):
             before_s, on_time = used_s(), play()
