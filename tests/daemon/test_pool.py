@@ -31,7 +31,7 @@ def test_the_host_less_a_reserve_and_lasting_unmanaged_use(monkeypatch, unmanage
     assert sizes[0][0] == 9.9, "a moment's use is not followed"
     assert sizes[-1] == pytest.approx([cores, 13.5 * GIB, 0, 0])
     given = PoolConfig(cpu=12, net="8Mbit")
-    assert default.sizes(given, members) == [12, 13.5 * GIB, 1e6, 1e6]
+    assert default.sizes(given, members, {}) == [12, 13.5 * GIB, 1e6, 1e6]
 
 
 @pytest.mark.parametrize(
