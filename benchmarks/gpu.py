@@ -1,232 +1,235 @@
 """Sharing one GPU among PyTorch programs, under the cgroup backend. Run it as root.
 
-python -m benchmarks.gpu [--graphs] [--stand-in] [--rounds 5] [--seconds 5] SCENARIO...
+python -m benchmarks.gpu [--form eager|graph] [--rounds 5] [--seconds 4] SCENARIO...
 
-With --stand-in it needs no GPU, and shows only that the rules of the gate and the daemon work.
+With --stand-in it needs no GPU, and only tries out the benchmark itself.
 """
 
 import argparse
-import contextlib
 import itertools
-import json
 import math
-import os
 import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
 
+from benchmarks.gpu_host import MPS, Program, open_host, ready, start_mps
 from evrm.core.resources import MIB
-from evrm.platform.gpu import nvml
-from tests.lab.base import remove_cgroup, run, wait_for
-from tests.lab.daemon import EVRM
-from tests.lab.gpu import CONTEXT_MIB, GpuHost, build
+from tests.lab.base import wait_for
 
 SERVICE, BATCH = 'class = "latency"', 'class = "best-effort"'
-
-
-class Program:
-    def __init__(self, bench, name=None, env=None):
-        """With a `name` it is in that cgroup, and has the gate."""
-        command = [sys.executable, "-m", "benchmarks.gpu_tenant", *bench.words]
-        if name:
-            enter = f'echo $$ >> {bench.host.root / name}/cgroup.procs; exec "$@"'
-            command = ["sh", "-c", enter, "sh", *EVRM, "gpu", "exec", "--", *command]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        self.process = subprocess.Popen(
-            command, env=os.environ | bench.host.env | (env or {}), **pipes
-        )
-        bench.host.enter_context(self.process)
-        bench.host.callback(self.process.kill)
-
-    def send(self, *words):
-        print(*words, file=self.process.stdin)
-        return self
-
-    def answer(self):
-        return json.loads(self.process.stdout.readline())
-
-    def rate(self, seconds):
-        return self.send("train", seconds).answer()["steps_a_second"]
+FORMS = ("eager", "graph")
+_PARK = "\ngpu_memory = { park = true }"
+_JOBS = {"high": SERVICE + _PARK, "low": BATCH + _PARK}
+_ALLOCATORS = {
+    "plain": "",
+    "mapped": "expandable_segments:True",
+    "asynchronous": "backend:cudaMallocAsync",
+}
 
 
 class Bench:
+    """Each scenario is a method that yields figures, as pairs of a name and a value."""
+
     def __init__(self, host, options):
-        self.host, self.rounds, self.seconds = host, range(options.rounds), options.seconds
-        self.words = ["graphs"] * options.graphs + ["stand-in"] * options.stand_in
-        self.stand_in, self.figures = options.stand_in, defaultdict(list)
+        self.host, self.seconds, self.job_steps = host, options.seconds, options.job_steps
+        self.forms = [options.form] if options.form else FORMS
+        self.rounds = options.rounds * list(self.forms)
 
-    def programs(self, *names, env=None):
-        started = [Program(self, name, env) for name in names]
-        for program in started:
-            program.answer()
-        return started
-
-    def under_mps(self):
-        folder = self.host.folder
-        env = {"CUDA_MPS_PIPE_DIRECTORY": str(folder), "CUDA_MPS_LOG_DIRECTORY": str(folder)}
-        control = ["nvidia-cuda-mps-control"]
-        subprocess.run([*control, "-d"], env=os.environ | env, check=True)
-        self.host.callback(run, control, input="quit\n", env=os.environ | env)
-        return self.programs(None, None, env=env)
+    def _trainers(self, *names):
+        trainers = ready(*(Program(self.host, name) for name in names))
+        for form in self.forms:
+            for trainer in trainers:
+                trainer.send("train", form, 0.5)
+            ready(*trainers)
+        return trainers
 
     def protect(self):
         self.host.start({"web": SERVICE, "train": BATCH})
-        pairs = {"time slices": self.programs(None, None), "evrm": self.programs("web", "train")}
-        if shutil.which("nvidia-cuda-mps-control") and not self.stand_in:
-            pairs["mps"] = self.under_mps()
-        for _ in self.rounds:
-            alone_s, rates = (
-                pairs["time slices"][0].send("serve", self.seconds).answer()["p99_s"],
-                {},
-            )
-            for name, (web, train) in pairs.items():
-                train.send("train", 100 * self.seconds)
-                p99_s = web.send("serve", self.seconds).answer()["p99_s"]
-                rates[name] = train.send().answer()["steps_a_second"]
-                self.figures[f"{name}: p99 over alone"].append(p99_s / alone_s)
-                ratio = rates[name] / rates["time slices"]
-                self.figures[f"{name}: training over time slices"].append(ratio)
+        arms = {"time slices": (None, None, None), "evrm": ("web", "train", None)}
+        if shutil.which(MPS) and not self.host.stand_in:
+            arms["mps"] = (None, None, start_mps(self.host))
+        pairs = {
+            arm: (Program(self.host, web, env), Program(self.host, train, env))
+            for arm, (web, train, env) in arms.items()
+        }
+        ready(*itertools.chain(*pairs.values()))
+        for form in self.forms:
+            for web, train in pairs.values():
+                web.send("serve", form, 0.1)
+                train.send("train", form, 0.1)
+            ready(*itertools.chain(*pairs.values()))
+        for form in self.rounds:
+            alone, rates = self._serve(pairs["time slices"][0], form), {}
+            yield f"{form}, alone: p99 in ms", 1000 * alone[99]
+            for arm, (web, train) in pairs.items():
+                train.send("train", form, 1000)
+                seen = self._serve(web, form)
+                rates[arm] = train.stop()["steps_a_second"]
+                yield f"{form}, {arm}: p99 over alone", seen[99] / alone[99]
+                yield f"{form}, {arm}: median over alone", seen[50] / alone[50]
+                yield f"{form}, {arm}: training over time slices", rates[arm] / rates["time slices"]
+            yield f"{form}, time slices: steps a second", rates["time slices"]
+
+    def _serve(self, web, form):
+        """Latencies by percentile."""
+        latencies_s = web.send("serve", form, self.seconds).answer()["latencies_s"]
+        return dict(enumerate(statistics.quantiles(latencies_s, n=100, method="inclusive"), 1))
 
     def lone(self):
         self.host.start({"job": ""})
-        free, job = self.programs(None, "job")
-        for _ in self.rounds:
-            ratio = job.rate(self.seconds) / free.rate(self.seconds)
-            self.figures["speed over no EVRM"].append(ratio)
+        free, job = self._trainers(None, "job")
+        for form in self.rounds:
+            a, b, c, d = (each.rate(form, self.seconds / 4) for each in (free, job, job, free))
+            yield f"{form}: speed over no EVRM", (b + c) / (a + d)
 
     def bounds(self):
         self.host.start({"job": ""})
-        free, job = self.programs(None, "job")
-        for _ in self.rounds:
-            full = free.rate(self.seconds)
-            for percent in (25, 50, 75):
+        free, job = self._trainers(None, "job")
+        for form in self.rounds:
+            full = free.rate(form, self.seconds / 3)
+            job.send("train", form, 1000)
+            spans = {}
+            for percent in (50, 75, 25):
                 self.host.reload({"job": f'gpu = {{ max = "{percent}%" }}'})
-                job.rate(1)
-                self.figures[f"speed at a max of {percent}%"].append(job.rate(self.seconds) / full)
-            job.send("train", 100)
-            self.host.reload({"job": 'gpu = { max = "25%" }'})
-            changed_s = time.monotonic()
-            time.sleep(3)
-            lag_s = _last_step_s(job, 0, 2 / full) - changed_s
-            self.figures["seconds until a lower max holds"].append(max(lag_s, 0))
+                spans[percent] = time.monotonic()
+                time.sleep(1 + self.seconds / 3)
+            used = self.host.daemon.instance("job")["gpu:0"]["usage"]
+            ends_s = job.stop()["ends_s"]
+            for percent, changed_s in spans.items():
+                rate = _rate_in(ends_s, changed_s + 1, self.seconds / 3)
+                yield f"{form}: speed at a max of {percent}%", rate / full
+            yield f"{form}: the card's own figure at 25%", used
+            lag_s = _last_end_s(ends_s, 0, 2 / full) - spans[25]
+            yield f"{form}: seconds until a lower max holds", max(lag_s, 0)
 
     def five(self):
         self.host.start(dict.fromkeys("abcde", ""))
-        jobs = self.programs(*"abcde")
-        for _ in self.rounds:
+        jobs = self._trainers(*"abcde")
+        for form in self.rounds:
             for job in jobs:
-                job.send("train", 2 * self.seconds)
+                job.send("train", form, self.seconds)
             rates = [job.answer()["steps_a_second"] for job in jobs]
             worst = max(abs(5 * rate / sum(rates) - 1) for rate in rates)
-            self.figures["worst distance from a fifth"].append(worst)
+            yield f"{form}: worst distance from a fifth", worst
 
-    def _jobs(self):
-        """Starts the daemon, with a pool of which each job needs 0.65. Gives the jobs' MiB."""
-        (probe,) = self.programs(None)
-        own_mib = CONTEXT_MIB if self.stand_in else _held_mib(probe.process.pid)
-        probe.process.kill()
-        mib = 2048 if self.stand_in else 8192
-        park = "\ngpu_memory = { park = true }"
-        pool = f'gpu_memory = "{(mib + own_mib) / 0.65:.0f}MiB"'
-        self.host.start({"high": SERVICE + park, "low": BATCH + park}, pool=pool)
-        return mib
+    def memory(self):
+        self.host.start(dict.fromkeys(_ALLOCATORS, 'gpu_memory = { max = "2GiB" }'))
+        programs = {
+            name: Program(self.host, name, {"PYTORCH_CUDA_ALLOC_CONF": setting})
+            for name, setting in _ALLOCATORS.items()
+        }
+        for program in ready(*programs.values()):
+            program.send("fill", 4096)
+        for name, program in programs.items():
+            yield from ((f"{name}, under 2048 MiB: {k}", v) for k, v in program.answer().items())
 
-    def _crowd(self, mib, steps):
-        low, high = self.programs("low", "high")
-        began_s = time.monotonic()
-        low.send("job", mib, steps)
-        time.sleep(1)
-        return began_s, low, high.send("job", mib, steps)
+    def _job_rounds(self):
+        """Each round's programs, started beforehand so that their imports disturb no timing."""
+        self.host.start(_JOBS)
+        rounds = [[Program(self.host, name) for name in (None, "low", "high")] for _ in self.rounds]
+        ready(*itertools.chain(*rounds))
+        return zip(self.rounds, rounds, strict=True)
+
+    def _run_alone(self, job, form):
+        """Then sets a pool of which the job needs 0.65."""
+        began_s, peak_bytes = time.monotonic(), 0
+        job.send("job", form, self.job_steps)
+        for _ in range(2):
+            peak_bytes = max(peak_bytes, job.peak_bytes())
+            answer = job.answer()
+        job.process.wait()
+        peak_mib = 2148 if self.host.stand_in else peak_bytes / MIB
+        pool_mib = round(peak_mib / 0.65)
+        self.host.reload(_JOBS, pool=f'gpu_memory = "{pool_mib}MiB"')
+        status = self.host.daemon.status
+        wait_for(lambda: status()["pool"]["gpu_memory:0"] == pool_mib * MIB, 5, "the new pool")
+        time.sleep(0.3)
+        return answer["result"], answer["end_s"] - began_s, peak_mib
+
+    def _crowd(self, low, high, form):
+        low.send("job", form, self.job_steps).answer()
+        high.send("job", form, self.job_steps)
 
     def park(self):
-        mib, steps = self._jobs(), 60 * self.seconds
-        for _ in self.rounds:
-            (alone,), began_s = self.programs(None), time.monotonic()
-            alone_s = alone.send("job", mib, steps).answer()["end_s"] - began_s
-            alone.process.wait()
-            began_s, *jobs = self._crowd(mib, steps)
-            low, high = (job.answer() for job in jobs)
-            self.figures["both intact"].append(low["intact"] and high["intact"])
-            self.figures["the higher class first"].append(high["end_s"] < low["end_s"])
-            both_s = max(low["end_s"], high["end_s"]) - began_s
-            self.figures["time over the sum alone"].append(both_s / (2 * alone_s))
+        for form, (alone, low, high) in self._job_rounds():
+            result, alone_s, peak_mib = self._run_alone(alone, form)
+            began_s, parks = time.monotonic(), self.host.daemon.log.count(" parked ")
+            self._crowd(low, high, form)
+            _, first, last = high.answer(), high.answer(), low.answer()
+            both_s = max(first["end_s"], last["end_s"]) - began_s
+            yield f"{form}: MiB a job", peak_mib
+            yield f"{form}: seconds alone", alone_s
+            yield f"{form}: parks", self.host.daemon.log.count(" parked ") - parks
+            yield f"{form}: same results", first["result"] == last["result"] == result
+            yield f"{form}: the higher class first", first["end_s"] < last["end_s"]
+            yield f"{form}: time over the sum alone", both_s / (2 * alone_s)
+            low.process.wait()
 
     def kill(self):
         daemon = self.host.start({"job": 'gpu = { max = "25%" }'})
-        free, job = self.programs(None, "job")
-        for _ in self.rounds:
-            full = free.rate(1)
-            job.send("train", 100)
-            time.sleep(2)
+        free, job = self._trainers(None, "job")
+        for form in self.rounds:
+            full = free.rate(form, 0.5)
+            job.send("train", form, 1000)
+            time.sleep(1.5)
             killed_s = time.monotonic()
             daemon.kill()
-            time.sleep(3)
-            lag_s = _last_step_s(job, 2 / full, math.inf) - killed_s
-            self.figures["seconds until the gate is open"].append(max(lag_s, 0))
+            time.sleep(1)
+            ends_s = job.stop()["ends_s"]
+            yield f"{form}: speed before", _rate_in(ends_s, killed_s - 0.7, 0.7) / full
+            yield f"{form}: speed after", _rate_in(ends_s, killed_s + 0.3, 0.7) / full
+            lag_s = _last_end_s(ends_s, 2 / full, math.inf) - killed_s
+            yield f"{form}: seconds until the gate is open", max(lag_s, 0)
             daemon.start()
 
     def restore(self):
-        mib = self._jobs()
-        for _ in self.rounds:
-            _, *jobs = self._crowd(mib, 60 * self.seconds)
-            wait_for(
-                lambda: "parked" in str(self.host.daemon.instance("low")["notes"]), 60, "a park"
-            )
-            self.host.daemon.kill()
-            restored = self.host.daemon.cli("restore").returncode == 0
-            self.figures["woken intact"].append(
-                restored and all(j.answer()["intact"] for j in jobs)
-            )
-            self.host.daemon.start()
+        for form, (alone, low, high) in self._job_rounds():
+            daemon, (result, _, _) = self.host.daemon, self._run_alone(alone, form)
+            self._crowd(low, high, form)
+            wait_for(self._is_parked, 60, "a park")
+            daemon.kill()
+            restored = daemon.cli("restore").returncode == 0
+            _, first, last = high.answer(), high.answer(), low.answer()
+            same = first["result"] == last["result"] == result
+            yield f"{form}: woken, with the same results", restored and same
+            daemon.start()
+
+    def _is_parked(self):
+        return "parked:" in str(self.host.daemon.instance("low")["notes"])
 
 
-def _last_step_s(job, shortest_s, longest_s):
-    """Stops the job. Gives when its last step of such a length ended."""
-    ends_s = job.send().answer()["ends_s"]
-    return max(
-        (b for a, b in itertools.pairwise(ends_s) if shortest_s < b - a < longest_s), default=0
-    )
+def _rate_in(ends_s, start_s, length_s):
+    inside = [end_s for end_s in ends_s if start_s <= end_s <= start_s + length_s]
+    return (len(inside) - 1) / (inside[-1] - inside[0])
 
 
-def _held_mib(pid):
-    return sum(nvml.read(card).held_bytes.get(pid, 0) for card in nvml.find().cards) / MIB
-
-
-@contextlib.contextmanager
-def _host(folder, stand_in):
-    built = build(folder / "built") if stand_in else None
-    with GpuHost(folder, built, built) as host:
-        host.interval = "1s"
-        if not stand_in:
-            host.env = {"EVRM_GPU_DIR": host.env["EVRM_GPU_DIR"]}
-            host.root = Path("/sys/fs/cgroup", f"evrm-gpu-{os.getpid()}")
-            host.root.mkdir()
-            host.callback(remove_cgroup, host.root.name)
-            (host.root / "cgroup.subtree_control").write_text("+cpu +memory")
-            host.make_cgroup = Path.mkdir
-        yield host
+def _last_end_s(ends_s, shortest_s, longest_s):
+    """When the last step of such a length ended."""
+    steps = itertools.pairwise(ends_s)
+    return max((b for a, b in steps if shortest_s < b - a < longest_s), default=0)
 
 
 def main():
-    scenarios = ("protect", "lone", "bounds", "five", "park", "kill", "restore")
+    scenarios = ("protect", "lone", "bounds", "five", "memory", "park", "kill", "restore")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="+", choices=scenarios)
-    parser.add_argument("--graphs", action="store_true")
+    parser.add_argument("--form", choices=FORMS, help="Both, unless one is named.")
     parser.add_argument("--stand-in", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--job-steps", type=int, default=600)
     options = parser.parse_args()
     for scenario in options.scenarios:
-        with tempfile.TemporaryDirectory() as folder, _host(Path(folder), options.stand_in) as host:
-            getattr(bench := Bench(host, options), scenario)()
-        for name, values in bench.figures.items():
-            spread = f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
-            print(f"{scenario}, {name}: {spread}", flush=True)
+        figures = defaultdict(list)
+        try:
+            with open_host(options.stand_in) as host:
+                for name, value in getattr(Bench(host, options), scenario)():
+                    figures[name].append(value)
+        finally:  # a failure keeps the rounds before it
+            for name, values in figures.items():
+                spread = f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
+                print(f"{scenario}, {name}: {spread} in {len(values)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,140 +1,194 @@
 """A GPU program for `benchmarks.gpu`, which knows nothing of EVRM.
 
-It reads `serve SECONDS`, `train SECONDS` or `job MIB STEPS` a line, and answers each in JSON.
+It reads a command a line, such as `serve eager 5` or `train graph 5`, and answers each in JSON.
 """
 
+import contextlib
 import ctypes
+import functools
+import hashlib
 import json
+import os
 import random
 import select
 import sys
 import time
 
 REQUESTS_A_SECOND = 60
-_PIECE_MIB = 256
+SERVING_BATCH, TRAINING_BATCH, JOB_BATCH = 8, 32, 16
+PIECE_MIB = 256
 
 
 class Transformer:
-    """Twelve layers in PyTorch, launched eagerly or as one graph."""
+    """Twelve layers in PyTorch. `request` and `step` give a function that does one and waits."""
 
-    def __init__(self, graphs, device="cuda", width=768):
+    def __init__(self):
         import torch
 
-        torch.manual_seed(0)
-        self._torch, self._device = torch, device
-        layer = torch.nn.TransformerEncoderLayer(width, 12, 4 * width, 0.0, batch_first=True)
-        model = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
-        model = model.to(device, torch.bfloat16)
-        small, large = (
-            torch.randn(batch, 512, width, device=device, dtype=torch.bfloat16) for batch in (8, 32)
-        )
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        self._torch = torch
 
-        def infer():
-            with torch.no_grad():
-                model(small)
+    @functools.cached_property
+    def _model(self):
+        nn = self._torch.nn
+        self._torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(768, 12, 4 * 768, 0.0, batch_first=True)
+        model = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+        return model.to("cuda", self._torch.bfloat16)
+
+    def _tokens(self, batch):
+        return self._torch.randn(batch, 512, 768, device="cuda", dtype=self._torch.bfloat16)
+
+    def request(self, form):
+        model, inputs = self._model, self._tokens(SERVING_BATCH)
+        return self._in_form(form, self._torch.no_grad()(lambda: model(inputs)))
+
+    def step(self, form, batch=TRAINING_BATCH):
+        model, inputs, targets = self._model, self._tokens(batch), self._tokens(batch)
+        optimizer = self._torch.optim.SGD(model.parameters(), lr=0.01)
 
         def learn():
             optimizer.zero_grad(set_to_none=False)
-            model(large).square().mean().backward()
+            (model(inputs) - targets).square().mean().backward()
             optimizer.step()
 
-        self._infer, self._learn = (self._captured(f) if graphs else f for f in (infer, learn))
+        return self._in_form(form, learn)
 
-    def _captured(self, function):
-        cuda = self._torch.cuda
-        with cuda.stream(cuda.Stream()):
-            for _ in range(3):
+    def _in_form(self, form, function):
+        cuda, run = self._torch.cuda, function
+        if form == "graph":
+            cuda.synchronize()
+            with cuda.stream(cuda.Stream()):
+                for _ in range(3):
+                    function()
+            with cuda.graph(graph := cuda.CUDAGraph()):
                 function()
-        cuda.synchronize()
-        with cuda.graph(graph := cuda.CUDAGraph()):
-            function()
-        return graph.replay
+            run = graph.replay
 
-    def request(self):
-        self._infer()
-        self._torch.get_device_module(self._device).synchronize()
+        def run_and_wait():
+            run()
+            cuda.synchronize()
 
-    def step(self):
-        self._learn()
-        self._torch.get_device_module(self._device).synchronize()
+        run_and_wait.inputs = function  # a graph does not keep its tensors alive
+        return run_and_wait
 
-    def piece(self, number):
-        size = (_PIECE_MIB << 18,)
-        return self._torch.full(size, number, dtype=self._torch.int32, device=self._device)
+    def repeatable_step(self, form):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        self._torch.use_deterministic_algorithms(True)
+        return self.step(form, JOB_BATCH)
 
-    def is_intact(self, piece, number):
-        return piece.min().item() == piece.max().item() == number
+    def result(self):
+        weights = self._torch.nn.utils.parameters_to_vector(self._model.parameters()).detach()
+        return hashlib.sha1(weights.view(self._torch.int16).cpu().numpy()).hexdigest()
+
+    def piece(self):
+        with contextlib.suppress(self._torch.OutOfMemoryError):
+            return self._torch.empty(PIECE_MIB << 20, dtype=self._torch.uint8, device="cuda")
+
+    def total_bytes(self):
+        return self._torch.cuda.mem_get_info()[1]
 
 
 class StandIn:
-    """Kernels of about the same lengths, on the tests' stand-in driver."""
+    """Kernels on the tests' stand-in driver, which holds no data."""
 
-    def __init__(self, graphs):
-        self._cuda, self._graphs, context = ctypes.CDLL("libcuda.so.1"), graphs, ctypes.c_void_p()
-        self._cuda.cuInit(0)
-        self._cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        self._cuda.cuCtxSetCurrent(context)
+    def __init__(self):
+        self._steps = 0
 
-    def _run(self, kernels, length_us):
-        if self._graphs:
-            self._cuda.cuGraphLaunch(ctypes.c_void_p(kernels * length_us), None)
-        for _ in range(0 if self._graphs else kernels):
-            self._cuda.cuLaunchKernel(ctypes.c_void_p(length_us), *[None] * 10)
+    @functools.cached_property
+    def _cuda(self):
+        cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        cuda.cuInit(0)
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        cuda.cuCtxSetCurrent(context)
+        return cuda
+
+    def _run(self, kernels):
+        for _ in range(kernels):
+            self._cuda.cuLaunchKernel(ctypes.c_void_p(500), *[None] * 10)
         self._cuda.cuCtxSynchronize()
+        self._steps += 1
 
-    def request(self):
-        self._run(10, 500)
+    def request(self, form):
+        return lambda: self._run(10)
 
-    def step(self):
-        self._run(100, 500)
+    def step(self, form):
+        return lambda: self._run(50)
 
-    def piece(self, number):
-        pointer = ctypes.c_ulonglong()
-        return self._cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(_PIECE_MIB << 20))
+    def repeatable_step(self, form):
+        assert all(self.piece() for _ in range(8))
+        return self.step(form)
 
-    def is_intact(self, piece, number):
-        return piece == 0  # it holds no data, so only the allocation's result is known
+    def result(self):
+        return self._steps
+
+    def piece(self):
+        pointer, size = ctypes.c_ulonglong(), ctypes.c_size_t(PIECE_MIB << 20)
+        return None if self._cuda.cuMemAlloc_v2(ctypes.byref(pointer), size) else pointer
+
+    def total_bytes(self):
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        return total.value
 
 
-def serve(program, seconds):
-    """Requests come one at a time, after pauses of random length."""
-    arrivals, latencies_s = random.Random(0), []
-    for _ in range(round(seconds * REQUESTS_A_SECOND)):
-        time.sleep(arrivals.uniform(0, 2 / REQUESTS_A_SECOND - 0.01))
+@functools.cache
+def _warm(make, form):
+    run = make(form)
+    for _ in range(3):
+        run()
+    return run
+
+
+def serve(program, form, seconds):
+    """Requests come one at a time. Their rate does not depend on how long each takes."""
+    request, arrivals, latencies_s = _warm(program.request, form), random.Random(0), []
+    start_s = time.monotonic() + 0.1
+    for number in range(round(float(seconds) * REQUESTS_A_SECOND)):
+        due_s = start_s + (number + arrivals.uniform(0, 0.5)) / REQUESTS_A_SECOND
+        time.sleep(max(due_s - time.monotonic(), 0))
         began_s = time.monotonic()
-        program.request()
+        request()
         latencies_s.append(time.monotonic() - began_s)
-    return {"p99_s": sorted(latencies_s)[int(0.99 * len(latencies_s))]}
+    return {"latencies_s": latencies_s}
 
 
-def train(program, seconds):
+def train(program, form, seconds):
     """It stops at the end of its time, or as soon as there is another line to read."""
-    ends_s = [time.monotonic()]
-    while ends_s[-1] < ends_s[0] + seconds and not select.select([sys.stdin], [], [], 0)[0]:
-        program.step()
+    step, ends_s = _warm(program.step, form), [time.monotonic()]
+    while True:
+        step()
         ends_s.append(time.monotonic())
+        if ends_s[-1] > ends_s[0] + float(seconds) or select.select([sys.stdin], [], [], 0)[0]:
+            break
     return {"steps_a_second": (len(ends_s) - 1) / (ends_s[-1] - ends_s[0]), "ends_s": ends_s}
 
 
-def job(program, mib, steps):
-    pieces = [program.piece(number) for number in range(int(mib) // _PIECE_MIB)]
+def job(program, form, steps):
+    """It answers twice: when it has its memory, and when it is done."""
+    step = _warm(program.repeatable_step, form)
+    before = program.result()
+    print("{}", flush=True)
     for _ in range(int(steps)):
-        program.step()
-    intact = all(program.is_intact(piece, number) for number, piece in enumerate(pieces))
-    return {"intact": intact, "end_s": time.monotonic()}
+        step()
+    result = program.result()
+    assert result != before
+    print(json.dumps({"result": result, "end_s": time.monotonic()}), flush=True)
+    sys.exit()
+
+
+def fill(program, most_mib):
+    pieces = []
+    while len(pieces) * PIECE_MIB < int(most_mib) and (piece := program.piece()) is not None:
+        pieces.append(piece)
+    return {"got_mib": len(pieces) * PIECE_MIB, "total_mib": program.total_bytes() >> 20}
 
 
 def main():
-    program = (StandIn if "stand-in" in sys.argv else Transformer)("graphs" in sys.argv)
-    program.request()
-    program.step()
+    program = (StandIn if "stand-in" in sys.argv else Transformer)()
     print("{}", flush=True)
-    for verb, *numbers in (line.split() for line in sys.stdin if line.strip()):
-        work = {"serve": serve, "train": train, "job": job}[verb]
-        print(json.dumps(work(program, *map(float, numbers))), flush=True)
-        if work is job:
-            return
+    for verb, *words in (line.split() for line in sys.stdin if line.strip()):
+        work = {"serve": serve, "train": train, "job": job, "fill": fill}[verb]
+        print(json.dumps(work(program, *words)), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ SOCKET_NAME = "gate-1.sock"
 SEATS = 128
 WHOLE_PPM = 1_000_000
 NO_LIMIT_BYTES = 2**60
-_F_SEAL_FUTURE_WRITE = 0x10
+# Conda's Python has neither these nor os.memfd_create.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS = 1, 2, 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_FUTURE_WRITE = 1, 2, 4, 16
 
 
 def _words(names: str, padding: int = 0) -> list[tuple[str, Any]]:
@@ -62,9 +64,11 @@ class Board(ctypes.Structure):
 
 def share(layout: type[ctypes.Structure], writable: bool) -> tuple[int, Any]:
     """A descriptor to hand out, and our view. Nobody can shrink it, which would crash us."""
-    fd = os.memfd_create(f"evrm-{layout.__name__.lower()}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    name, libc = f"evrm-{layout.__name__.lower()}", ctypes.CDLL(None, use_errno=True)
+    if (fd := libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(fd, ctypes.sizeof(layout))
     view = layout.from_buffer(mmap.mmap(fd, ctypes.sizeof(layout)))
-    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals | _F_SEAL_FUTURE_WRITE * (not writable))
+    seals = _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL
+    fcntl.fcntl(fd, _F_ADD_SEALS, seals | _F_SEAL_FUTURE_WRITE * (not writable))
     return fd, view
