@@ -29,6 +29,7 @@ class Decision(StrEnum):
     ask = "ask"
 
 
+@history.with_options
 def evaluate(
     traces: Annotated[
         Path | None, typer.Option(metavar="PATH", help="A file or folder; else generated load.")
@@ -48,17 +49,7 @@ def evaluate(
     ticks: Annotated[int, typer.Option(min=8, max=10_000, help="Of generated load.")] = 900,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     jobs: Annotated[int | None, typer.Option(min=1, max=256, help="Else one a core.")] = None,
-    decimal: history.DecimalOption = None,
-    date_order: history.DateOrderOption = None,
-    time_unit: history.TimeUnitOption = None,
-    request_cpu_ms: history.RequestCpuOption = 10.0,
-    resource: history.ResourceOption = None,
-    step: history.StepOption = None,
-    prometheus: history.PrometheusOption = None,
-    since: history.SinceOption = None,
-    until: history.UntilOption = None,
-    selector: history.SelectorOption = "",
-    token_file: history.TokenFileOption = None,
+    source: history.Source = history.NO_SOURCE,
     format: FormatOption = Format.table,
     policy: Annotated[
         list[str] | None,
@@ -88,20 +79,7 @@ def evaluate(
         raise EvrmError(
             f"cannot write {plot}; give --plot a {' or '.join(suffixes)} file in a writable folder"
         )
-    source = history.Source(
-        traces,
-        decimal,
-        date_order,
-        time_unit,
-        request_cpu_ms,
-        resource,
-        step,
-        prometheus,
-        since,
-        until,
-        selector,
-        token_file,
-    )
+    source = source.at(traces)
     if decision is not Decision.shares and (source or guard):
         raise EvrmError(
             f"{decision} is judged on its own generated hosts; drop --traces and --guard"

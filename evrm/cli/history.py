@@ -1,12 +1,14 @@
 """Where commands get a history of use: files, or a Prometheus server."""
 
+import functools
+import inspect
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -51,67 +53,56 @@ class TimeUnit(StrEnum):
     DAYS = "days"
 
 
-# Every command that reads traces takes these, since the readers' errors point to them.
-DecimalOption = Annotated[
-    Decimal | None, typer.Option(help="The decimal mark, if 1,234 could mean two things.")
-]
-DateOrderOption = Annotated[
-    DateOrder | None, typer.Option(help="How to read a date such as 01/02/2025.")
-]
-TimeUnitOption = Annotated[
-    TimeUnit | None, typer.Option(help="The unit of numeric times; days is a spreadsheet's date.")
-]
-RequestCpuOption = Annotated[
-    float, typer.Option(help="CPU milliseconds a request, for files of request rates.")
-]
-ResourceOption = Annotated[
-    Holds | None, typer.Option(help="What an export of Prometheus or Grafana holds.")
-]
-StepOption = Annotated[
-    str | None,
-    typer.Option(metavar="TIME", help="For Prometheus, or for docker stats logged without times."),
-]
-PrometheusOption = Annotated[
-    str | None, typer.Option(metavar="URL", help="Read the history from this server.")
-]
-SinceOption = Annotated[
-    str | None, typer.Option(metavar="TIME", help="By default the start; for Prometheus, 14d.")
-]
-UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="By default, the end.")]
-SelectorOption = Annotated[
-    str, typer.Option(metavar="LABELS", help="""For Prometheus, such as 'instance="db1:8080"'.""")
-]
-TokenFileOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A bearer token for Prometheus.")
-]
-
-
-def notes_of(traces: "list[Trace]") -> Iterator[str]:
-    """Each note once, with the instances that it concerns unless that is all."""
-    names_by_note = defaultdict(list)
+def by_note(traces: "list[Trace]", notes: "Callable[[Trace], Iterable[str]]") -> dict[str, str]:
+    """Each note once, with the instances that it concerns; with none if that is all."""
+    names = defaultdict(list)
     for trace in traces:
-        for note in trace.notes:
-            names_by_note[note].append(trace.name)
-    for note, names in names_by_note.items():
-        yield note if len(names) == len(traces) else f"{show_names(names, 1)}: {note}"
+        for note in notes(trace):
+            names[note].append(trace.name)
+    return {note: show_names(its, 1) * (len(its) < len(traces)) for note, its in names.items()}
 
 
 @dataclass(frozen=True)
 class Source:
-    """The options above, in the order in which commands list them."""
+    """Every command that reads traces takes these options, since the readers' errors name them."""
 
-    path: Path | None
-    decimal: Decimal | None
-    date_order: DateOrder | None
-    time_unit: TimeUnit | None
-    request_cpu_ms: float
-    resource: Holds | None
-    step: str | None
-    prometheus: str | None
-    since: str | None
-    until: str | None
-    selector: str
-    token_file: Path | None
+    path: Path | None = None  # each command has its own word for this one
+    decimal: Annotated[
+        Decimal | None, typer.Option(help="The decimal mark, if 1,234 could mean two things.")
+    ] = None
+    date_order: Annotated[
+        DateOrder | None, typer.Option(help="How to read a date such as 01/02/2025.")
+    ] = None
+    time_unit: Annotated[
+        TimeUnit | None,
+        typer.Option(help="The unit of numeric times; days is a spreadsheet's date."),
+    ] = None
+    request_cpu_ms: Annotated[
+        float, typer.Option(help="CPU milliseconds a request, for files of request rates.")
+    ] = 10.0
+    resource: Annotated[
+        Holds | None, typer.Option(help="What an export of Prometheus or Grafana holds.")
+    ] = None
+    step: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="For Prometheus, or for docker stats logged without times."
+        ),
+    ] = None
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="URL", help="Read the history from this server.")
+    ] = None
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="By default the start; for Prometheus, 14d.")
+    ] = None
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="By default, the end.")] = None
+    selector: Annotated[
+        str,
+        typer.Option(metavar="LABELS", help="""For Prometheus, such as 'instance="db1:8080"'."""),
+    ] = ""
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A bearer token for Prometheus.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.path and self.prometheus:
@@ -121,6 +112,9 @@ class Source:
 
     def __bool__(self) -> bool:
         return bool(self.path or self.prometheus)
+
+    def at(self, path: Path | None) -> "Source":
+        return replace(self, path=path)
 
     def load(self, resources: Collection[str] = COMMON) -> "list[Trace]":
         """A server is asked only for `resources`. What is skipped is said on stderr."""
@@ -179,3 +173,26 @@ class Source:
         if len(words) != 1 or not (words[0].isascii() and words[0].isprintable()):
             raise EvrmError(f"{self.token_file} is no token; put the token alone in that file")
         return words[0]
+
+
+NO_SOURCE = Source()
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer sees the options of `Source` in place of the command's parameter `source`."""
+    options = dict(inspect.signature(Source).parameters)
+    del options["path"]
+
+    @functools.wraps(command)
+    def run(*arguments: Any, **given: Any) -> None:
+        source = Source(**{name: given.pop(name) for name in options.keys() & given})
+        command(*arguments, source=source, **given)
+
+    parameters = [
+        parameter
+        for name, own in inspect.signature(command).parameters.items()
+        for parameter in (options.values() if name == "source" else [own])
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

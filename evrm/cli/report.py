@@ -37,6 +37,7 @@ _MOST_SAMPLES = 2**20
 _MOST_LISTED, _MOST_HARMS = 20, 5
 
 
+@history.with_options
 def report(
     recording: Annotated[
         Path | None,
@@ -53,17 +54,7 @@ def report(
     price: Annotated[
         str | None, typer.Option(metavar="PRICES", help="Of a core and a GiB: cpu=20,memory=3.")
     ] = None,
-    decimal: history.DecimalOption = None,
-    date_order: history.DateOrderOption = None,
-    time_unit: history.TimeUnitOption = None,
-    request_cpu_ms: history.RequestCpuOption = 10.0,
-    resource: history.ResourceOption = None,
-    step: history.StepOption = None,
-    prometheus: history.PrometheusOption = None,
-    since: history.SinceOption = None,
-    until: history.UntilOption = None,
-    selector: history.SelectorOption = "",
-    token_file: history.TokenFileOption = None,
+    source: history.Source = history.NO_SOURCE,
     state_dir: StateDirOption = None,
     config: ConfigOption = None,
     format: FormatOption = Format.table,
@@ -83,24 +74,11 @@ def report(
     from evrm.views.advice.findings import advise
     from evrm.views.report import to_json
 
-    source = history.Source(
-        recording,
-        decimal,
-        date_order,
-        time_unit,
-        request_cpu_ms,
-        resource,
-        step,
-        prometheus,
-        since,
-        until,
-        selector,
-        token_file,
-    )
+    source = source.at(recording)
     sizes = _amounts("--host", host, {CPU: parse_cores, MEMORY: parse_bytes}, "cpu=8,memory=32GiB")
     prices = _amounts("--price", price, {CPU: parse_count, MEMORY: parse_count}, "cpu=20,memory=3")
     settings = load_config(config)
-    summary = _summarise(source, match, find_state_dir(state_dir, config))
+    summary = _summarise(source, match, find_state_dir(state_dir or settings.state_dir))
     summary.resize(sizes)
     summary.classify(settings)
     with progress(quiet_s=2) as tell:
@@ -158,7 +136,8 @@ def _of_traces(traces: "list[Trace]", match: str) -> "Summary":
             traces[at] = trace.on_grid(step_s)
     services = {(trace.name, trace.backend): trace.service for trace in traces}
     hosts = {trace.host: trace.host_size for trace in traces if trace.host}
-    notes = list(history.notes_of(traces))
+    noted = history.by_note(traces, lambda trace: trace.notes)
+    notes = [f"{names}: {note}" if names else note for note, names in noted.items()]
     summary = summarise_rows(_rows(traces), float(start_s), float(end_s), step_s, services, match)
     summary.hosts, summary.notes = set(hosts), notes
     sized = (r for r in (CPU, MEMORY) if hosts and all(r in size for size in hosts.values()))

@@ -1,6 +1,5 @@
 """`evrm traces`: a summary of what a trace file or folder holds."""
 
-from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,21 +14,12 @@ if TYPE_CHECKING:
     from evrm_envs.traces import Trace
 
 
+@history.with_options
 def traces(
     path: Annotated[
         Path | None, typer.Argument(help="A trace file or a folder of them, gzipped or not.")
     ] = None,
-    decimal: history.DecimalOption = None,
-    date_order: history.DateOrderOption = None,
-    time_unit: history.TimeUnitOption = None,
-    request_cpu_ms: history.RequestCpuOption = 10.0,
-    resource: history.ResourceOption = None,
-    step: history.StepOption = None,
-    prometheus: history.PrometheusOption = None,
-    since: history.SinceOption = None,
-    until: history.UntilOption = None,
-    selector: history.SelectorOption = "",
-    token_file: history.TokenFileOption = None,
+    source: history.Source = history.NO_SOURCE,
     format: FormatOption = Format.table,
 ) -> None:
     """Summarise usage traces, and say what was assumed in reading them.
@@ -41,20 +31,7 @@ def traces(
 
     Example: evrm traces usage.csv --date-order day-first
     """
-    source = history.Source(
-        path,
-        decimal,
-        date_order,
-        time_unit,
-        request_cpu_ms,
-        resource,
-        step,
-        prometheus,
-        since,
-        until,
-        selector,
-        token_file,
-    )
+    source = source.at(path)
     if not source:
         raise typer.BadParameter("name a file or a folder, or pass --prometheus", param_hint="PATH")
     found = source.load()
@@ -70,7 +47,9 @@ def traces(
             rows.append([*lead, name, mean, peak, str(summary[name]["unknown"])])
             lead = ["", ""]
     print_table(["INSTANCE", "SAMPLES", "RESOURCE", "MEAN", "MAX", "UNKNOWN"], rows)
-    _print_notes(found)
+    print()
+    for note, names in history.by_note(found, lambda t: (f"read as {t.format}", *t.notes)).items():
+        print(printable(f"Note on {names}: {note}" if names else f"Note: {note}"))
 
 
 def _summary(trace: "Trace") -> dict[str, Any]:
@@ -92,18 +71,3 @@ def _summary(trace: "Trace") -> dict[str, Any]:
             "unknown": int(np.isnan(values).sum()),
         }
     return summary | {"notes": list(trace.notes)}
-
-
-def _print_notes(found: "list[Trace]") -> None:
-    """Each note once, with the instances that it concerns."""
-    names_by_note = defaultdict(list)
-    for trace in found:
-        for note in (f"read as {trace.format}", *trace.notes):
-            names_by_note[note].append(trace.name)
-    typer.echo()
-    for note, names in names_by_note.items():
-        if len(names) == len(found):
-            typer.echo(printable(f"Note: {note}"))
-        else:
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            typer.echo(printable(f"Note on {names[0]}{others}: {note}"))

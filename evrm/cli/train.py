@@ -21,6 +21,7 @@ _SAVE_EVERY_S = 60.0
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
+@history.with_options
 def train(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where the model goes.")] = Path(
         "model.safetensors"
@@ -45,17 +46,7 @@ def train(
     updates: Annotated[int | None, typer.Option(min=1, help="Overrides the recipe's.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    decimal: history.DecimalOption = None,
-    date_order: history.DateOrderOption = None,
-    time_unit: history.TimeUnitOption = None,
-    request_cpu_ms: history.RequestCpuOption = 10.0,
-    resource: history.ResourceOption = None,
-    step: history.StepOption = None,
-    prometheus: history.PrometheusOption = None,
-    since: history.SinceOption = None,
-    until: history.UntilOption = None,
-    selector: history.SelectorOption = "",
-    token_file: history.TokenFileOption = None,
+    source: history.Source = history.NO_SOURCE,
     format: FormatOption = Format.table,
     log: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For learning curves: CSV and TensorBoard.")
@@ -71,20 +62,7 @@ def train(
     evrm train --recipe reserve --log runs/reserve
     evrm train --traces /var/lib/evrm/recording --out tuned.safetensors
     """
-    source = history.Source(
-        traces,
-        decimal,
-        date_order,
-        time_unit,
-        request_cpu_ms,
-        resource,
-        step,
-        prometheus,
-        since,
-        until,
-        selector,
-        token_file,
-    )
+    source = source.at(traces)
     tuning = bool(source) and not from_scratch
     for needed in ("torch", *["tensorboard"] * bool(log)):
         if importlib.util.find_spec(needed) is None:

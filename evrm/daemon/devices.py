@@ -7,11 +7,11 @@ from evrm.backends.devices import DEVICES, DeviceSpec
 from evrm.config.schema import Config
 from evrm.core.contracts import Backend, Store
 from evrm.core.devices import Device, Report, Tenant
-from evrm.core.errors import EvrmError
 from evrm.core.observation import Figures
 from evrm.core.resources import Resource
 from evrm.core.state import HostState, Layout
 from evrm.daemon.member import Member
+from evrm.daemon.restore import undo
 from evrm.monitor.meter import Meter
 from evrm.platform import host
 
@@ -46,12 +46,8 @@ class Devices:
     def _undo(self, spec: DeviceSpec) -> None:
         """What an earlier daemon has left is no reason not to manage the rest."""
         for entry in (entry for entry in self._journal.entries() if entry.backend == spec.name):
-            try:
-                spec.undo(entry)
-            except EvrmError as error:
-                log.warning(f"{entry.name}: {error}; run `evrm restore` later")
-            else:
-                self._journal.delete(entry)
+            for line in undo(spec, entry, self._journal).left_different:
+                log.warning(f"{entry.name}: {line}; run `evrm restore` later")
 
     @property
     def pool(self) -> dict[Resource, float]:

@@ -74,7 +74,7 @@ def restore_all(
     for (backend, endpoint), entries in sorted(by_engine.items()):
         try:
             if device := next((d for d in DEVICES if d.name == backend), None):
-                outcomes += [_undo(device, entry, journal) for entry in entries]
+                outcomes += [undo(device, entry, journal) for entry in entries]
             elif _can(backend).simulated and backend not in executors:
                 for entry in entries:  # that host ended with its daemon
                     journal.delete(entry)
@@ -89,7 +89,7 @@ def restore_all(
     return outcomes
 
 
-def _undo(device: DeviceSpec, entry: Entry, journal: Store) -> Outcome:
+def undo(device: DeviceSpec, entry: Entry, journal: Store) -> Outcome:
     try:
         device.undo(entry)
     except EvrmError as error:

@@ -38,7 +38,7 @@ def test_a_lower_class_is_parked_until_the_higher_one_ends(host):
     high, low = park_low(host, 5000, pool="")
     host.says("low", "parked: its 4.98GiB of gpu_memory:0 is in host memory")
     host.says("low", "waits until another tenant frees gpu_memory:0")
-    assert host.daemon.instance("low")["gpu_memory:0"]["usage"] == 0
+    host.until(lambda: host.daemon.instance("low")["gpu_memory:0"]["usage"] == 0)  # at a tick
     assert host.parts(low) == [0]
     high.finish()
     host.settles([low], lambda part: part > 0.5)

@@ -1,7 +1,7 @@
 """Join the rows that files hold about an instance into one ordered, uniquely named trace."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -118,7 +118,7 @@ def _join(name: str, pieces: list[Piece]) -> Trace:
     series = {}
     for key, values in columns.items():
         if key.endswith("_total"):
-            values = _rates(time_s, values, notes)
+            values = counter_rates(time_s, values, notes.append)
         if np.isnan(values).all():
             if key in RESOURCES and pieces[0].format != "recording":
                 notes.append(f"{key} has no known value, and is left out")
@@ -183,10 +183,10 @@ def _typical_step_s(steps_s: Floats) -> float:
     return whole_s if abs(whole_s - median_s) < median_s / 100 else float(f"{median_s:.4g}")
 
 
-def _rates(time_s: Floats, totals: Floats, notes: list[str]) -> Floats:
+def counter_rates(time_s: Floats, totals: Floats, note: Callable[[str], None]) -> Floats:
     """Growth a second since the sample before. The first sample has none."""
     rates = np.append(np.nan, np.diff(totals) / np.diff(time_s))
     if (reset := rates < 0).any():
-        notes.append("a network counter went back, as after a restart: that rate is unknown")
+        note("a counter went back, as after a restart: that rate is unknown")
         rates[reset] = np.nan
     return rates

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from evrm_envs.traces.files import NotATraceError, TextFile
 from evrm_envs.traces.formats import DOCKER_STATS
+from evrm_envs.traces.instances import TERMINAL_CODE
 from evrm_envs.traces.options import TraceOptions
 from evrm_envs.traces.table import Table, key_of, quoted
 
 _ROLES = ("time", "instance", "cpu", "memory", "net", "host", "container")
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PAIR = r"[\d.,]+ ?\w*B / [\d.,]+ ?\w*B|-- / --|--"
 _PRINTED = re.compile(
     rf"(?P<time>.*?)(?:\b(?P<container>[0-9a-f]{{12}}(?:[0-9a-f]{{52}})?)\s+)?"
@@ -54,7 +54,7 @@ class _Log(Table):
         above, rounds, in_round = "", 0, set[str]()
         year = time.gmtime(self.file.path.stat().st_mtime).tm_year
         for number, raw in enumerate(self.file.lines(), 1):
-            line = _ESCAPE.sub("", raw).strip()
+            line = TERMINAL_CODE.sub("", raw).strip()
             if not (cells := _cells(line)):
                 above = self._time_in(number, line) or above
                 continue
@@ -90,7 +90,7 @@ class _Log(Table):
 
 
 def find_log(file: TextFile, options: TraceOptions) -> Table | None:
-    if not any(_cells(_ESCAPE.sub("", line).strip()) for line in file.head):
+    if not any(_cells(TERMINAL_CODE.sub("", line).strip()) for line in file.head):
         return None
     file.note("of docker stats, only CPU, memory and network are read")
     options = replace(options, decimal=options.decimal or "point")  # as Docker prints in any locale

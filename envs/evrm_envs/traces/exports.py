@@ -8,10 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from evrm.core.errors import EvrmError
-from evrm_envs.traces.assemble import Piece
+from evrm_envs.traces.assemble import Piece, counter_rates
 from evrm_envs.traces.files import NotATraceError, TextFile, stem
 from evrm_envs.traces.header import candidates
 from evrm_envs.traces.numbers import read_numbers
@@ -61,7 +59,7 @@ def read_answer(file: TextFile, options: TraceOptions) -> list[Piece] | None:
 
 
 def read_wide(file: TextFile, options: TraceOptions) -> list[Piece] | None:
-    """None unless the first column is the time, and something says what the others hold."""
+    """A column for each series. None unless some column is the time."""
     # The last of them is the header proper, with no title above it taken in.
     headers = [
         (titles, separator, line)
@@ -150,8 +148,7 @@ def _pieces(
             both = f"{quoted(metrics[resource])} and {quoted(metric)}"
             raise EvrmError(f"{file.path}: {both} both give {resource}: export only one.")
         if metric.endswith("_total"):
-            rates = np.diff(values) / np.diff(time_s)
-            values = np.append(np.nan, np.where(rates >= 0, rates, np.nan))
+            values = counter_rates(time_s, values, file.note)
         parts[who, resource].append((time_s, values))
     if not parts:
         raise NotATraceError(f"{file.path} has no series of an instance's use: check its query.")

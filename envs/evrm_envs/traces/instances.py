@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from evrm_envs.traces.table import Chunk, key_of, quoted
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Identity(NamedTuple):
@@ -60,5 +60,5 @@ def lookalikes(names: set[str]) -> list[str]:
 def _clean(cell: str, *, recorded: bool) -> str:
     if recorded and re.match(r"'+[=+\-@\t\r]", cell):
         cell = cell[1:]  # the recorder's guard against spreadsheet formulas
-    name = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", _COLOUR_CODE.sub("", cell))
+    name = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", TERMINAL_CODE.sub("", cell))
     return unicodedata.normalize("NFKC", name.strip())

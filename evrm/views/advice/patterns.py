@@ -13,7 +13,7 @@ from evrm.core.state import Array, Ints
 from evrm.views.summary import InstanceSummary, Summary
 from evrm.views.timeline import Course, summed
 
-_HOUR_S, _DAY_S = 3600, 86_400
+_DAY_S = 86_400
 _MARKED = 1.5  # the busiest hour or day over the mean
 _LEAST_DAYS = 4
 _STEADY = 0.85  # of the changes point upward
