@@ -1,8 +1,8 @@
 """Sharing one GPU among PyTorch programs, under the cgroup backend. Run it as root.
 
-python -m benchmarks.gpu [--form eager|graph] [--rounds 5] [--seconds 4] SCENARIO...
+python -m benchmarks.gpu [--program NAME] [--form eager|graph] [--rounds 5] SCENARIO...
 
-With --stand-in it needs no GPU, and only tries out the benchmark itself.
+The program `stand-in` needs no GPU, and only tries out the benchmark itself.
 """
 
 import argparse
@@ -14,11 +14,13 @@ import time
 from collections import defaultdict
 
 from benchmarks.gpu_host import MPS, Program, open_host, ready, start_mps
+from benchmarks.gpu_tenant import PROGRAMS, REQUESTS_A_SECOND
 from evrm.core.resources import MIB
 from tests.lab.base import wait_for
 
 SERVICE, BATCH = 'class = "latency"', 'class = "best-effort"'
 FORMS = ("eager", "graph")
+_WARM_UP_S = 0.25
 _PARK = "\ngpu_memory = { park = true }"
 _JOBS = {"high": SERVICE + _PARK, "low": BATCH + _PARK}
 _ALLOCATORS = {
@@ -34,7 +36,7 @@ class Bench:
     def __init__(self, host, options):
         self.host, self.seconds, self.job_steps = host, options.seconds, options.job_steps
         self.forms = [options.form] if options.form else FORMS
-        self.rounds = options.rounds * list(self.forms)
+        self.rounds = [form for form in self.forms for _ in range(options.rounds)]
 
     def _trainers(self, *names):
         trainers = ready(*(Program(self.host, name) for name in names))
@@ -73,7 +75,8 @@ class Bench:
 
     def _serve(self, web, form):
         """Latencies by percentile."""
-        latencies_s = web.send("serve", form, self.seconds).answer()["latencies_s"]
+        latencies_s = web.send("serve", form, _WARM_UP_S + self.seconds).answer()["latencies_s"]
+        del latencies_s[: round(_WARM_UP_S * REQUESTS_A_SECOND)]
         return dict(enumerate(statistics.quantiles(latencies_s, n=100, method="inclusive"), 1))
 
     def lone(self):
@@ -91,15 +94,13 @@ class Bench:
             job.send("train", form, 1000)
             spans = {}
             for percent in (50, 75, 25):
-                self.host.reload({"job": f'gpu = {{ max = "{percent}%" }}'})
                 spans[percent] = time.monotonic()
+                self.host.reload({"job": f'gpu = {{ max = "{percent}%" }}'})
                 time.sleep(1 + self.seconds / 3)
-            used = self.host.daemon.instance("job")["gpu:0"]["usage"]
             ends_s = job.stop()["ends_s"]
             for percent, changed_s in spans.items():
                 rate = _rate_in(ends_s, changed_s + 1, self.seconds / 3)
                 yield f"{form}: speed at a max of {percent}%", rate / full
-            yield f"{form}: the card's own figure at 25%", used
             lag_s = _last_end_s(ends_s, 0, 2 / full) - spans[25]
             yield f"{form}: seconds until a lower max holds", max(lag_s, 0)
 
@@ -107,11 +108,21 @@ class Bench:
         self.host.start(dict.fromkeys("abcde", ""))
         jobs = self._trainers(*"abcde")
         for form in self.rounds:
-            for job in jobs:
-                job.send("train", form, self.seconds)
-            rates = [job.answer()["steps_a_second"] for job in jobs]
+            rates = self._rates(jobs, form)
             worst = max(abs(5 * rate / sum(rates) - 1) for rate in rates)
             yield f"{form}: worst distance from a fifth", worst
+
+    def crowd(self):
+        self.host.start({"one": "", "three": ""})
+        jobs = self._trainers("one", *["three"] * 3)
+        for form in self.rounds:
+            rates = self._rates(jobs, form)
+            yield f"{form}: one process's part beside a tenant with three", rates[0] / sum(rates)
+
+    def _rates(self, jobs, form):
+        for job in jobs:
+            job.send("train", form, self.seconds * 0.75)
+        return [job.answer()["steps_a_second"] for job in jobs]
 
     def memory(self):
         self.host.start(dict.fromkeys(_ALLOCATORS, 'gpu_memory = { max = "2GiB" }'))
@@ -123,6 +134,14 @@ class Bench:
             program.send("fill", 4096)
         for name, program in programs.items():
             yield from ((f"{name}, under 2048 MiB: {k}", v) for k, v in program.answer().items())
+
+    def results(self):
+        self.host.start({"job": 'gpu = { max = "50%" }'})
+        for form in self.forms:
+            jobs = ready(Program(self.host), Program(self.host, "job"))
+            ready(*(job.send("job", form, 50) for job in jobs))
+            free, held = (job.answer()["result"] for job in jobs)
+            yield f"{form}: the same weights under a max", free == held
 
     def _job_rounds(self):
         """Each round's programs, started beforehand so that their imports disturb no timing."""
@@ -211,11 +230,11 @@ def _last_end_s(ends_s, shortest_s, longest_s):
 
 
 def main():
-    scenarios = ("protect", "lone", "bounds", "five", "memory", "park", "kill", "restore")
+    scenarios = [name for name in vars(Bench) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="+", choices=scenarios)
     parser.add_argument("--form", choices=FORMS, help="Both, unless one is named.")
-    parser.add_argument("--stand-in", action="store_true")
+    parser.add_argument("--program", choices=PROGRAMS, default="transformer")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--job-steps", type=int, default=600)
@@ -223,7 +242,7 @@ def main():
     for scenario in options.scenarios:
         figures = defaultdict(list)
         try:
-            with open_host(options.stand_in) as host:
+            with open_host(options.program) as host:
                 for name, value in getattr(Bench(host, options), scenario)():
                     figures[name].append(value)
         finally:  # a failure keeps the rounds before it

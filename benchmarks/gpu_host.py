@@ -23,7 +23,7 @@ class Program:
     """A `benchmarks.gpu_tenant`. With a `name` it is in that cgroup, and has the gate."""
 
     def __init__(self, host, name=None, env=None):
-        command = [sys.executable, "-m", "benchmarks.gpu_tenant", *["stand-in"] * host.stand_in]
+        command = [sys.executable, "-m", "benchmarks.gpu_tenant", host.program]
         if name:
             enter = f'echo $$ >> {host.root / name}/cgroup.procs; exec "$@"'
             command = ["sh", "-c", enter, "sh", *EVRM, "gpu", "exec", "--", *command]
@@ -75,11 +75,12 @@ def start_mps(host):
 
 
 @contextlib.contextmanager
-def open_host(stand_in):
+def open_host(program):
+    stand_in = program == "stand-in"
     with tempfile.TemporaryDirectory() as name:
         built = build(Path(name, "built")) if stand_in else None
         with GpuHost(Path(name), built, built) as host:
-            host.interval, host.stand_in = "1s", stand_in
+            host.interval, host.program, host.stand_in = "1s", program, stand_in
             if not stand_in:
                 host.env = {"EVRM_GPU_DIR": host.env["EVRM_GPU_DIR"]}
                 _use_real_cgroups(host)

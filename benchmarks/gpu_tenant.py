@@ -15,12 +15,13 @@ import sys
 import time
 
 REQUESTS_A_SECOND = 60
-SERVING_BATCH, TRAINING_BATCH, JOB_BATCH = 8, 32, 16
 PIECE_MIB = 256
 
 
 class Transformer:
     """Twelve layers in PyTorch. `request` and `step` give a function that does one and waits."""
+
+    serving_batch, training_batch = 8, 32
 
     def __init__(self):
         import torch
@@ -35,15 +36,18 @@ class Transformer:
         model = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
         return model.to("cuda", self._torch.bfloat16)
 
-    def _tokens(self, batch):
-        return self._torch.randn(batch, 512, 768, device="cuda", dtype=self._torch.bfloat16)
+    def _random(self, *shape):
+        return self._torch.randn(*shape, device="cuda", dtype=self._torch.bfloat16)
+
+    def _example(self, batch):
+        return self._random(batch, 512, 768), self._random(batch, 512, 768)
 
     def request(self, form):
-        model, inputs = self._model, self._tokens(SERVING_BATCH)
+        model, (inputs, _) = self._model, self._example(self.serving_batch)
         return self._in_form(form, self._torch.no_grad()(lambda: model(inputs)))
 
-    def step(self, form, batch=TRAINING_BATCH):
-        model, inputs, targets = self._model, self._tokens(batch), self._tokens(batch)
+    def step(self, form, batch=None):
+        model, (inputs, targets) = self._model, self._example(batch or self.training_batch)
         optimizer = self._torch.optim.SGD(model.parameters(), lr=0.01)
 
         def learn():
@@ -74,7 +78,7 @@ class Transformer:
     def repeatable_step(self, form):
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         self._torch.use_deterministic_algorithms(True)
-        return self.step(form, JOB_BATCH)
+        return self.step(form, self.training_batch // 2)
 
     def result(self):
         weights = self._torch.nn.utils.parameters_to_vector(self._model.parameters()).detach()
@@ -86,6 +90,29 @@ class Transformer:
 
     def total_bytes(self):
         return self._torch.cuda.mem_get_info()[1]
+
+
+class ResNet(Transformer):
+    """ResNet-50, for convolutions. No constant of the gate was chosen on it."""
+
+    serving_batch, training_batch = 32, 128
+
+    @functools.cached_property
+    def _model(self):
+        from torchvision.models import resnet50
+
+        self._torch.manual_seed(0)
+        return self._by_pixel(resnet50().to("cuda", self._torch.bfloat16))
+
+    def _by_pixel(self, tensors):
+        return tensors.to(memory_format=self._torch.channels_last)
+
+    def _example(self, batch):
+        return self._by_pixel(self._random(batch, 3, 224, 224)), self._random(batch, 1000)
+
+    def request(self, form):
+        self._model.eval()
+        return super().request(form)
 
 
 class StandIn:
@@ -129,6 +156,9 @@ class StandIn:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         self._cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
         return total.value
+
+
+PROGRAMS = {"transformer": Transformer, "resnet": ResNet, "stand-in": StandIn}
 
 
 @functools.cache
@@ -184,7 +214,7 @@ def fill(program, most_mib):
 
 
 def main():
-    program = (StandIn if "stand-in" in sys.argv else Transformer)()
+    program = PROGRAMS[sys.argv[1]]()
     print("{}", flush=True)
     for verb, *words in (line.split() for line in sys.stdin if line.strip()):
         work = {"serve": serve, "train": train, "job": job, "fill": fill}[verb]

@@ -11,7 +11,7 @@ from evrm.core.contracts import Sample, Store
 from evrm.core.devices import Report, Tenant
 from evrm.core.errors import EngineError
 from evrm.core.resources import MEMORY, MIB, Resource, show
-from evrm.executor.gpu.gates import Gate, Gates
+from evrm.executor.gpu.gates import Gate, Gates, Presence
 from evrm.executor.gpu.pages import WHOLE_PPM
 from evrm.executor.gpu.parking import MARGIN_BYTES
 from evrm.executor.gpu.room import Room, Scene
@@ -89,14 +89,16 @@ class SharedCard:
         self._count_stalls(tenants, gates, self._gates.elapsed_s)
         runners = {key: self._runner(tenants[key], each, now_s) for key, each in gates.items()}
         pool_ratio = pool.get(time, 1.0)
+        away = {*self.room.parking.parked, *self.room.parking.moving("park")}
         orders = {
             gate.pid: {
                 "rank": its.rank,
-                "depth": its.depth,
+                "yields": its.yields,
                 "weight_ppm": its.weight * WHOLE_PPM,
                 "least_ppm": its.least * WHOLE_PPM,
                 "most_ppm": its.most * WHOLE_PPM,
-                "gated": its.gated and tenants[key].terms[time].enable,
+                # A park waits for the work that it has queued, so that must not be held.
+                "gated": its.gated and tenants[key].terms[time].enable and gate.pid not in away,
             }
             for key, its in turns(runners, pool_ratio).items()
             for gate in gates[key]
@@ -123,6 +125,7 @@ class SharedCard:
         if key not in self._present and not holder:
             return Report(dict.fromkeys((time, memory), NO_PROCESS))
         notes, lapses = list(self.room.notes.get(key, ())) if self.room else [], {}
+        notes += sorted({each.lapse for each in self._presences(key) if each.lapse})
         limit_bytes = tenant.terms[memory].maximum or math.inf
         if why := next(filter(None, map(ungated.get, self._present.get(key, ()))), None):
             notes.append(why)
@@ -130,7 +133,9 @@ class SharedCard:
                 lapses[time] = why
             if limit_bytes < math.inf:
                 lapses[memory] = why
-        elif (allocated_bytes := self._allocated_bytes(key)) > limit_bytes:
+        elif (
+            allocated_bytes := sum(p.allocated_bytes for p in self._presences(key))
+        ) > limit_bytes:
             size = show(MEMORY, allocated_bytes)
             lapses[memory] = f"it holds {size} from before its max, and gets no more"
         lapses = {
@@ -138,9 +143,9 @@ class SharedCard:
         }
         return Report({}, lapses if self._gates else {}, tuple(notes))
 
-    def _allocated_bytes(self, key: str) -> float:
+    def _presences(self, key: str) -> list[Presence]:
         gates = self._gates.by_pid.values() if self._gates else ()
-        return sum(gate.cards[self.card.index].allocated_bytes for gate in gates if gate.key == key)
+        return [gate.cards[self.card.index] for gate in gates if gate.key == key]
 
     def _runner(self, tenant: Tenant, gates: list[Gate], now_s: float) -> Runner:
         """Its own bounds hold from its first launch, before any tick has seen it on the card."""

@@ -57,7 +57,10 @@ class Loop:
                 if not _drain(fd):
                     poller.unregister(fd)
             upkeep.check()
+            config = controller.config
             requests.serve(signals.take_commands())
+            if controller.config is not config:  # new bounds should not wait for a whole interval
+                tick_s = min(tick_s, max(tick_s - interval_s + first_tick_s, time.monotonic()))
             if events:  # an alarm that keeps ringing must not turn the loop into a spin
                 time.sleep(max(looked_s + _LEAST_GUARD_GAP_S - time.monotonic(), 0))
             if (now_s := time.monotonic()) >= tick_s:

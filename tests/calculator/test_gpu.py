@@ -26,9 +26,9 @@ def test_the_gate_stands_aside_where_equal_turns_are_right():
         assert gated(a=BUSY, b=BUSY._replace(**other)) == {"a", "b"}
 
 
-def test_only_one_that_gives_way_to_nobody_may_queue_without_limit():
+def test_only_one_that_gives_way_to_nobody_runs_without_barriers():
     found = turns({"web": BUSY._replace(rank=LATENCY), "job": BUSY}, 1.0)
-    assert (found["web"].depth, found["job"].depth) == (0, 2)
+    assert (found["web"].yields, found["job"].yields) == (False, True)
 
 
 def test_a_light_tenant_is_weighted_as_an_equal():

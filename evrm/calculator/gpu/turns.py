@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 _HELD_BACK = 0.5  # a pressure
 _UNEVEN = 1.25
-_DEPTH = 2  # one launch runs while the next is prepared
 
 
 class Runner(NamedTuple):
@@ -22,7 +21,7 @@ class Runner(NamedTuple):
 class Turns(NamedTuple):
     gated: bool
     rank: int
-    depth: int  # how many launches may be unfinished; 0 for any number
+    yields: bool  # it may have to give way, and so needs barriers
     weight: float
     least: float
     most: float
@@ -50,7 +49,5 @@ def turns(runners: Mapping[str, Runner], pool: float) -> dict[str, Turns]:
             other.rank <= runner.rank or other.minimum for k, other in active.items() if k != key
         )
         least = min(runner.minimum, runner.share or runner.minimum)
-        found[key] = Turns(
-            contested or capped, runner.rank, _DEPTH * yields, weights[key], least, most
-        )
+        found[key] = Turns(contested or capped, runner.rank, yields, weights[key], least, most)
     return found

@@ -30,6 +30,10 @@ _PINNED = {
     3: "parking works only on x86-64",
     4: "it is linked straight to the driver, so the gate cannot hear when it wants the GPU again",
 }
+_LAPSES = {
+    1: "it gives way late, since the driver cannot hold its work on the GPU",
+    2: "it gives way only between graphs, since one of them cannot be split",
+}
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Presence:
     waited_s: float = 0.0  # for its turn, between the last two looks
     allocated_bytes: int = 0
     wanted_bytes: int = 0
+    lapse: str | None = None
     seen: tuple[int, int] = (0, 0)
 
 
@@ -120,6 +125,7 @@ class Gates:
                 presence.waited_s = min(max(waited_s, 0), self.elapsed_s)
                 presence.allocated_bytes = _bounded(seat.bytes)
                 presence.wanted_bytes = _bounded(seat.wanted_bytes)
+                presence.lapse = _LAPSES.get(seat.lapse)
 
     def allocated_bytes(self, card: Card, pids: Collection[int]) -> int:
         """At this very moment, and not at the last look."""

@@ -24,7 +24,8 @@ def _words(names: str, padding: int = 0) -> list[tuple[str, Any]]:
 
 class Terms(ctypes.Structure):
     _fields_ = _words(
-        "account gated rank depth weight_ppm least_ppm most_ppm limit_bytes room_bytes waits parked"
+        "account gated rank yields weight_ppm least_ppm most_ppm"
+        " limit_bytes room_bytes waits parked"
     )
 
 
@@ -38,7 +39,7 @@ class Orders(ctypes.Structure):
 
 class Seat(ctypes.Structure):
     _fields_ = _words(
-        "running_until_ns wanting_until_ns launched_ns waited_ns bytes wanted_bytes", padding=2
+        "running_until_ns wanting_until_ns launched_ns waited_ns bytes wanted_bytes burst_ns lapse"
     )
 
 

@@ -13,12 +13,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from evrm.daemon.control import ask
 from evrm.platform.gpu import library
 from tests.lab.base import run, wait_for
 from tests.lab.daemon import EVRM, Daemon
 from tests.lab.groups import cgroup
 
 HERE = Path(__file__).parent
+_DRIVER = HERE / "driver.c", HERE / "graphs.c"
 CARD_MIB, CONTEXT_MIB = 8192, 100
 OUT_OF_MEMORY = -2
 RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
@@ -31,6 +33,7 @@ _SWITCHES = (
     "untimed",
     "lost",
     "lock_fails",
+    "no_barriers",
     "move_ms",
     "advanced_ns",
 )
@@ -39,7 +42,7 @@ _SWITCHES = (
 class _Process(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("pid", "state", "parks")),
-        *((name, _PAIR) for name in ("submitted_ns", "done_ns", "bytes")),
+        *((name, _PAIR) for name in ("queued_ns", "submitted_ns", "done_ns", "bytes")),
     )
 
 
@@ -57,7 +60,7 @@ def build(folder, sanitizer=""):
     flags += ["-g", "-fno-sanitize-recover=all"]
     library.build(folder / library.NAME, flags)
     cc = ["cc", "-std=gnu2x", "-O1", "-Wall", "-Wextra", "-Werror", f"-I{library.SOURCES}", *flags]
-    driver = ["-fPIC", "-shared", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1", HERE / "driver.c"]
+    driver = ["-fPIC", "-shared", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1", *_DRIVER]
     run([*cc, *driver, "-o", folder / "libcuda.so.1"])
     run([*cc, HERE / "tenant.c", "-o", folder / "tenant"])
     (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
@@ -156,7 +159,7 @@ class GpuHost(contextlib.ExitStack):
 
     def reload(self, instances, **sections):
         self.daemon.config_path.write_text(self.config(instances, **sections))
-        assert (done := self.daemon.cli("reload")).returncode == 0, done.stderr
+        ask(self.daemon.state_dir, "reload")
 
     def evrm(self, *arguments, env=None, **options):
         """In `env`, None removes a variable."""

@@ -24,18 +24,19 @@
 #define IDLE_WATTS 50
 #define BUSY_WATTS 300
 
-enum { CARDS = 2, PROCESSES = 64, ALLOCATIONS = 4096 };
+enum { CARDS = 2, PROCESSES = 64, ALLOCATIONS = 4096, BARRIERS = 4096, LOOK_AHEAD_NS = 500000 };
 enum { INVALID = 1, NOT_FOUND = 500, ILLEGAL_STATE = 401, NOT_SUPPORTED = 801, SPOILED = 901 };
 enum { RUNNING, LOCKED, CHECKPOINTED, FAILED };
 
 // tests/lab/gpu/__init__.py reads and sets these.
 struct process {
     int64_t pid, state, parks;
-    int64_t submitted_ns[CARDS], done_ns[CARDS], bytes[CARDS];
+    // Work is queued, then submitted once no barrier is before it, then done.
+    int64_t queued_ns[CARDS], submitted_ns[CARDS], done_ns[CARDS], bytes[CARDS];
 };
 
 static struct shared {
-    int64_t cards, driver, mig_card, untimed, lost, lock_fails, move_ms;
+    int64_t cards, driver, mig_card, untimed, lost, lock_fails, no_barriers, move_ms;
     int64_t advanced_ns, busy_ns[CARDS];
     struct process processes[PROCESSES];
 } *shared;
@@ -44,7 +45,8 @@ static int fd;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct process *self;
 static _Thread_local int device = -1, capture_mode;
-static _Thread_local void *last_stream;
+static _Thread_local void *barriers_stream;
+static _Thread_local bool after_barrier, has_own_stream;
 static atomic_int capturing, spoiled, wrong_streams;
 static char contexts[CARDS];
 
@@ -75,6 +77,35 @@ static void advance(int card, int64_t time_ns) {
     }
 }
 
+// A process has one queue on each card, whatever its streams.
+static struct queue {
+    struct barrier {
+        int64_t at_ns;
+        struct memory_operation operations[3];
+    } barriers[BARRIERS];
+    uint first, end;
+} queues[CARDS];
+
+static _Atomic uint32_t *word_of(const struct memory_operation *operation) {
+    return (_Atomic uint32_t *)operation->address;
+}
+
+// It looks ahead at open barriers, since nobody may be here at the very moment.
+static void submit(int card) {
+    struct queue *queue = &queues[card];
+    for (; queue->first != queue->end; queue->first++) {
+        struct barrier *barrier = &queue->barriers[queue->first % BARRIERS];
+        int64_t left_ns = barrier->at_ns - self->done_ns[card];
+        self->submitted_ns[card] = barrier->at_ns;
+        if (left_ns > LOOK_AHEAD_NS) return;
+        for (struct memory_operation *o = barrier->operations; o < barrier->operations + 3; o++) {
+            if (o->kind == WAIT_32 && *word_of(o) != o->value) return;
+            if (o->kind == WRITE_32 && (left_ns <= 0 || !o->value)) *word_of(o) = o->value;
+        }
+    }
+    self->submitted_ns[card] = self->queued_ns[card];
+}
+
 // The kernel drops a file's locks when their holder dies.
 static void lock(void) {
     pthread_mutex_lock(&mutex);
@@ -90,6 +121,7 @@ static void lock(void) {
 }
 
 static CUresult unlock(CUresult result) {
+    for (int card = 0; self && card < CARDS; card++) submit(card);
     flock(fd, LOCK_UN);
     pthread_mutex_unlock(&mutex);
     return result;
@@ -170,6 +202,7 @@ CUresult cuDevicePrimaryCtxRetain(void **context, int number) {
 CUresult cuDevicePrimaryCtxReset_v2(int number) {
     enter();
     self->bytes[card_of(number)] = 0;
+    queues[card_of(number)].first = queues[card_of(number)].end;
     return unlock(SUCCESS);
 }
 
@@ -196,8 +229,10 @@ CUresult cuStreamGetCtx(void *, void **context) { return cuCtxGetCurrent(context
 
 static CUresult launch(void *length_us, void *stream) {
     enter();
-    if (!capturing) self->submitted_ns[card_of(device)] += (intptr_t)length_us * 1000;
-    last_stream = stream;
+    if (!capturing) self->queued_ns[card_of(device)] += (intptr_t)length_us * 1000;
+    wrong_streams += after_barrier && stream != barriers_stream;
+    after_barrier = false;
+    has_own_stream |= stream == PER_THREAD_STREAM;
     return unlock(SUCCESS);
 }
 
@@ -210,8 +245,6 @@ CUresult cuLaunchCooperativeKernel_ptsz(KERNEL) { return launch(f, OWN(stream));
 #define EXTENDED const struct launch_config *config, void *f, void **, void **
 CUresult cuLaunchKernelEx(EXTENDED) { return launch(f, config->stream); }
 CUresult cuLaunchKernelEx_ptsz(EXTENDED) { return launch(f, OWN(config->stream)); }
-CUresult cuGraphLaunch(void *graph, void *stream) { return launch(graph, stream); }
-CUresult cuGraphLaunch_ptsz(void *graph, void *stream) { return launch(graph, OWN(stream)); }
 CUresult cuLaunch(void *f) { return launch(f, NULL); }
 CUresult cuLaunchGrid(void *f, int, int) { return launch(f, NULL); }
 CUresult cuLaunchGridAsync(void *f, int, int, void *stream) { return launch(f, stream); }
@@ -220,8 +253,41 @@ CUresult cuLaunchCooperativeKernelMultiDevice(struct device_launch *launches, ui
     return launch(launches->function, launches->stream);
 }
 
+static void *keep_submitting(void *) {
+    for (;; usleep(200)) lock(), unlock(0);
+    return NULL;
+}
+
+CUresult cuMemHostRegister_v2(void *, size_t, uint) {
+    pthread_t thread;
+    if (shared->no_barriers) return NOT_SUPPORTED;
+    return pthread_create(&thread, NULL, keep_submitting, NULL) || pthread_detach(thread);
+}
+
+CUresult cuMemHostGetDevicePointer_v2(handle *address, void *page, uint) {
+    return *address = (handle)page, SUCCESS;
+}
+
+CUresult cuStreamBatchMemOp_v2(void *stream, uint count, struct memory_operation *operations, uint) {
+    enter();
+    struct queue *queue = &queues[card_of(device)];
+    if (count != 3 || queue->end - queue->first == BARRIERS) abort();
+    struct barrier *barrier = &queue->barriers[queue->end++ % BARRIERS];
+    barrier->at_ns = self->queued_ns[card_of(device)];
+    memcpy(barrier->operations, operations, sizeof barrier->operations);
+    spoiled |= capturing;
+    after_barrier = true;
+    barriers_stream = stream;
+    return unlock(SUCCESS);
+}
+
+// So that the address sanitizer sees any use of one that has ended.
+CUresult cuStreamCreate(int **stream, uint) { return !(*stream = calloc(1, sizeof **stream)); }
+CUresult cuStreamDestroy_v2(int *stream) { return free(stream), SUCCESS; }
+static int look_at(int *stream) { return (void *)stream > PER_THREAD_STREAM ? *stream : 0; }
+
 CUresult cuCtxSynchronize(void) {
-    for (enter(); self->done_ns[card_of(device)] < self->submitted_ns[card_of(device)]; lock()) {
+    for (enter(); self->done_ns[card_of(device)] < self->queued_ns[card_of(device)]; lock()) {
         unlock(0);
         usleep(200);
     }
@@ -243,10 +309,12 @@ CUresult cuEventDestroy_v2(struct event *event) {
 CUresult cuEventRecord(struct event *event, void *stream) {
     enter();
     spoiled |= capturing;
-    wrong_streams += stream != last_stream;
-    *event = (struct event){card_of(device), self->submitted_ns[card_of(device)]};
+    wrong_streams += look_at(stream) + (stream == PER_THREAD_STREAM && !has_own_stream);
+    *event = (struct event){card_of(device), self->queued_ns[card_of(device)]};
     return unlock(SUCCESS);
 }
+
+CUresult cuStreamWaitEvent(void *, struct event *event, uint) { return event->at_ns ? SUCCESS : INVALID; }
 
 CUresult cuEventQuery(struct event *event) {
     enter();
@@ -261,7 +329,7 @@ CUresult cuThreadExchangeStreamCaptureMode(int *mode) {
     return SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(void *, int *status) { return *status = capturing, SUCCESS; }
+CUresult cuStreamIsCapturing(void *stream, int *status) { return *status = capturing, look_at(stream); }
 CUresult cuStreamBeginCapture(void) { return atomic_exchange(&capturing, true) ? INVALID : SUCCESS; }
 CUresult cuStreamEndCapture(void) { return atomic_exchange(&capturing, false) && spoiled ? SPOILED : 0; }
 
@@ -357,8 +425,21 @@ CUresult cuCheckpointProcessGetState(int pid, int *state) {
     return unlock(find(pid) ? SUCCESS : INVALID);
 }
 
-CUresult cuCheckpointProcessLock(int pid, void *) {
-    return shared->lock_fails == pid ? NOT_READY : change(pid, RUNNING, LOCKED);
+static bool is_drained(int pid) {
+    lock();
+    struct process *p = find(pid);
+    return unlock(!p || !memcmp(p->queued_ns, p->done_ns, sizeof p->done_ns));
+}
+
+// It waits for the work that the process has queued.
+CUresult cuCheckpointProcessLock(int pid, uint *timeout_ms) {
+    int64_t end_ns = now_ns() + *timeout_ms * 1000000LL;
+    CUresult result = shared->lock_fails == pid ? NOT_READY : change(pid, RUNNING, LOCKED);
+    while (!result && !is_drained(pid)) {
+        if (now_ns() > end_ns) return change(pid, LOCKED, RUNNING), NOT_READY;
+        usleep(1000);
+    }
+    return result;
 }
 
 CUresult cuCheckpointProcessCheckpoint(int pid, void *) {

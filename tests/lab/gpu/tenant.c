@@ -30,7 +30,21 @@ static void *find(const char *form) {
 
 #define CALL(name, ...) ((CUresult(*)())find(name))(__VA_ARGS__)
 
+// A chain of equal kernels. With `allocates`, it has a node that cannot be copied.
+static void *make_graph(long kernels, long length_us, bool allocates) {
+    void *graph, *node = NULL, *exec;
+    CALL("cuGraphCreate", &graph, 0);
+    for (long i = 0; i < kernels; i++) CALL("cuGraphAddKernelNode", &node, graph, &node, i > 0, length_us);
+    if (allocates) CALL("cuGraphAddMemAllocNode", &node, graph, &node, 1);
+    if (CALL("cuGraphInstantiateWithFlags", &exec, graph, 1ULL) || CALL("cuGraphDestroy", graph)) abort();
+    return exec;
+}
+
 static CUresult launch(const char *form, void *function, void *length_us) {
+    if (strstr(form, "Graph")) {
+        void *exec = make_graph(1, (long)length_us, false);
+        return ((cuGraphLaunch_type *)function)(exec, NULL) ?: CALL("cuGraphExecDestroy", exec);
+    }
     if (strstr(form, "MultiDevice"))
         return ((cuLaunchCooperativeKernelMultiDevice_type *)function)(
             &(struct device_launch){.function = length_us}, 1, 0);
@@ -75,12 +89,22 @@ static CUresult allocate(const char *form, size_t bytes, handle *made) {
 static long obey(const char *verb, struct job job) {
     static struct job jobs[THREADS];
     static int running;
+    static void *exec;
     handle made;
     size_t free_bytes, total_bytes;
     long number = job.length_us;
     if (!strcmp(verb, "device")) {
         CALL("cuDevicePrimaryCtxRetain", &context, (int)number);
         return CALL("cuCtxSetCurrent", context);
+    }
+    if (!strcmp(verb, "graph")) return !(exec = make_graph(BATCH * 2, number, strcmp(job.form, "-")));
+    if (!strcmp(verb, "replay")) return CALL("cuGraphLaunch", exec, NULL);
+    if (!strcmp(verb, "change")) return CALL(job.form, exec, NULL, number, NULL);
+    if (!strcmp(verb, "stream")) {  // which ends before its work does
+        void *stream;
+        CALL("cuStreamCreate", &stream, 0);
+        CALL("cuLaunchGridAsync", number, 0, 0, stream);
+        return CALL("cuStreamDestroy", stream);
     }
     if (!strcmp(verb, "batch")) return run_batch(&job);
     if (!strcmp(verb, "work")) {

@@ -19,10 +19,8 @@ static bool reserve_for(struct entry *entry, int device, size_t bytes) {
 }
 
 static struct entry in_current_context(void) {
-    struct entry entry = {.book = POINTERS};
     ring();
-    REAL(cuCtxGetCurrent, &entry.context);
-    return entry;
+    return (struct entry){.book = POINTERS, .context = current_context()};
 }
 
 CUresult cuMemAlloc_v2(handle *pointer, size_t bytes) {
@@ -69,8 +67,6 @@ static CUresult freed(CUresult result, enum book book, handle key) {
     unlock_ledger();
     return result;
 }
-
-#define RUNG(name, ...) (ring(), REAL(name, __VA_ARGS__))
 
 CUresult cuMemFree_v2(handle pointer) { return freed(RUNG(cuMemFree_v2, pointer), POINTERS, pointer); }
 
@@ -169,6 +165,7 @@ CUresult cuCtxDestroy_v2(void *context) {
     lock_ledger();
     if (result == SUCCESS) strike_where(is_in_context, context);
     unlock_ledger();
+    for (int device = 0; result == SUCCESS && device < CARDS; device++) forget_barriers(device, context);
     return result;
 }
 
@@ -183,6 +180,7 @@ CUresult cuCtxDestroy_v2(void *context) {
         lock_ledger();                                                      \
         if (result == SUCCESS && !active) strike_where(is_on_device, &device); \
         unlock_ledger();                                                    \
+        if (result == SUCCESS && !active) forget_barriers(device, NULL);    \
         return result;                                                      \
     }
 

@@ -27,6 +27,27 @@ static inline void sleep_ns(int64_t time_ns) {
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t within(int64_t a, int64_t low, int64_t high) { return least(most(a, low), high); }
+
+static inline void *current_context(void) {
+    void *context = NULL;
+    REAL(cuCtxGetCurrent, &context);
+    return context;
+}
+
+static inline bool is_capturing(void *stream) {
+    int status;
+    return REAL(cuStreamIsCapturing, stream, &status) != SUCCESS || status;
+}
+
+// In the default mode, some calls spoil a graph that any thread is capturing.
+static inline int relax_capture(void) {
+    int mode = CAPTURE_RELAXED;
+    REAL(cuThreadExchangeStreamCaptureMode, &mode);
+    return mode;
+}
+
+static inline void restore_capture(int mode) { REAL(cuThreadExchangeStreamCaptureMode, &mode); }
 
 // link.c
 
@@ -55,6 +76,7 @@ extern atomic_bool doorbell;  // rung by every call of the driver
 void *with_doorbell(void *function);
 
 static inline void ring(void) { atomic_store_explicit(&doorbell, true, memory_order_relaxed); }
+#define RUNG(name, ...) (ring(), REAL(name, __VA_ARGS__))
 
 // order.c
 
@@ -62,19 +84,51 @@ static inline void ring(void) { atomic_store_explicit(&doorbell, true, memory_or
 
 enum verdict { GO, YIELD, CAPPED };
 
-enum verdict judge(const struct place *place, int64_t now);
-void charge(const struct place *place, int64_t since_ns, int64_t now);  // it had work all that time
+enum verdict judge(const struct place *place, int64_t now, bool held);
+int64_t charge(const struct place *place, int64_t since_ns, int64_t now);  // gives its part of that
+void note_burst(const struct place *place, int64_t length_ns);
+int64_t spacing_ns(const struct place *place, int64_t now);  // of work between two barriers
 
 // turns.c
 
-int wait_for_turn(void *stream);  // the device, if the launch must be marked; else -1
-void mark(int device, void *stream);
+#define WHOLE_KERNEL 16  // strides count parts of a kernel
+
+struct launch {
+    int device;
+    void *stream;
+    bool gated;
+    int stride;  // the kernels between two barriers; 0 if it gives way to nobody
+};
+
+struct launch begin_launch(void *stream);
+void give_way(const struct launch *launch, int kernels);
+void end_launch(const struct launch *launch, int kernels);
+bool steer(int device);
+bool is_launching(int device);
+void tell_lapse(int device, enum lapse lapse);
+
+// barriers.c
+
+bool has_barriers(int device);
+bool queue_barrier(int device, void *stream);
+void *add_barrier(int device, void *graph, void **earlier, size_t count);  // gives its node
+void set_barriers(int device, bool open);
+bool is_at_barrier(int device);
+void forget_barriers(int device, void *context);  // once that has ended; NULL for any
+
+// streams.c
+
+void follow_launch(int device, void *stream);
+bool has_unfinished(int device);
 void drop_marks(void);
-bool is_capturing(void *stream);
+
+// graphs.c
+
+extern atomic_bool twins_unsafe;
 
 // ledger.c
 
-enum book { POINTERS, HANDLES, MAPPINGS };
+enum book { POINTERS, HANDLES, MAPPINGS, GRAPHS };
 
 struct entry {
     enum book book;
@@ -84,6 +138,7 @@ struct entry {
     void *context;   // that it ends with, if any
     handle mapped;   // the allocation behind a mapping
     int references;  // of a handle: the program's, and one for each mapping
+    struct graph *graph;
     struct entry *next;
 };
 

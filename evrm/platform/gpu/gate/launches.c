@@ -1,14 +1,20 @@
-// Every way to start work on a card.
+// Every way to start a kernel. graphs.c has the launch of a graph.
 #include "gate.h"
 
 #define KERNEL_ARGUMENTS f, gx, gy, gz, bx, by, bz, shared, stream, args
 #define LIST(...) __VA_ARGS__
 
+static struct launch begin_kernel(void *stream) {
+    struct launch launch = begin_launch(stream);
+    give_way(&launch, 1);
+    return launch;
+}
+
 #define LAUNCH(name, parameters, arguments, on_stream)  \
     CUresult name parameters {                          \
-        int device = wait_for_turn(on_stream);          \
+        struct launch launch = begin_kernel(on_stream); \
         CUresult result = REAL(name, LIST arguments);   \
-        if (result == SUCCESS) mark(device, on_stream); \
+        end_launch(&launch, 1);                         \
         return result;                                  \
     }
 
@@ -21,7 +27,6 @@ BOTH_FORMS(cuLaunchKernel, (KERNEL_PARAMETERS, void **extra), (KERNEL_ARGUMENTS,
 BOTH_FORMS(cuLaunchCooperativeKernel, (KERNEL_PARAMETERS), (KERNEL_ARGUMENTS), stream)
 BOTH_FORMS(cuLaunchKernelEx, (const struct launch_config *config, void *f, void **args, void **extra),
            (config, f, args, extra), config ? config->stream : NULL)
-BOTH_FORMS(cuGraphLaunch, (void *graph, void *stream), (graph, stream), stream)
 LAUNCH(cuLaunch, (void *f), (f), NULL)
 LAUNCH(cuLaunchGrid, (void *f, int width, int height), (f, width, height), NULL)
 LAUNCH(cuLaunchGridAsync, (void *f, int width, int height, void *stream),
@@ -34,14 +39,14 @@ static bool enter_context_of(void *stream) {
 }
 
 CUresult cuLaunchCooperativeKernelMultiDevice(struct device_launch *launches, uint count, uint flags) {
-    void *before = NULL;
-    int devices[CARDS], known = launches ? least(count, CARDS) : 0;
-    REAL(cuCtxGetCurrent, &before);
+    void *before = current_context();
+    struct launch each[CARDS] = {0};
+    int known = launches ? least(count, CARDS) : 0;
     for (int i = 0; i < known; i++)
-        devices[i] = enter_context_of(launches[i].stream) ? wait_for_turn(launches[i].stream) : -1;
+        if (enter_context_of(launches[i].stream)) each[i] = begin_kernel(launches[i].stream);
     CUresult result = REAL(cuLaunchCooperativeKernelMultiDevice, launches, count, flags);
-    for (int i = 0; i < known && result == SUCCESS; i++)
-        if (enter_context_of(launches[i].stream)) mark(devices[i], launches[i].stream);
+    for (int i = 0; i < known; i++)
+        if (enter_context_of(launches[i].stream)) end_launch(&each[i], 1);
     REAL(cuCtxSetCurrent, before);
     return result;
 }

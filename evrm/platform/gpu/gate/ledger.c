@@ -1,4 +1,4 @@
-// The process's allocations, since a free does not say how much it frees.
+// The process's allocations and graphs, by handle. A free does not say how much it frees.
 #include "gate.h"
 
 #include <stdlib.h>
@@ -39,6 +39,7 @@ void strike(struct entry *entry) {
     while (*link != entry) link = &(*link)->next;
     *link = entry->next;
     if (entry->book != MAPPINGS) count(entry->device, -entry->bytes);
+    free(entry->graph);
     free(entry);
 }
 

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -147,13 +148,18 @@ int current_device(void) {
     return REAL(cuCtxGetDevice, &device) == SUCCESS && device < CARDS ? device : -1;
 }
 
+static void *run_punctually(void *run) {
+    prctl(PR_SET_TIMERSLACK, US);  // by default, each sleep may last 50 us longer
+    return ((void *(*)(void *))run)(NULL);
+}
+
 // The program's signals are for its own threads.
 void start_thread(void *(*run)(void *)) {
     sigset_t all, before;
     pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (!pthread_create(&thread, NULL, run, NULL)) {
+    if (!pthread_create(&thread, NULL, run_punctually, run)) {
         pthread_setname_np(thread, "evrm-gate");
         pthread_detach(thread);
     }

@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <dlfcn.h>
+#include <string.h>
 
 #define AS_NAME(name, ...) #name,
 #define AS_HOOK(name, ...) name,
@@ -40,19 +41,21 @@ void *driver_function(enum call call) { return find_driver() ? functions[call] :
 
 static atomic_bool looks_up;  // or it is linked to the driver, and most of its calls pass us by
 
-static void *swapped(void *function) {
+static void *swapped(const char *name, void *function) {
     looks_up = true;
     for (size_t call = 0; call < sizeof hooks / sizeof *hooks; call++) {
         if (function == hooks[call]) return function;
         if (function == functions[call]) return hooks[call];
     }
+    // A later driver may have more ways to change a graph, and its twin would miss them.
+    if (!strncmp(name, "cuGraphExec", 11) && !strstr(name, "Get")) twins_unsafe = true;
     return with_doorbell(function);
 }
 
 __attribute__((noinline)) static void *cuda_symbol(void *library, const char *name) {
     void *drivers = find_driver() ? libc_dlsym()(driver, name) : NULL;
     void *found = libc_dlsym()(library, name);  // last, so that dlerror speaks of this one
-    return found && found == drivers ? swapped(found) : found;
+    return found && found == drivers ? swapped(name, found) : found;
 }
 
 // RTLD_NEXT and RTLD_DEFAULT go by who called, so the call of libc must compile to a jump.
@@ -62,18 +65,18 @@ UNCHECKED __attribute__((visibility("default"))) void *dlsym(void *library, cons
     return libc_dlsym()(library, name);
 }
 
-static CUresult answer(CUresult result, void **function) {
-    if (result == SUCCESS && *function) *function = swapped(*function);
+static CUresult answer(CUresult result, const char *name, void **function) {
+    if (result == SUCCESS && *function) *function = swapped(name, *function);
     return result;
 }
 
 CUresult cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
-    return answer(REAL(cuGetProcAddress, name, function, version, flags), function);
+    return answer(REAL(cuGetProcAddress, name, function, version, flags), name, function);
 }
 
 CUresult cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags,
                              int *status) {
-    return answer(REAL(cuGetProcAddress_v2, name, function, version, flags, status), function);
+    return answer(REAL(cuGetProcAddress_v2, name, function, version, flags, status), name, function);
 }
 
 CUresult cuInit(uint flags) {

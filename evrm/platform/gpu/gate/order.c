@@ -2,11 +2,19 @@
 // wait for the daemon's loop.
 #include "gate.h"
 
-#define SLICE_NS (5 * MS)     // how far one may get ahead of its class, in virtual time
+#define SLICE_NS (20 * MS)    // how far one may get ahead of its class, in virtual time
+#define REFILL_NS (10 * MS)   // buckets refill in steps, since each stop and start costs time
 #define CREDIT_NS (200 * MS)  // how far one may fall behind, and so how long its bursts go first
 #define BURST_NS (100 * MS)   // a ceiling that goes unused is saved up for this long
 #define HUNGER_NS (500 * MS)  // time beyond a minimum is remembered for this long
 #define STARVING_PPM 20000    // what the lowest class gets in any case
+
+// A request should wait for a sixteenth of its length, and the card's own switch takes part of that.
+#define WAIT_PARTS 16
+#define SWITCH_NS (120 * US)
+#define LEAST_SPACING_NS (40 * US)  // a barrier costs 3 or 4 us
+#define MOST_SPACING_NS (500 * US)
+#define RECENT_NS (30 * SECOND)
 
 struct rivals {
     int running;  // other processes with work on the card
@@ -18,9 +26,12 @@ static struct account *account_of(const struct place *place, const struct terms 
     return &place->board->accounts[most(least(terms->account, SEATS), 0)];
 }
 
+static bool has_tokens(int64_t due_ns, int64_t now) { return due_ns <= now - now % REFILL_NS; }
+
 // A minimum is served before any class.
 static int64_t rank_now(const struct place *place, const struct terms *terms, int64_t now) {
-    return terms->least_ppm && account_of(place, terms)->least_due_ns <= now ? -1 : terms->rank;
+    bool hungry = terms->least_ppm && has_tokens(account_of(place, terms)->least_due_ns, now);
+    return hungry ? -1 : terms->rank;
 }
 
 static struct rivals find_rivals(const struct place *place, int64_t now) {
@@ -53,7 +64,7 @@ static void spend(word *due_ns, int64_t cost_ns, int64_t earliest_ns, int64_t la
                                          least(most(before, earliest_ns) + cost_ns, latest_ns))) {}
 }
 
-void charge(const struct place *place, int64_t since_ns, int64_t now) {
+int64_t charge(const struct place *place, int64_t since_ns, int64_t now) {
     const struct terms *terms = place->terms;
     struct account *account = account_of(place, terms);
     // The driver gives equal turns to all that have work.
@@ -69,13 +80,35 @@ void charge(const struct place *place, int64_t since_ns, int64_t now) {
     if (place->orders->pool_ppm < WHOLE_PPM)
         spend(&place->board->pool_due_ns, over_ppm(used_ns, place->orders->pool_ppm), earliest_ns,
               latest_ns);
+    return used_ns;
 }
 
-enum verdict judge(const struct place *place, int64_t now) {
+enum verdict judge(const struct place *place, int64_t now, bool held) {
     const struct account *account = account_of(place, place->terms);
-    if (place->terms->most_ppm < WHOLE_PPM && account->cap_due_ns > now) return CAPPED;
-    if (place->orders->pool_ppm < WHOLE_PPM && place->board->pool_due_ns > now) return YIELD;
+    if (place->terms->most_ppm < WHOLE_PPM && !has_tokens(account->cap_due_ns, now)) return CAPPED;
+    if (place->orders->pool_ppm < WHOLE_PPM && !has_tokens(place->board->pool_due_ns, now)) return YIELD;
     struct rivals rivals = find_rivals(place, now);
-    if (!place->terms->least_ppm && account->least_due_ns <= now) return GO;
-    return rivals.outranked || account->virtual_ns - SLICE_NS > rivals.least_virtual_ns ? YIELD : GO;
+    if (!place->terms->least_ppm && has_tokens(account->least_due_ns, now)) return GO;
+    // Once ahead, it waits until the others have caught up. Shorter turns could not be told apart
+    // from the driver's own.
+    bool ahead = account->virtual_ns - (held ? 0 : SLICE_NS) > rivals.least_virtual_ns;
+    return rivals.outranked || ahead ? YIELD : GO;
+}
+
+void note_burst(const struct place *place, int64_t length_ns) {
+    int64_t before_ns = place->seat->burst_ns;
+    length_ns = least(length_ns, (MOST_SPACING_NS + SWITCH_NS) * WAIT_PARTS);
+    place->seat->burst_ns = before_ns ? before_ns + (length_ns - before_ns) / 8 : length_ns;
+}
+
+int64_t spacing_ns(const struct place *place, int64_t now) {
+    int64_t found_ns = MOST_SPACING_NS;
+    for (int index = 0; index < seats_taken(place); index++) {
+        const struct terms *terms = &place->orders->terms[index];
+        const struct seat *seat = &place->board->seats[index];
+        if (!terms->gated || terms->account == place->terms->account) continue;
+        if (terms->rank <= place->terms->rank && seat->burst_ns && now - seat->launched_ns < RECENT_NS)
+            found_ns = least(found_ns, seat->burst_ns / WAIT_PARTS - SWITCH_NS);
+    }
+    return most(found_ns, LEAST_SPACING_NS);
 }

@@ -18,7 +18,7 @@ struct terms {
     word account;  // 0 for a seat that is empty or not managed
     word gated;    // 0 while nobody needs protecting
     word rank;     // the lowest goes first
-    word depth;    // how many launches may be unfinished; 0 for any number
+    word yields;   // it may have to give way
     word weight_ppm, least_ppm, most_ppm;
     word limit_bytes;
     word room_bytes;  // for its allocations and all others' together
@@ -40,6 +40,8 @@ struct orders {
 
 // The board, which every seat can write.
 
+enum lapse { NO_LAPSE, NO_BARRIERS, WHOLE_GRAPH };  // why it gives way late
+
 struct seat {
     word running_until_ns;  // it has work on the card
     word wanting_until_ns;  // it has work on the card, or waits for its turn
@@ -47,7 +49,8 @@ struct seat {
     word waited_ns;  // a running total
     word bytes;
     word wanted_bytes;  // that it waits for
-    word padding[2];
+    word burst_ns;      // how long its spells of work last, such as a service's requests
+    word lapse;
 };
 
 struct account {

@@ -1,184 +1,155 @@
-// Holding launches, and following them to their end. Work that the driver has cannot be taken
-// back, so an event marks each launch, and one that must give way keeps few of them unfinished.
+// Taking turns. A process that may have to give way queues barriers among its launches, and a
+// thread opens and closes them. That thread never calls the driver, where it could come to wait
+// for work that only it can let go.
 #include "gate.h"
 
-#include <sched.h>
 #include <semaphore.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/prctl.h>
 
-#define POLL_NS (100 * US)
-#define SPIN_NS (2 * MS)     // a sleep would leave the card idle between short kernels
-#define STAMP_NS (50 * MS)   // a process that is stopped holds others back no longer than this
-#define LINGER_NS (300 * US)  // bridges the gaps between one request's launches
-// A kernel may be waiting for a later one, which must then not wait for it.
-#define STUCK_NS SECOND
+#define PAUSE_NS (100 * US)   // a shorter gap between launches is part of the same request
+#define STAMP_NS (50 * MS)    // a process that is stopped holds others back no longer than this
+#define LEEWAY_NS (20 * MS)   // how long it runs after the longest hold
+#define WINDOW_NS (500 * MS)  // of work, over which the length of a kernel is averaged
+#define FEWEST_KERNELS 32     // until it has seen so many, it takes them to be long
 
-enum { MARKS = 64, LOOK_AHEAD = 4 };
-
-struct mark {
-    void *event, *context;
-};
-
-static struct queue {
-    struct mark marks[MARKS];  // the unfinished ones first, oldest first; then events to reuse
-    int unfinished;
-    int64_t charged_ns, progress_ns;
-} queues[CARDS];
+static struct turn {
+    _Atomic int64_t launched_ns, kernels;
+    _Atomic int stride, since_barrier, under_way;  // the last counts launches
+    atomic_bool busy;
+    // These need the lock.
+    int64_t looked_ns, began_ns, open_ns, leeway_until_ns, work_ns;
+    bool unfinished, held;
+} turns[CARDS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sem_t work;
-static bool watching, exiting;
-
-static void retire(struct queue *queue, bool on_own_thread, int64_t now) {
-    // In the default mode, a query would spoil a graph that any thread is capturing.
-    int mode = CAPTURE_RELAXED;
-    REAL(cuThreadExchangeStreamCaptureMode, &mode);
-    for (int at = 0; at < least(queue->unfinished, LOOK_AHEAD);) {
-        struct mark mark = queue->marks[at];
-        if (on_own_thread) REAL(cuCtxSetCurrent, mark.context);
-        if (REAL(cuEventQuery, mark.event) == NOT_READY) {
-            at++;
-            continue;
-        }
-        memmove(&queue->marks[at], &queue->marks[at + 1], (--queue->unfinished - at) * sizeof mark);
-        queue->marks[queue->unfinished] = mark;
-        queue->progress_ns = now;
-    }
-    REAL(cuThreadExchangeStreamCaptureMode, &mode);
-}
-
-// Charge the time since the last look, and tell the others whether there is still work.
-static void follow(int device, bool on_own_thread) {
-    struct queue *queue = &queues[device];
-    struct place place;
-    if (!queue->unfinished || exiting) return;
-    int64_t now = now_ns();
-    retire(queue, on_own_thread, now);
-    if (find_place(device, &place)) {
-        charge(&place, queue->charged_ns, now);
-        place.seat->running_until_ns = queue->unfinished ? now + STAMP_NS : 0;
-        place.seat->wanting_until_ns = now + (queue->unfinished ? STAMP_NS : LINGER_NS);
-    }
-    queue->charged_ns = now;
-}
-
-static void *watch(void *unused) {
-    prctl(PR_SET_TIMERSLACK, 5 * US);
-    for (;;) {
-        sem_wait(&work);
-        for (bool busy = true; busy;) {
-            sleep_ns(POLL_NS);
-            pthread_mutex_lock(&lock);
-            busy = false;
-            for (int device = 0; device < CARDS; device++) {
-                follow(device, true);
-                busy |= queues[device].unfinished && !exiting;
-            }
-            watching = busy;
-            pthread_mutex_unlock(&lock);
-        }
-    }
-    return unused;
-}
-
-// The driver takes itself apart at exit, and must not be asked anything then.
-static void stop_watching(void) {
-    if (!is_parent()) return;
-    pthread_mutex_lock(&lock);
-    exiting = true;
-    pthread_mutex_unlock(&lock);
-}
-
-static void start_watching(void) {
-    sem_init(&work, 0, 0);
-    atexit(stop_watching);
-    start_thread(watch);
-}
+static _Atomic int64_t poll_ns;
 
 static bool is_gated(int device, struct place *place) {
     return find_place(device, place) && place->terms->gated && is_leased(place);
 }
 
-bool is_capturing(void *stream) {
-    int status;
-    return REAL(cuStreamIsCapturing, stream, &status) != SUCCESS || status;
-}
+bool is_launching(int device) { return now_ns() - turns[device].launched_ns < PAUSE_NS; }
 
-static bool is_too_far_ahead(int device, int64_t depth) {
-    struct queue *queue = &queues[device];
-    if (!depth) return false;
-    pthread_mutex_lock(&lock);
-    if (queue->unfinished >= depth) follow(device, false);
-    bool ahead = queue->unfinished >= depth && now_ns() - queue->progress_ns < STUCK_NS;
-    if (!ahead) queue->progress_ns = now_ns();  // so that only one more goes while it is stuck
-    pthread_mutex_unlock(&lock);
-    return ahead;
-}
-
-int wait_for_turn(void *stream) {
-    struct place place;
-    ring();
-    int device = current_device();
-    if (!find_place(device, &place)) return -1;
-    int64_t began_ns = place.seat->launched_ns = now_ns();
-    if (!is_gated(device, &place) || is_capturing(stream)) return -1;
-    for (int64_t now = began_ns; now - began_ns < LONGEST_HOLD_NS; now = now_ns()) {
-        bool ahead = is_too_far_ahead(device, place.terms->depth);
-        enum verdict verdict = judge(&place, now);
-        if (verdict != CAPPED) place.seat->wanting_until_ns = now + STAMP_NS;
-        if (verdict == GO && !ahead) break;
-        if (verdict == GO && now - began_ns < SPIN_NS)
-            sched_yield();
-        else
-            sleep_ns(POLL_NS / 2);
-        if (place.seat->running_until_ns < now) place.seat->waited_ns += now_ns() - now;
-        if (!is_gated(device, &place)) return -1;
+static void count_time(struct turn *turn, const struct place *place, bool stopped, int64_t now) {
+    if (turn->unfinished && !stopped)
+        turn->work_ns += charge(place, turn->looked_ns, now);
+    else if (stopped || turn->held)
+        place->seat->waited_ns += now - turn->looked_ns;
+    if (turn->work_ns > WINDOW_NS) {
+        turn->work_ns /= 2;
+        turn->kernels /= 2;
     }
-    return device;
 }
 
-static bool record(struct mark *mark, void *stream) {
-    void *context = NULL;
-    REAL(cuCtxGetCurrent, &context);
-    if (mark->event && mark->context != context) {
-        REAL(cuEventDestroy_v2, mark->event);
-        mark->event = NULL;
+static enum verdict decide(struct turn *turn, const struct place *place, int64_t now) {
+    int64_t spacing = spacing_ns(place, now);
+    poll_ns = most(spacing / 4, 25 * US);
+    int64_t stride = WHOLE_KERNEL * spacing * turn->kernels / (turn->work_ns + FEWEST_KERNELS * spacing);
+    turn->stride = within(stride, WHOLE_KERNEL, 64 * WHOLE_KERNEL);
+    if (turn->held && now - turn->open_ns > LONGEST_HOLD_NS) turn->leeway_until_ns = now + LEEWAY_NS;
+    return now < turn->leeway_until_ns ? GO : judge(place, now, turn->held);
+}
+
+static void *keep(void *unused) {
+    for (;;) {
+        sem_wait(&work);
+        for (bool busy = true; busy;) {
+            sleep_ns(poll_ns);
+            busy = false;
+            for (int device = 0; device < CARDS; device++) {
+                if (turns[device].busy) steer(device);
+                busy |= turns[device].busy;
+            }
+        }
     }
-    mark->context = context;
-    if (!mark->event && REAL(cuEventCreate, &mark->event, EVENT_WITHOUT_TIMING) != SUCCESS)
-        return false;
-    return REAL(cuEventRecord, mark->event, stream) == SUCCESS;
+    return unused;
 }
 
-void mark(int device, void *stream) {
+static void start_keeping(void) {
+    sem_init(&work, 0, 0);
+    start_thread(keep);
+}
+
+// Charge the time since the last look, set the barriers, and tell the others. True if it may run.
+bool steer(int device) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    struct turn *turn = &turns[device];
     struct place place;
-    if (!find_place(device, &place)) return;
-    struct queue *queue = &queues[device];
-    pthread_once(&once, start_watching);
+    pthread_once(&once, start_keeping);
     pthread_mutex_lock(&lock);
     int64_t now = now_ns();
-    if (!queue->unfinished) queue->charged_ns = queue->progress_ns = now;
-    if (queue->unfinished == MARKS) queue->unfinished--;  // the newest mark moves on
-    if (record(&queue->marks[queue->unfinished], stream)) {
-        queue->unfinished++;
-        place.seat->running_until_ns = place.seat->wanting_until_ns = now + STAMP_NS;
-        if (!watching) sem_post(&work);
-        watching = true;
+    bool gated = is_gated(device, &place), was_busy = turn->busy, stopped = is_at_barrier(device);
+    bool launching = turn->under_way || is_launching(device), unfinished = has_unfinished(device);
+    bool busy = gated && (launching || unfinished);
+    enum verdict verdict = GO;
+    if (gated) {
+        if (was_busy) count_time(turn, &place, stopped, now);
+        if (was_busy && !busy) note_burst(&place, now - turn->began_ns);
+        if (busy && place.terms->yields) verdict = decide(turn, &place, now);
+        if (!was_busy && !place.terms->yields) poll_ns = MS;
+        place.seat->running_until_ns = unfinished && !stopped ? now + STAMP_NS : 0;
+        place.seat->wanting_until_ns = busy && verdict != CAPPED ? now + STAMP_NS : 0;
+    }
+    set_barriers(device, verdict == GO);
+    turn->held = verdict != GO;
+    turn->unfinished = unfinished;
+    turn->looked_ns = now;
+    turn->busy = busy;
+    if (!turn->held) turn->open_ns = now;
+    if (busy && !was_busy) {
+        turn->began_ns = now;
+        sem_post(&work);
     }
     pthread_mutex_unlock(&lock);
+    return verdict == GO;
 }
 
-// Before a context ends, since its events end with it.
-void drop_marks(void) {
-    if (!is_parent()) return;
-    pthread_mutex_lock(&lock);
-    for (struct queue *queue = queues; queue < queues + CARDS; queue++) {
-        for (struct mark *mark = queue->marks; mark < queue->marks + MARKS; mark++)
-            if (mark->event) REAL(cuEventDestroy_v2, mark->event);
-        *queue = (struct queue){0};
+struct launch begin_launch(void *stream) {
+    struct place place;
+    ring();
+    struct launch launch = {.device = current_device(), .stream = stream};
+    if (!find_place(launch.device, &place)) return launch;
+    int64_t now = place.seat->launched_ns = now_ns();
+    if (!is_gated(launch.device, &place) || is_capturing(stream)) return launch;
+    struct turn *turn = &turns[launch.device];
+    turn->launched_ns = now;
+    turn->under_way++;
+    launch.gated = true;
+    if (!place.terms->yields) {  // it leaves all that can wait until after its launch
+        place.seat->wanting_until_ns = now + STAMP_NS;
+        return launch;
     }
-    pthread_mutex_unlock(&lock);
+    if (!turn->busy) {
+        turn->since_barrier = turn->stride;
+        steer(launch.device);
+    }
+    launch.stride = most(turn->stride, WHOLE_KERNEL);
+    return launch;
+}
+
+void give_way(const struct launch *launch, int kernels) {
+    if (!launch->stride) return;
+    struct turn *turn = &turns[launch->device];
+    int since = turn->since_barrier;
+    bool due = since >= launch->stride, held_on_card = has_barriers(launch->device);
+    turn->since_barrier = (due ? since % launch->stride : since) + kernels * WHOLE_KERNEL;
+    if (held_on_card && (!due || queue_barrier(launch->device, launch->stream))) return;
+    tell_lapse(launch->device, NO_BARRIERS);
+    while (!steer(launch->device)) sleep_ns(PAUSE_NS);  // only new launches can be held
+}
+
+void end_launch(const struct launch *launch, int kernels) {
+    if (!launch->gated) return;
+    struct turn *turn = &turns[launch->device];
+    turn->launched_ns = now_ns();
+    turn->kernels += kernels;
+    bool was_unfinished = has_unfinished(launch->device);
+    follow_launch(launch->device, launch->stream);
+    turn->under_way--;
+    if (!was_unfinished || !turn->busy) steer(launch->device);
+}
+
+void tell_lapse(int device, enum lapse lapse) {
+    struct place place;
+    if (find_place(device, &place)) place.seat->lapse = lapse;
 }

@@ -1,0 +1,88 @@
+"""Holding work that is already queued, and work inside a graph."""
+
+import pytest
+
+from tests.lab.gpu import CHECKPOINTED
+
+CLASSES = {"web": 'class = "latency"', "train": 'class = "best-effort"'}
+GRAPH_KERNELS = 40
+under_both = pytest.mark.parametrize("host", ["address", "thread"], indirect=True)
+
+
+def done_ms(tenant):
+    return sum(tenant.on_card.done_ns) / 1e6
+
+
+def replay_ms(tenant):
+    before_ms = done_ms(tenant)
+    assert tenant("replay") == tenant("call", "cuCtxSynchronize") == 0
+    return round(done_ms(tenant) - before_ms)
+
+
+@under_both
+@pytest.mark.parametrize("form", ["eager", "graph"])
+def test_a_request_does_not_wait_for_work_that_was_queued_before_it(host, form):
+    host.start(CLASSES)
+    web, train = host.tenant("web"), host.tenant("train")
+    assert train("graph", "-", 20_000) == 0
+
+    def overtakes():
+        train.send(*(["replay"] if form == "graph" else ["batch", "cuLaunchKernel", 40_000]))
+        host.until(lambda: train.on_card.queued_ns[0] - train.on_card.done_ns[0] > 1e6)
+        before_ms = done_ms(train)
+        assert web("batch", "cuLaunchKernel", 15_000) == 0
+        beside_ms, left_ms = done_ms(train) - before_ms, train.on_card.queued_ns[0] / 1e6
+        left_ms -= done_ms(train)
+        assert train.answer() == train("call", "cuCtxSynchronize") == 0
+        return beside_ms < 100 and left_ms > 300  # equal turns would give it 300 ms
+
+    host.until(overtakes)
+    assert not host.daemon.instance("train")["notes"]
+
+
+@under_both
+@pytest.mark.parametrize("change", ["cuGraphExecKernelNodeSetParams", "cuGraphExecNovelty"])
+def test_a_graph_does_its_own_work_before_and_after_a_change(host, change):
+    host.start({"job": 'gpu = { max = "50%" }'})
+    job = host.tenant("job")
+    assert job("graph", "-", 1000) == 0
+    assert [replay_ms(job) for _ in range(3)] == [GRAPH_KERNELS] * 3
+    assert job("change", change, 2000) == 0
+    assert replay_ms(job) == 2 * GRAPH_KERNELS
+    host.says("job", "it gives way only between graphs")
+
+
+def test_a_graph_that_cannot_be_copied_is_held_whole(host):
+    host.start({"job": 'gpu = { max = "25%" }'})
+    job = host.tenant("job")
+    assert job("graph", "allocating", 2000) == 0
+    began_ns = host.driver.advanced_ns
+    work_ms = sum(replay_ms(job) for _ in range(8))
+    assert work_ms / ((host.driver.advanced_ns - began_ns) / 1e6) < 0.35
+    host.says("job", "it gives way only between graphs")
+
+
+def test_without_barriers_a_max_holds_on_average(host):
+    host.driver.no_barriers = True
+    host.start({"job": 'gpu = { max = "25%" }'})
+    job = host.tenant("job").work(length_us=1000)
+    host.settles([job], lambda part: 0.18 < part < 0.32)
+    host.says("job", "it gives way late")
+
+
+@under_both
+def test_a_stream_may_end_before_its_work(host):
+    host.start({"job": 'gpu = { max = "50%" }'})
+    job = host.tenant("job")
+    assert [job("stream", "-", 100) for _ in range(100)] == [0] * 100
+    assert job("call", "cuCtxSynchronize") == 0
+
+
+def test_a_park_does_not_wait_for_held_work(host):
+    low = 'class = "best-effort"\ngpu = { max = "1%" }\ngpu_memory = { park = true }'
+    host.start({"high": "", "low": low}, pool='gpu_memory = "3GiB"')
+    low = host.tenant("low")
+    low.take(2000)
+    low.work(length_us=100_000)  # at its max, one batch would take 200 s
+    host.tenant("high").take(2000)
+    assert low.on_card.state == CHECKPOINTED
