@@ -110,3 +110,11 @@ def test_a_missed_latency_target_squeezes_the_neighbours_gpu(host):
 
     assert "gpu:0" in str(wait_for(squeezed, 60, "a squeeze", interval_s=0.25))
     host.settles([train], lambda part: (squeezed(), part < 0.3)[1])
+
+
+def test_a_reload_does_not_wait_for_the_interval(host):
+    host.interval = "60s"
+    host.start({"job": ""})
+    job = host.tenant("job").work()
+    host.reload({"job": 'gpu = { max = "25%" }'})
+    host.settles([job], lambda part: part < 0.3)
