@@ -86,3 +86,31 @@ def test_a_park_does_not_wait_for_held_work(host):
     low.work(length_us=100_000)  # at its max, one batch would take 200 s
     host.tenant("high").take(2000)
     assert low.on_card.state == CHECKPOINTED
+
+
+def test_each_stream_gets_barriers(host):
+    host.start({"job": 'gpu = { max = "90%" }'})
+    job = host.tenant("job")
+    assert [job("alternate", "-", 3000) for _ in range(4)] == [0] * 4
+    counts = job.on_card.legacy_barriers, job.on_card.other_barriers
+    assert min(counts) > 0.8 * max(counts) > 0
+
+
+@pytest.mark.parametrize("call", [("cuDevicePrimaryCtxRelease", 0), ("cuDevicePrimaryCtxReset", 1)])
+def test_queued_work_stays_held_when_a_context_does_not_end(host, call):
+    host.start({"job": 'gpu = { max = "10%" }'})
+    job = host.tenant("job")
+    assert job("graph", "-", 50_000) == job("replay") == job("call", *call) == 0
+    assert host.parts(job)[0] < 0.3
+    job.process.kill()
+    job.process.wait()
+
+
+def test_a_parked_process_with_work_on_record_can_exit(host):
+    low = 'class = "best-effort"\ngpu = { max = "1%" }\ngpu_memory = { park = true }'
+    host.start({"high": "", "low": low}, pool='gpu_memory = "3GiB"')
+    low = host.tenant("low")
+    low.take(2000)
+    assert low("graph", "-", 50_000) == low("replay") == 0
+    host.tenant("high").take(2000)
+    low.finish()

@@ -24,6 +24,7 @@ from evrm.platform.gpu.nvml import Card
 _LEASE_NS = 1_500_000_000  # a daemon that is stopped holds nobody for longer
 _SEATS_A_TENANT = pages.SEATS // 2
 _LARGEST_BYTES = 2**44
+_LAPSE_S = 30.0  # how long one is shown
 _PINNED = {
     1: "it uses managed memory",
     2: "it shares GPU memory with another process",
@@ -33,6 +34,7 @@ _PINNED = {
 _LAPSES = {
     1: "it gives way late, since the driver cannot hold its work on the GPU",
     2: "it gives way only between graphs, since one of them cannot be split",
+    3: "it is not held, since its gate cannot start threads; raise its limit on processes",
 }
 
 
@@ -44,7 +46,8 @@ class Presence:
     waited_s: float = 0.0  # for its turn, between the last two looks
     allocated_bytes: int = 0
     wanted_bytes: int = 0
-    lapse: str | None = None
+    lapse: str | None = None  # why it has not given way as it should
+    lapsed_s: float = -math.inf
     seen: tuple[int, int] = (0, 0)
 
 
@@ -125,7 +128,10 @@ class Gates:
                 presence.waited_s = min(max(waited_s, 0), self.elapsed_s)
                 presence.allocated_bytes = _bounded(seat.bytes)
                 presence.wanted_bytes = _bounded(seat.wanted_bytes)
-                presence.lapse = _LAPSES.get(seat.lapse)
+                if lapse := _LAPSES.get(seat.lapse):
+                    presence.lapse, presence.lapsed_s, seat.lapse = lapse, now_s, 0
+                elif now_s - presence.lapsed_s > _LAPSE_S:
+                    presence.lapse = None
 
     def allocated_bytes(self, card: Card, pids: Collection[int]) -> int:
         """At this very moment, and not at the last look."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from evrm.platform.gpu.nvml import MOST_CARDS
 
-SOCKET_NAME = "gate-1.sock"
+SOCKET_NAME = "gate-2.sock"
 SEATS = 128
 WHOLE_PPM = 1_000_000
 NO_LIMIT_BYTES = 2**60

@@ -42,6 +42,7 @@ _SWITCHES = (
 class _Process(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("pid", "state", "parks")),
+        *((name, ctypes.c_int64) for name in ("legacy_barriers", "other_barriers")),
         *((name, _PAIR) for name in ("queued_ns", "submitted_ns", "done_ns", "bytes")),
     )
 

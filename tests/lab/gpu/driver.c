@@ -30,7 +30,7 @@ enum { RUNNING, LOCKED, CHECKPOINTED, FAILED };
 
 // tests/lab/gpu/__init__.py reads and sets these.
 struct process {
-    int64_t pid, state, parks;
+    int64_t pid, state, parks, legacy_barriers, other_barriers;
     // Work is queued, then submitted once no barrier is before it, then done.
     int64_t queued_ns[CARDS], submitted_ns[CARDS], done_ns[CARDS], bytes[CARDS];
 };
@@ -206,6 +206,8 @@ CUresult cuDevicePrimaryCtxReset_v2(int number) {
     return unlock(SUCCESS);
 }
 
+CUresult cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }  // never the last reference
+
 CUresult cuDevicePrimaryCtxGetState(int number, uint *, int *active) {
     enter();
     *active = self->bytes[card_of(number)] > 0;
@@ -276,6 +278,8 @@ CUresult cuStreamBatchMemOp_v2(void *stream, uint count, struct memory_operation
     barrier->at_ns = self->queued_ns[card_of(device)];
     memcpy(barrier->operations, operations, sizeof barrier->operations);
     spoiled |= capturing;
+    self->legacy_barriers += !stream;
+    self->other_barriers += !!stream;
     after_barrier = true;
     barriers_stream = stream;
     return unlock(SUCCESS);
@@ -312,6 +316,13 @@ CUresult cuEventRecord(struct event *event, void *stream) {
     wrong_streams += look_at(stream) + (stream == PER_THREAD_STREAM && !has_own_stream);
     *event = (struct event){card_of(device), self->queued_ns[card_of(device)]};
     return unlock(SUCCESS);
+}
+
+CUresult cuStreamQuery(void *stream) {
+    enter();
+    spoiled |= capturing;
+    wrong_streams += look_at(stream) + (stream == PER_THREAD_STREAM);
+    return unlock(self->done_ns[card_of(device)] < self->queued_ns[card_of(device)] ? NOT_READY : SUCCESS);
 }
 
 CUresult cuStreamWaitEvent(void *, struct event *event, uint) { return event->at_ns ? SUCCESS : INVALID; }

@@ -106,6 +106,10 @@ static long obey(const char *verb, struct job job) {
         CALL("cuLaunchGridAsync", number, 0, 0, stream);
         return CALL("cuStreamDestroy", stream);
     }
+    if (!strcmp(verb, "alternate")) {  // so many short kernels, on two streams in turn
+        for (long i = 0; i < number; i++) CALL("cuLaunchGridAsync", 1L, 0, 0, i % 2 ? PER_THREAD_STREAM : NULL);
+        return CALL("cuCtxSynchronize");
+    }
     if (!strcmp(verb, "batch")) return run_batch(&job);
     if (!strcmp(verb, "work")) {
         working = true;
@@ -119,9 +123,9 @@ static long obey(const char *verb, struct job job) {
     }
     if (!strcmp(verb, "capture")) {
         launch(job.form, find(job.form), (void *)number);
-        CALL("cuStreamBeginCapture");
+        CALL("cuStreamBeginCapture", NULL);
         for (int i = 0; i < BATCH; i++, usleep(500)) launch(job.form, find(job.form), (void *)number);
-        return CALL("cuStreamEndCapture");
+        return CALL("cuStreamEndCapture", NULL, NULL);
     }
     if (!strcmp(verb, "allocate")) {  // gives the allocation, or the error's negative
         CUresult result = allocate(job.form, (size_t)number << 20, &made);

@@ -85,7 +85,7 @@ bool is_at_barrier(int device) {
 
 // The page stays mapped, since other threads may be reading it.
 void forget_barriers(int device, void *context) {
-    struct page *page = device >= 0 && device < CARDS ? pages[device] : NULL;
+    struct page *page = pages[device];
     if (!page || (context && page->context != context)) return;
     pages[device] = NULL;
     page->open = true;

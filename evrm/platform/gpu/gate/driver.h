@@ -14,6 +14,7 @@ enum { EVENT_WITHOUT_TIMING = 2, CAPTURE_RELAXED = 2, ON_DEVICE = 1, MAPPED_TO_D
 enum { WAIT_32 = 1, WRITE_32 = 2, UNTIL_EQUAL = 1 };
 enum { KERNEL_NODE = 0, GRAPH_NODE = 4, DEVICE_UPDATABLE = 13 };
 enum { UPLOAD_GRAPH = 2, TWIN_FLAGS = 1 | 8 };  // those two: free at launch, and use priorities
+#define LEGACY_STREAM ((void *)1)  // and NULL
 #define PER_THREAD_STREAM ((void *)2)
 
 struct launch_config {
@@ -97,6 +98,7 @@ struct operations_node {
     WITH_PER_THREAD_FORM(X, cuStreamBeginCapture, void *)                                        \
     WITH_PER_THREAD_FORM(X, cuStreamBeginCapture_v2, void *, int)                                \
     WITH_PER_THREAD_FORM(X, cuStreamBeginCaptureToGraph, void *, void *, void *, void *, size_t, int) \
+    WITH_PER_THREAD_FORM(X, cuStreamEndCapture, void *, void **)                                 \
     X(cuMemAlloc_v2, handle *, size_t)                                                           \
     X(cuMemAllocPitch_v2, handle *, size_t *, size_t, size_t, uint)                              \
     WITH_PER_THREAD_FORM(X, cuMemAllocAsync, handle *, size_t, void *)                           \
@@ -135,6 +137,7 @@ struct operations_node {
     X(cuEventRecord, void *, void *)                                        \
     X(cuEventQuery, void *)                                                 \
     X(cuEventDestroy_v2, void *)                                            \
+    X(cuStreamQuery, void *)                                                \
     X(cuStreamWaitEvent, void *, void *, uint)                              \
     X(cuMemHostRegister_v2, void *, size_t, uint)                           \
     X(cuMemHostGetDevicePointer_v2, handle *, void *, uint)                 \

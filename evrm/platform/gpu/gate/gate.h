@@ -28,6 +28,7 @@ static inline void sleep_ns(int64_t time_ns) {
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t within(int64_t a, int64_t low, int64_t high) { return least(most(a, low), high); }
+static inline size_t hash(uint64_t key, int bits) { return key * 0x9e3779b97f4a7c15ULL >> (64 - bits); }
 
 static inline void *current_context(void) {
     void *context = NULL;
@@ -64,7 +65,7 @@ void join(void);
 bool find_place(int device, struct place *place);  // false while it is not managed there
 bool is_parent(void);                              // false in a forked child, which has no CUDA
 int current_device(void);                          // -1 if none
-void start_thread(void *(*run)(void *));
+bool start_thread(void *(*run)(void *));
 void pin(enum pinned why);
 
 static inline int seats_taken(const struct place *place) { return least(place->all->seats, SEATS); }
@@ -118,9 +119,12 @@ void forget_barriers(int device, void *context);  // once that has ended; NULL f
 
 // streams.c
 
+bool start_following(void);
 void follow_launch(int device, void *stream);
 bool has_unfinished(int device);
-void drop_marks(void);
+void lock_streams(int device);
+void unlock_streams(int device);
+void forget_streams(int device, void *context);  // under that lock; NULL for any context
 
 // graphs.c
 

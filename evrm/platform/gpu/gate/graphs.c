@@ -131,14 +131,19 @@ static void build_twin(struct graph *graph, const struct launch *launch) {
 
 static void *choose(struct graph *graph, void *exec, const struct launch *launch) {
     if (!launch->stride || graph->kernels * WHOLE_KERNEL <= launch->stride) return exec;
-    // The driver runs a graph's launches in order. Across two graphs, that takes a mark.
-    if (graph->last == exec && !graph->last_is_marked) return exec;
-    bool fits = graph->twin && 4 * abs(graph->stride - launch->stride) <= launch->stride;
-    bool possible = graph->source && !twins_unsafe && has_barriers(launch->device);
-    if (possible && !fits && now_ns() >= graph->rebuild_ns) build_twin(graph, launch);
-    if (possible && graph->twin) return graph->twin;
+    if (graph->source && !twins_unsafe && has_barriers(launch->device)) {
+        // The driver runs a graph's launches in order. Across two graphs, that takes a mark.
+        if (graph->last == exec && !graph->last_is_marked) return exec;
+        bool fits = graph->twin && 4 * abs(graph->stride - launch->stride) <= launch->stride;
+        if (!fits && now_ns() >= graph->rebuild_ns) build_twin(graph, launch);
+        if (graph->twin) return graph->twin;
+    }
     tell_lapse(launch->device, WHOLE_GRAPH);
     return exec;
+}
+
+static void follow_last(const struct graph *graph, void *next, void *stream) {
+    if (next != graph->last && graph->last_is_marked) REAL(cuStreamWaitEvent, stream, graph->event, 0);
 }
 
 static CUresult launch_graph(cuGraphLaunch_type *real, void *exec, void *given, void *stream) {
@@ -146,9 +151,19 @@ static CUresult launch_graph(cuGraphLaunch_type *real, void *exec, void *given, 
     struct launch launch = begin_launch(stream);
     struct graph unknown = {.kernels = 1}, *graph = graph_of(exec) ?: &unknown;
     void *chosen = choose(graph, exec, &launch);
-    if (chosen != graph->last && graph->last_is_marked) REAL(cuStreamWaitEvent, stream, graph->event, 0);
-    if (chosen == exec) give_way(&launch, graph->kernels);
-    CUresult result = real(chosen, given);
+    CUresult result = SUCCESS;
+    if (chosen != exec) {
+        follow_last(graph, chosen, stream);
+        if (real(chosen, given) != SUCCESS) {  // its first launch takes memory
+            do_without_twin(graph);
+            chosen = exec;
+        }
+    }
+    if (chosen == exec) {
+        follow_last(graph, exec, stream);
+        give_way(&launch, graph->kernels);
+        result = real(exec, given);
+    }
     if (result == SUCCESS) {
         bool may_change = launch.stride && graph->source && graph->kernels > 1;
         if (may_change && !graph->event) REAL(cuEventCreate, &graph->event, EVENT_WITHOUT_TIMING);

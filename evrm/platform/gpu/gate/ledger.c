@@ -16,9 +16,7 @@ __attribute__((constructor)) static void prepare_for_forks(void) {
     pthread_atfork(lock_ledger, unlock_ledger, unlock_ledger);
 }
 
-static struct entry **bucket(handle key) {
-    return &buckets[key * 0x9e3779b97f4a7c15ULL >> (64 - BUCKET_BITS)];
-}
+static struct entry **bucket(handle key) { return &buckets[hash(key, BUCKET_BITS)]; }
 
 // An address may be given out again before its earlier entry is struck, so the oldest comes first.
 bool enter(struct entry entry) {

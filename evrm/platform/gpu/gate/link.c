@@ -154,14 +154,16 @@ static void *run_punctually(void *run) {
 }
 
 // The program's signals are for its own threads.
-void start_thread(void *(*run)(void *)) {
+bool start_thread(void *(*run)(void *)) {
     sigset_t all, before;
     pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (!pthread_create(&thread, NULL, run_punctually, run)) {
+    bool started = !pthread_create(&thread, NULL, run_punctually, run);
+    if (started) {
         pthread_setname_np(thread, "evrm-gate");
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
 }

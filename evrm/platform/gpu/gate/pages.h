@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-#define SOCKET_NAME "gate-1.sock"
+#define SOCKET_NAME "gate-2.sock"
 #define DEFAULT_FOLDER "/run/evrm-gpu"
 
 enum { CARDS = 16, SEATS = 128, WHOLE_PPM = 1000000 };
@@ -40,7 +40,7 @@ struct orders {
 
 // The board, which every seat can write.
 
-enum lapse { NO_LAPSE, NO_BARRIERS, WHOLE_GRAPH };  // why it gives way late
+enum lapse { NO_LAPSE, NO_BARRIERS, WHOLE_GRAPH, NO_THREADS };  // why it gives way late
 
 struct seat {
     word running_until_ns;  // it has work on the card
@@ -50,7 +50,7 @@ struct seat {
     word bytes;
     word wanted_bytes;  // that it waits for
     word burst_ns;      // how long its spells of work last, such as a service's requests
-    word lapse;
+    word lapse;         // until the daemon has seen it
 };
 
 struct account {

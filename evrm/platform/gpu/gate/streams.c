@@ -1,5 +1,5 @@
-// Following launches to their end. An event after each would slow a service down, so a thread
-// marks a stream only once its launches pause, and then asks until the mark is passed.
+// Following launches to their end. An event after each would slow a service down, so a thread asks
+// the stream itself once its launches pause. Only one that it must not ask is marked with an event.
 #include "gate.h"
 
 #include <semaphore.h>
@@ -14,14 +14,16 @@ struct stream {
 };
 
 static struct card {
+    pthread_mutex_t lock;
     struct stream streams[STREAMS];
     _Atomic int unfinished;
-} cards[CARDS];
+} cards[CARDS] = {[0 ... CARDS - 1].lock = PTHREAD_MUTEX_INITIALIZER};
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sem_t work;
-static bool exiting;
+static atomic_bool exiting;
+static _Atomic int captures;  // any stream may join one, and a question would then spoil it
 
+#define EACH_CARD(card) for (struct card *card = cards; card < cards + CARDS; card++)
 #define EACH_STREAM(stream, card) \
     for (struct stream *stream = (card)->streams; stream < (card)->streams + STREAMS; stream++)
 
@@ -34,21 +36,21 @@ static void finish(struct card *card, struct stream *stream) {
 static void mark(struct card *card, struct stream *stream) {
     stream->state = MARKED;
     if (!stream->event) REAL(cuEventCreate, &stream->event, EVENT_WITHOUT_TIMING);
-    if (!stream->event || is_capturing(stream->handle) ||
-        REAL(cuEventRecord, stream->event, stream->handle) != SUCCESS)
+    if (!stream->event || REAL(cuEventRecord, stream->event, stream->handle) != SUCCESS)
         finish(card, stream);
 }
 
+static bool is_running(const struct stream *stream) {
+    REAL(cuCtxSetCurrent, stream->context);
+    return NOT_READY == (stream->state == MARKED ? REAL(cuEventQuery, stream->event)
+                                                 : REAL(cuStreamQuery, stream->handle));
+}
+
 static void look_at(struct card *card) {
-    pthread_mutex_lock(&lock);
-    EACH_STREAM(stream, card) {
-        if (stream->state == FINISHED) continue;
-        REAL(cuCtxSetCurrent, stream->context);
-        if (stream->state == UNMARKED) mark(card, stream);
-        if (stream->state == MARKED && REAL(cuEventQuery, stream->event) != NOT_READY)
-            finish(card, stream);
-    }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&card->lock);
+    EACH_STREAM(stream, card)
+        if (stream->state != FINISHED && (exiting || !is_running(stream))) finish(card, stream);
+    pthread_mutex_unlock(&card->lock);
 }
 
 static void *follow(void *unused) {
@@ -73,20 +75,20 @@ static void *follow(void *unused) {
     return unused;
 }
 
-// The driver takes itself apart at exit, and must not be asked anything then.
+// The driver takes itself apart at exit, and must not be asked anything then. A question that is
+// under way gets 2 s at most, since a parked process would have no answer.
 static void stop_following(void) {
-    if (!is_parent()) return;
-    pthread_mutex_lock(&lock);
+    struct timespec end = {time(NULL) + 2, 0};
     exiting = true;
-    for (struct card *card = cards; card < cards + CARDS; card++)
-        EACH_STREAM(stream, card) finish(card, stream);
-    pthread_mutex_unlock(&lock);
+    EACH_CARD(card)
+        if (is_parent() && !pthread_mutex_timedlock(&card->lock, &end))
+            pthread_mutex_unlock(&card->lock);
 }
 
-static void start_following(void) {
+bool start_following(void) {
     sem_init(&work, 0, 0);
     atexit(stop_following);
-    start_thread(follow);
+    return start_thread(follow);
 }
 
 // NULL if all are in use, and then the others' work stands for its own.
@@ -104,62 +106,78 @@ static struct stream *find(struct card *card, void *context, void *handle) {
 }
 
 void follow_launch(int device, void *handle) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct card *card = &cards[device];
     void *context = current_context();
-    pthread_once(&once, start_following);
-    pthread_mutex_lock(&lock);
-    struct stream *stream = exiting ? NULL : find(card, context, handle);
+    pthread_mutex_lock(&card->lock);
+    struct stream *stream = find(card, context, handle);
     if (stream) {
         if (stream->state == FINISHED && !card->unfinished++) sem_post(&work);
         stream->state = UNMARKED;
-        if (stream->thread) mark(card, stream);  // no other thread can
+        if (stream->thread || captures > 0) mark(card, stream);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&card->lock);
 }
 
 bool has_unfinished(int device) { return cards[device].unfinished; }
 
-// Before a stream ends or is captured, since it cannot be marked afterwards.
-static void mark_all(void) {
+// Before a stream can no longer be asked; NULL for all of them.
+static void mark_now(void *handle) {
+    ring();
     if (!is_parent()) return;
     void *before = current_context();
-    pthread_mutex_lock(&lock);
-    for (struct card *card = cards; card < cards + CARDS; card++)
+    EACH_CARD(card) {
+        pthread_mutex_lock(&card->lock);
         EACH_STREAM(stream, card) {
-            if (stream->state != UNMARKED) continue;
+            if (stream->state != UNMARKED || (handle && stream->handle != handle)) continue;
             REAL(cuCtxSetCurrent, stream->context);
-            mark(card, stream);
+            // A late event on the legacy stream would make other streams wait for each other.
+            if (stream->handle <= LEGACY_STREAM)
+                finish(card, stream);
+            else
+                mark(card, stream);
         }
-    pthread_mutex_unlock(&lock);
+        pthread_mutex_unlock(&card->lock);
+    }
     if (current_context() != before) REAL(cuCtxSetCurrent, before);
 }
 
-#define AFTER_MARKING(name, parameters, ...) \
-    CUresult name parameters {               \
-        ring();                              \
-        mark_all();                          \
-        return REAL(name, __VA_ARGS__);      \
+CUresult cuStreamDestroy(void *stream) { return mark_now(stream), REAL(cuStreamDestroy, stream); }
+CUresult cuStreamDestroy_v2(void *stream) { return mark_now(stream), REAL(cuStreamDestroy_v2, stream); }
+
+#define BEGIN_CAPTURE(name, parameters, ...)       \
+    CUresult name parameters {                     \
+        captures++;                                \
+        mark_now(NULL);                            \
+        CUresult result = REAL(name, __VA_ARGS__); \
+        captures -= result != SUCCESS;             \
+        return result;                             \
     }
-#define BOTH_FORMS(name, ...) AFTER_MARKING(name, __VA_ARGS__) AFTER_MARKING(name##_ptsz, __VA_ARGS__)
 
-AFTER_MARKING(cuStreamDestroy, (void *stream), stream)
-AFTER_MARKING(cuStreamDestroy_v2, (void *stream), stream)
-BOTH_FORMS(cuStreamBeginCapture, (void *stream), stream)
-BOTH_FORMS(cuStreamBeginCapture_v2, (void *stream, int mode), stream, mode)
-BOTH_FORMS(cuStreamBeginCaptureToGraph,
-           (void *stream, void *graph, void *after, void *edges, size_t count, int mode),
-           stream, graph, after, edges, count, mode)
+#define END_CAPTURE(name, on_stream)                             \
+    CUresult name(void *stream, void **graph) {                  \
+        ring();                                                  \
+        bool was_capturing = is_capturing(on_stream);            \
+        CUresult result = REAL(name, stream, graph);             \
+        captures -= was_capturing && !is_capturing(on_stream);   \
+        return result;                                           \
+    }
 
-// Before a context ends, since its events end with it.
-void drop_marks(void) {
-    if (!is_parent()) return;
-    pthread_mutex_lock(&lock);
-    for (struct card *card = cards; card < cards + CARDS; card++)
-        EACH_STREAM(stream, card) {
-            finish(card, stream);
-            if (stream->event) REAL(cuEventDestroy_v2, stream->event);
-            *stream = (struct stream){0};
-        }
-    pthread_mutex_unlock(&lock);
+WITH_PER_THREAD_FORM(BEGIN_CAPTURE, cuStreamBeginCapture, (void *stream), stream)
+WITH_PER_THREAD_FORM(BEGIN_CAPTURE, cuStreamBeginCapture_v2, (void *stream, int mode), stream, mode)
+WITH_PER_THREAD_FORM(BEGIN_CAPTURE, cuStreamBeginCaptureToGraph,
+                     (void *stream, void *graph, void *after, void *edges, size_t count, int mode),
+                     stream, graph, after, edges, count, mode)
+END_CAPTURE(cuStreamEndCapture, stream)
+END_CAPTURE(cuStreamEndCapture_ptsz, stream ?: PER_THREAD_STREAM)
+
+// Around a call that may end a context, since its streams and events end with it.
+void lock_streams(int device) { pthread_mutex_lock(&cards[device].lock); }
+void unlock_streams(int device) { pthread_mutex_unlock(&cards[device].lock); }
+
+void forget_streams(int device, void *context) {
+    EACH_STREAM(stream, &cards[device]) {
+        if (context && stream->context != context) continue;
+        finish(&cards[device], stream);
+        *stream = (struct stream){0};
+    }
 }

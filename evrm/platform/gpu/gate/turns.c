@@ -11,9 +11,18 @@
 #define WINDOW_NS (500 * MS)  // of work, over which the length of a kernel is averaged
 #define FEWEST_KERNELS 32     // until it has seen so many, it takes them to be long
 
+enum { COUNTER_BITS = 6 };
+
+// Each stream needs barriers of its own. Two that share a counter only get more of them.
+struct counter {
+    _Atomic uintptr_t stream;
+    _Atomic int since_barrier;
+};
+
 static struct turn {
+    struct counter counters[1 << COUNTER_BITS];
     _Atomic int64_t launched_ns, kernels;
-    _Atomic int stride, since_barrier, under_way;  // the last counts launches
+    _Atomic int stride, under_way;  // the last counts launches
     atomic_bool busy;
     // These need the lock.
     int64_t looked_ns, began_ns, open_ns, leeway_until_ns, work_ns;
@@ -23,6 +32,7 @@ static struct turn {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sem_t work;
 static _Atomic int64_t poll_ns;
+static bool has_threads;
 
 static bool is_gated(int device, struct place *place) {
     return find_place(device, place) && place->terms->gated && is_leased(place);
@@ -65,17 +75,15 @@ static void *keep(void *unused) {
     return unused;
 }
 
-static void start_keeping(void) {
+static void start_threads(void) {
     sem_init(&work, 0, 0);
-    start_thread(keep);
+    has_threads = start_thread(keep) && start_following();
 }
 
 // Charge the time since the last look, set the barriers, and tell the others. True if it may run.
 bool steer(int device) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct turn *turn = &turns[device];
     struct place place;
-    pthread_once(&once, start_keeping);
     pthread_mutex_lock(&lock);
     int64_t now = now_ns();
     bool gated = is_gated(device, &place), was_busy = turn->busy, stopped = is_at_barrier(device);
@@ -104,13 +112,23 @@ bool steer(int device) {
     return verdict == GO;
 }
 
+static struct counter *counter_of(const struct launch *launch) {
+    uintptr_t stream = launch->stream == PER_THREAD_STREAM ? pthread_self() : (uintptr_t)launch->stream;
+    struct counter *counter = &turns[launch->device].counters[hash(stream, COUNTER_BITS)];
+    if (atomic_exchange(&counter->stream, stream) != stream) counter->since_barrier = launch->stride;
+    return counter;
+}
+
 struct launch begin_launch(void *stream) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct place place;
     ring();
     struct launch launch = {.device = current_device(), .stream = stream};
     if (!find_place(launch.device, &place)) return launch;
     int64_t now = place.seat->launched_ns = now_ns();
     if (!is_gated(launch.device, &place) || is_capturing(stream)) return launch;
+    pthread_once(&once, start_threads);
+    if (!has_threads) return tell_lapse(launch.device, NO_THREADS), launch;
     struct turn *turn = &turns[launch.device];
     turn->launched_ns = now;
     turn->under_way++;
@@ -119,20 +137,19 @@ struct launch begin_launch(void *stream) {
         place.seat->wanting_until_ns = now + STAMP_NS;
         return launch;
     }
-    if (!turn->busy) {
-        turn->since_barrier = turn->stride;
-        steer(launch.device);
-    }
+    bool was_idle = !turn->busy;
+    if (was_idle) steer(launch.device);
     launch.stride = most(turn->stride, WHOLE_KERNEL);
+    if (was_idle) counter_of(&launch)->since_barrier = launch.stride;
     return launch;
 }
 
 void give_way(const struct launch *launch, int kernels) {
     if (!launch->stride) return;
-    struct turn *turn = &turns[launch->device];
-    int since = turn->since_barrier;
+    struct counter *counter = counter_of(launch);
+    int since = counter->since_barrier;
     bool due = since >= launch->stride, held_on_card = has_barriers(launch->device);
-    turn->since_barrier = (due ? since % launch->stride : since) + kernels * WHOLE_KERNEL;
+    counter->since_barrier = (due ? since % launch->stride : since) + kernels * WHOLE_KERNEL;
     if (held_on_card && (!due || queue_barrier(launch->device, launch->stream))) return;
     tell_lapse(launch->device, NO_BARRIERS);
     while (!steer(launch->device)) sleep_ns(PAUSE_NS);  // only new launches can be held
