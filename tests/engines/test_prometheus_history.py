@@ -173,3 +173,10 @@ def test_a_token_is_sent_and_every_failure_is_one_line(url, tmp_path):
                 read_prometheus(Server(address, END_S - 600, END_S, 15, selector))
     done = run([*EVRM, "report", "--prometheus", front.replace("//", "//me:word@")], check=False)
     assert done.stderr == f"evrm: Cannot read {front}: no answer; check --prometheus.\n"
+
+
+def test_a_model_is_tuned_on_a_servers_history(url, tmp_path):
+    span = [f"--since={END_S - 3600}", f"--until={END_S}", "--step=5s"]
+    training = [*EVRM, "train", f"--prometheus={url}", *span, "--updates=20", "--format=json"]
+    done = run([*training, f"--out={tmp_path}/tuned.safetensors"], timeout=200)
+    assert json.loads(done.stdout)["held_out_cost"]["current"] > 0
