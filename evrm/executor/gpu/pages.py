@@ -39,7 +39,9 @@ class Orders(ctypes.Structure):
 
 class Seat(ctypes.Structure):
     _fields_ = _words(
-        "running_until_ns wanting_until_ns launched_ns waited_ns bytes wanted_bytes burst_ns lapse"
+        "running_until_ns wanting_from_ns wanting_until_ns launched_ns waited_ns"
+        " bytes wanted_bytes burst_ns slack_ns lapse",
+        padding=6,
     )
 
 

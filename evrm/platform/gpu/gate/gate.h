@@ -87,11 +87,15 @@ enum verdict { GO, YIELD, CAPPED };
 
 enum verdict judge(const struct place *place, int64_t now, bool held);
 int64_t charge(const struct place *place, int64_t since_ns, int64_t now);  // gives its part of that
-void note_burst(const struct place *place, int64_t length_ns);
+
+// bursts.c
+
+void note_burst(const struct place *place, int64_t length_ns, int64_t pause_ns);
 int64_t spacing_ns(const struct place *place, int64_t now);  // of work between two barriers
 
 // turns.c
 
+#define LONGEST_LOOK_NS (500 * US)
 #define WHOLE_KERNEL 16  // strides count parts of a kernel
 
 struct launch {
@@ -106,6 +110,7 @@ void give_way(const struct launch *launch, int kernels);
 void end_launch(const struct launch *launch, int kernels);
 bool steer(int device);
 bool is_launching(int device);
+int64_t next_look_ns(int device);  // how soon to ask again whether its work has ended
 void tell_lapse(int device, enum lapse lapse);
 
 // barriers.c

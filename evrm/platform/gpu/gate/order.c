@@ -9,13 +9,6 @@
 #define HUNGER_NS (500 * MS)  // time beyond a minimum is remembered for this long
 #define STARVING_PPM 20000    // what the lowest class gets in any case
 
-// A request should wait for a sixteenth of its length, and the card's own switch takes part of that.
-#define WAIT_PARTS 16
-#define SWITCH_NS (120 * US)
-#define LEAST_SPACING_NS (40 * US)  // a barrier costs 3 or 4 us
-#define MOST_SPACING_NS (500 * US)
-#define RECENT_NS (30 * SECOND)
-
 struct rivals {
     int running;  // other processes with work on the card
     bool outranked;
@@ -42,7 +35,8 @@ static struct rivals find_rivals(const struct place *place, int64_t now) {
         const struct seat *seat = &place->board->seats[index];
         if (seat == place->seat || !terms->gated) continue;
         rivals.running += seat->running_until_ns > now;
-        if (terms->account == place->terms->account || seat->wanting_until_ns <= now) continue;
+        bool wanting = seat->wanting_from_ns <= now && now < seat->wanting_until_ns;
+        if (terms->account == place->terms->account || !wanting) continue;
         int64_t rank = rank_now(place, terms, now);
         rivals.outranked |= rank < own_rank;
         if (rank == own_rank)
@@ -93,22 +87,4 @@ enum verdict judge(const struct place *place, int64_t now, bool held) {
     // from the driver's own.
     bool ahead = account->virtual_ns - (held ? 0 : SLICE_NS) > rivals.least_virtual_ns;
     return rivals.outranked || ahead ? YIELD : GO;
-}
-
-void note_burst(const struct place *place, int64_t length_ns) {
-    int64_t before_ns = place->seat->burst_ns;
-    length_ns = least(length_ns, (MOST_SPACING_NS + SWITCH_NS) * WAIT_PARTS);
-    place->seat->burst_ns = before_ns ? before_ns + (length_ns - before_ns) / 8 : length_ns;
-}
-
-int64_t spacing_ns(const struct place *place, int64_t now) {
-    int64_t found_ns = MOST_SPACING_NS;
-    for (int index = 0; index < seats_taken(place); index++) {
-        const struct terms *terms = &place->orders->terms[index];
-        const struct seat *seat = &place->board->seats[index];
-        if (!terms->gated || terms->account == place->terms->account) continue;
-        if (terms->rank <= place->terms->rank && seat->burst_ns && now - seat->launched_ns < RECENT_NS)
-            found_ns = least(found_ns, seat->burst_ns / WAIT_PARTS - SWITCH_NS);
-    }
-    return most(found_ns, LEAST_SPACING_NS);
 }

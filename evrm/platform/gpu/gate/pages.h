@@ -44,13 +44,15 @@ enum lapse { NO_LAPSE, NO_BARRIERS, WHOLE_GRAPH, NO_THREADS };  // why it gives 
 
 struct seat {
     word running_until_ns;  // it has work on the card
-    word wanting_until_ns;  // it has work on the card, or waits for its turn
+    word wanting_from_ns, wanting_until_ns;  // it has work on the card, or waits for its turn
     word launched_ns;
     word waited_ns;  // a running total
     word bytes;
     word wanted_bytes;  // that it waits for
     word burst_ns;      // how long its spells of work last, such as a service's requests
+    word slack_ns;      // how long others may run on after one begins
     word lapse;         // until the daemon has seen it
+    word padding[6];
 };
 
 struct account {

@@ -57,19 +57,20 @@ static void *follow(void *unused) {
     relax_capture();
     for (;;) {
         sem_wait(&work);
-        int64_t began_ns = now_ns();
         for (bool busy = true; busy;) {
-            // The longer the work has lasted, the less it matters when exactly it ends.
-            sleep_ns(within((now_ns() - began_ns) / 128, 40 * US, 500 * US));
+            int64_t wait_ns = LONGEST_LOOK_NS;
             busy = false;
             for (int device = 0; device < CARDS; device++) {
                 if (!cards[device].unfinished) continue;
                 if (!is_launching(device)) look_at(&cards[device]);
-                if (cards[device].unfinished)
-                    busy = true;
-                else
+                if (!cards[device].unfinished) {
                     steer(device);
+                    continue;
+                }
+                wait_ns = least(wait_ns, next_look_ns(device));
+                busy = true;
             }
+            if (busy) sleep_ns(wait_ns);
         }
     }
     return unused;

@@ -6,6 +6,7 @@
 #include <semaphore.h>
 
 #define PAUSE_NS (100 * US)   // a shorter gap between launches is part of the same request
+#define REST_NS MS            // after a longer one, a new request has surely begun
 #define STAMP_NS (50 * MS)    // a process that is stopped holds others back no longer than this
 #define LEEWAY_NS (20 * MS)   // how long it runs after the longest hold
 #define WINDOW_NS (500 * MS)  // of work, over which the length of a kernel is averaged
@@ -22,10 +23,11 @@ struct counter {
 static struct turn {
     struct counter counters[1 << COUNTER_BITS];
     _Atomic int64_t launched_ns, kernels;
+    _Atomic int64_t began_ns, due_ns, pause_ns;  // its burst's start, likely end and longest pause
     _Atomic int stride, under_way;  // the last counts launches
     atomic_bool busy;
     // These need the lock.
-    int64_t looked_ns, began_ns, open_ns, leeway_until_ns, work_ns;
+    int64_t looked_ns, open_ns, leeway_until_ns, work_ns;
     bool unfinished, held;
 } turns[CARDS];
 
@@ -39,6 +41,13 @@ static bool is_gated(int device, struct place *place) {
 }
 
 bool is_launching(int device) { return now_ns() - turns[device].launched_ns < PAUSE_NS; }
+
+// A look slows the program a little, so they come often only when a request is about to end. The
+// longer work has lasted, the less it matters when exactly it ends.
+int64_t next_look_ns(int device) {
+    int64_t now = now_ns(), left_ns = turns[device].due_ns - now, age_ns = now - turns[device].began_ns;
+    return within(most(left_ns / 4, age_ns / 128), 40 * US, LONGEST_LOOK_NS);
+}
 
 static void count_time(struct turn *turn, const struct place *place, bool stopped, int64_t now) {
     if (turn->unfinished && !stopped)
@@ -92,7 +101,8 @@ bool steer(int device) {
     enum verdict verdict = GO;
     if (gated) {
         if (was_busy) count_time(turn, &place, stopped, now);
-        if (was_busy && !busy) note_burst(&place, now - turn->began_ns);
+        if (was_busy && !busy)
+            note_burst(&place, now - turn->began_ns, most(turn->pause_ns, now - turn->launched_ns));
         if (busy && place.terms->yields) verdict = decide(turn, &place, now);
         if (!was_busy && !place.terms->yields) poll_ns = MS;
         place.seat->running_until_ns = unfinished && !stopped ? now + STAMP_NS : 0;
@@ -106,6 +116,7 @@ bool steer(int device) {
     if (!turn->held) turn->open_ns = now;
     if (busy && !was_busy) {
         turn->began_ns = now;
+        turn->due_ns = place.terms->yields ? now : now + place.seat->burst_ns;
         sem_post(&work);
     }
     pthread_mutex_unlock(&lock);
@@ -130,14 +141,16 @@ struct launch begin_launch(void *stream) {
     pthread_once(&once, start_threads);
     if (!has_threads) return tell_lapse(launch.device, NO_THREADS), launch;
     struct turn *turn = &turns[launch.device];
-    turn->launched_ns = now;
+    int64_t pause_ns = now - atomic_exchange(&turn->launched_ns, now);
+    bool was_idle = !turn->busy;
+    if (was_idle || pause_ns > turn->pause_ns) turn->pause_ns = was_idle ? 0 : pause_ns;
     turn->under_way++;
     launch.gated = true;
     if (!place.terms->yields) {  // it leaves all that can wait until after its launch
+        if (was_idle && pause_ns > REST_NS) place.seat->wanting_from_ns = now + place.seat->slack_ns;
         place.seat->wanting_until_ns = now + STAMP_NS;
         return launch;
     }
-    bool was_idle = !turn->busy;
     if (was_idle) steer(launch.device);
     launch.stride = most(turn->stride, WHOLE_KERNEL);
     if (was_idle) counter_of(&launch)->since_barrier = launch.stride;
