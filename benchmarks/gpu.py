@@ -237,7 +237,7 @@ def main():
     parser.add_argument("--program", choices=PROGRAMS, default="transformer")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4)
-    parser.add_argument("--job-steps", type=int, default=600)
+    parser.add_argument("--job-steps", type=int, default=220)
     options = parser.parse_args()
     for scenario in options.scenarios:
         figures = defaultdict(list)

@@ -4,7 +4,7 @@
 // A request may wait for a sixteenth of its length, and the card's own switch takes part of that.
 #define WAIT_PARTS 16
 #define SWITCH_NS (120 * US)
-#define LEAST_SPACING_NS (40 * US)  // a barrier costs 3 or 4 us
+#define LEAST_SPACING_NS (40 * US)  // a barrier costs 3 to 5 us
 #define MOST_SPACING_NS (500 * US)
 #define SLACK_PARTS 8
 #define RECENT_NS (30 * SECOND)
