@@ -29,7 +29,7 @@ class SharedCard:
     ) -> None:
         """Without `gates` it is only watched."""
         self.card, self._gates = card, gates
-        self.room = gates and Room(card, gates, journal, config.gpu.idle_after)
+        self.room = Room(card, gates, journal, config.gpu.idle_after) if gates else None
         self.reading, self._read_s = _NO_READING, -math.inf
         self.fault: str | None = None
         self._totals = GpuTotals(card)

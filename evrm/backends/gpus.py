@@ -8,6 +8,7 @@ import select
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from evrm.core.errors import EvrmError
 from evrm.core.resources import Resource
 from evrm.executor.gpu.gates import Gates
 from evrm.platform.gpu import nvml
-from evrm.platform.processes import Owners, has_thread
+from evrm.platform.processes import Owners, has_thread, is_ending
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,13 @@ class Gpus(Device):
         return self._reports.get(key, self._absent)
 
     def submit(self, pool: Mapping[Resource, float], tenants: Mapping[str, Tenant]) -> None:
+        # A reload must not change the bounds of one that is paused.
+        paused = {
+            k: t.terms
+            for k, t in self._wishes.tenants.items()
+            if k in tenants and tenants[k].on_hold
+        }
+        tenants = {k: replace(t, terms=paused.get(k, t.terms)) for k, t in tenants.items()}
         folders = {
             key: folder
             for key, tenant in tenants.items()
@@ -161,6 +169,7 @@ class Gpus(Device):
             pid: self._strangers.get(pid) or (now_s, has_thread(pid, "evrm-gate"))
             for pid in on_cards & owners.keys()
             if not (self._gates and pid in self._gates.by_pid)
+            if not is_ending(pid)  # its gate goes before its memory does
         }
         found = {}
         for pid, (since_s, has_gate) in self._strangers.items():

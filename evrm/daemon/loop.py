@@ -61,6 +61,7 @@ class Loop:
             requests.serve(signals.take_commands())
             if controller.config is not config:  # new bounds should not wait for a whole interval
                 tick_s = min(tick_s, max(tick_s - interval_s + first_tick_s, time.monotonic()))
+                interval_s = controller.config.interval
             if events:  # an alarm that keeps ringing must not turn the loop into a spin
                 time.sleep(max(looked_s + _LEAST_GUARD_GAP_S - time.monotonic(), 0))
             if (now_s := time.monotonic()) >= tick_s:

@@ -9,6 +9,7 @@ from pathlib import Path
 from evrm.platform.cgroup import read_text
 from evrm.platform.groups import make_id
 
+_PF_EXITING = 4
 _RESCAN_S = 10.0  # a process can be moved to another cgroup
 
 
@@ -20,6 +21,11 @@ def identity(pid: int) -> str | None:
 
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[0] in b"Tt"
+
+
+def is_ending(pid: int) -> bool:
+    state, *fields = _stat(pid)
+    return state == b"Z" or bool(int(fields[5]) & _PF_EXITING)
 
 
 def _stat(pid: int) -> list[bytes]:

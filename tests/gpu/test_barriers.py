@@ -114,3 +114,31 @@ def test_a_parked_process_with_work_on_record_can_exit(host):
     assert low("graph", "-", 50_000) == low("replay") == 0
     host.tenant("high").take(2000)
     low.finish()
+
+
+def test_a_deep_queue_of_long_kernels_has_a_barrier_before_each(host):
+    host.start({"job": 'gpu = { max = "90%" }'})
+    job = host.tenant("job")
+    assert job("queue", "-", 2000, 1000) == job("call", "cuCtxSynchronize") == 0
+    assert job.on_card.legacy_barriers == 1000
+
+
+def test_short_kernels_share_a_barrier(host):
+    host.start({"job": 'gpu = { max = "90%" }'})
+    job = host.tenant("job")
+
+    def barriers_a_kernel():
+        before = job.on_card.legacy_barriers
+        assert job("queue", "-", 20, 2000) == job("call", "cuCtxSynchronize") == 0
+        return (job.on_card.legacy_barriers - before) / 2000
+
+    host.until(lambda: barriers_a_kernel() < 0.5)
+
+
+def test_queued_work_stays_held_after_a_capture(host):
+    host.start({"job": 'gpu = { max = "10%" }'})
+    job = host.tenant("job")
+    assert job("queue", "-", 10_000, 300) == job("capture", "cuLaunchKernel", 100) == 0
+    assert host.parts(job)[0] < 0.3
+    job.process.kill()
+    job.process.wait()

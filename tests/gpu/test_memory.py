@@ -69,3 +69,12 @@ def test_a_max_is_never_lowered_into_use_and_outlasts_a_restart(host):
     host.until(lambda: job("total") == CARD_MIB)
     daemon.start()
     host.until(lambda: (job("total"), job("free")) == (1024, 524))
+
+
+def test_the_end_of_the_primary_context_frees_no_other_contexts_memory(host):
+    host.start({"job": 'gpu_memory = { max = "1GiB" }'})
+    job = host.tenant("job")
+    assert job("call", "cuCtxCreate", 0) == 0
+    job.take(800)
+    assert job("call", "cuDevicePrimaryCtxReset", 0) == 0
+    assert job("allocate", "cuMemAlloc", 800) == OUT_OF_MEMORY

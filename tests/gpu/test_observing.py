@@ -7,6 +7,7 @@ import os
 import random
 import re
 import socket
+import subprocess
 import urllib.request
 
 import pytest
@@ -15,6 +16,7 @@ from evrm.core.resources import MIB
 from evrm.executor.gpu import pages
 from evrm.executor.gpu.parking import MARGIN_BYTES
 from evrm.platform.gpu import library
+from evrm.platform.processes import is_ending
 from tests.lab.base import run
 from tests.lab.gpu import CARD_MIB, CONTEXT_MIB
 from tests.lab.prometheus import DEPLOY
@@ -153,3 +155,11 @@ def test_the_pages_have_one_layout_in_c_and_in_python(built, tmp_path):
     done = run(["cc", "-fsyntax-only", f"-I{library.SOURCES}", source], check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert f'"{pages.SOCKET_NAME}"' in (library.SOURCES / "pages.h").read_text()
+
+
+def test_a_process_that_has_been_killed_is_ending():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        assert not is_ending(process.pid)
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert is_ending(process.pid)

@@ -1,6 +1,7 @@
 """Dividing a card's time, by the stand-in card's own count."""
 
 import signal
+import time
 
 import pytest
 
@@ -118,3 +119,30 @@ def test_a_reload_does_not_wait_for_the_interval(host):
     job = host.tenant("job").work()
     host.reload({"job": 'gpu = { max = "25%" }'})
     host.settles([job], lambda part: part < 0.3)
+    host.interval = "250ms"
+    host.reload({"job": ""})
+    ticks = host.daemon.status()["ticks"]
+    host.until(lambda: host.daemon.status()["ticks"] > ticks + 3)
+
+
+def test_a_pause_keeps_the_max_that_is_in_force(host):
+    daemon = host.start({"job": 'gpu = { max = "60%" }'})
+    job = host.tenant("job").work()
+    host.until(lambda: daemon.instance("job")["gpu:0"]["ceiling"] == 0.6)
+    assert daemon.cli("pause").returncode == 0
+    host.reload({"job": 'gpu = { max = "10%" }'})
+    host.parts(job)
+    host.settles([job], lambda part: 0.5 < part < 0.7)
+    assert daemon.cli("resume").returncode == 0
+    host.settles([job], lambda part: part < 0.15)
+
+
+def test_time_spent_stopped_is_not_charged(host):
+    host.start({"job": "", "other": ""}, pool='gpu = "80%"')
+    job, other = host.tenant("job").work(), host.tenant("other").work()
+    for _ in range(3):
+        host.settles([job], lambda part: part > 0.25)
+        job.stop()
+        time.sleep(2)
+        job.process.send_signal(signal.SIGCONT)
+        assert sum(host.parts(job, other)) > 0.3

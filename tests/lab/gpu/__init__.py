@@ -172,7 +172,8 @@ class GpuHost(contextlib.ExitStack):
         env = self.env | {
             "LD_LIBRARY_PATH": str(self._programs),
             "STAND_IN_FIRST_CARD": str(first_card),
-            "ASAN_OPTIONS": "verify_asan_link_order=0",
+            # The leak check guesses at glibc's thread-local blocks, and crashes on a wrong guess.
+            "ASAN_OPTIONS": "verify_asan_link_order=0:intercept_tls_get_addr=0",
         }
         if gated:
             env["LD_PRELOAD"] = str(self._programs / library.NAME)

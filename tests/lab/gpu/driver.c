@@ -48,7 +48,8 @@ static _Thread_local int device = -1, capture_mode;
 static _Thread_local void *barriers_stream;
 static _Thread_local bool after_barrier, has_own_stream;
 static atomic_int capturing, spoiled, wrong_streams;
-static char contexts[CARDS];
+static char contexts[2 * CARDS];  // the primary ones, then one more for each card
+static _Thread_local void *current;
 
 static int64_t now_ns(void) {
     struct timespec now;
@@ -100,7 +101,7 @@ static void submit(int card) {
         if (left_ns > LOOK_AHEAD_NS) return;
         for (struct memory_operation *o = barrier->operations; o < barrier->operations + 3; o++) {
             if (o->kind == WAIT_32 && *word_of(o) != o->value) return;
-            if (o->kind == WRITE_32 && (left_ns <= 0 || !o->value)) *word_of(o) = o->value;
+            if (o->kind == WRITE_32 && (left_ns <= 0 || o > barrier->operations)) *word_of(o) = o->value;
         }
     }
     self->submitted_ns[card] = self->queued_ns[card];
@@ -215,14 +216,16 @@ CUresult cuDevicePrimaryCtxGetState(int number, uint *, int *active) {
 }
 
 CUresult cuCtxSetCurrent(void *context) {
-    device = context ? (char *)context - contexts : -1;
+    device = (current = context) ? ((char *)context - contexts) % CARDS : -1;
     return SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(void **context) {
-    *context = device < 0 ? NULL : &contexts[device];
+    *context = current;
     return SUCCESS;
 }
+
+CUresult cuCtxCreate(intptr_t number) { return cuCtxSetCurrent(&contexts[CARDS + number]); }
 
 CUresult cuCtxGetDevice(int *number) { return (*number = device) < 0 ? INVALID : SUCCESS; }
 CUresult cuStreamGetCtx(void *, void **context) { return cuCtxGetCurrent(context); }

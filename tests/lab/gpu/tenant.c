@@ -106,6 +106,10 @@ static long obey(const char *verb, struct job job) {
         CALL("cuLaunchGridAsync", number, 0, 0, stream);
         return CALL("cuStreamDestroy", stream);
     }
+    if (!strcmp(verb, "queue")) {
+        for (long i = 0; i < job.pause_us; i++) launch("", find("cuLaunchKernel"), (void *)number);
+        return 0;
+    }
     if (!strcmp(verb, "alternate")) {  // so many short kernels, on two streams in turn
         for (long i = 0; i < number; i++) CALL("cuLaunchGridAsync", 1L, 0, 0, i % 2 ? PER_THREAD_STREAM : NULL);
         return CALL("cuCtxSynchronize");

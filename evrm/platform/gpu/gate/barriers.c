@@ -4,8 +4,9 @@
 
 #include <sys/mman.h>
 
-// Each barrier raises a flag while the card waits there. Streams that wait at once need their own.
-enum { FLAGS = 256, PAGE_BYTES = 4096 };
+// Each barrier has a flag, since several streams may wait at once. It says WAITING while the card
+// waits there, and afterwards PASSED plus the number of kernels since the barrier before.
+enum { FLAGS = 256, WAITING = 1, PASSED = 2, PAGE_BYTES = 4096 };
 
 struct page {
     _Atomic uint32_t open;
@@ -42,28 +43,29 @@ static struct page *own_page(int device) {
 
 bool has_barriers(int device) { return own_page(device); }
 
-static bool describe(int device, struct memory_operation operations[3]) {
+static bool describe(int device, int kernels, struct memory_operation operations[3]) {
     struct page *page = own_page(device);
     if (!page) return false;
     handle flag = page->address + offsetof(struct page, flags[page->made++ % FLAGS]);
-    operations[0] = (struct memory_operation){.kind = WRITE_32, .address = flag, .value = true};
+    operations[0] = (struct memory_operation){.kind = WRITE_32, .address = flag, .value = WAITING};
     operations[1] = (struct memory_operation){
         .kind = WAIT_32, .address = page->address, .value = true, .flags = UNTIL_EQUAL};
-    operations[2] = (struct memory_operation){.kind = WRITE_32, .address = flag, .value = false};
+    operations[2] = (struct memory_operation){
+        .kind = WRITE_32, .address = flag, .value = PASSED + kernels};
     return true;
 }
 
-bool queue_barrier(int device, void *stream) {
+bool queue_barrier(int device, int kernels, void *stream) {
     struct memory_operation operations[3];
-    return describe(device, operations) &&
+    return describe(device, kernels, operations) &&
            REAL(cuStreamBatchMemOp_v2, stream, 3, operations, 0) == SUCCESS;
 }
 
-void *add_barrier(int device, void *graph, void **earlier, size_t count) {
+void *add_barrier(int device, int kernels, void *graph, void **earlier, size_t count) {
     struct memory_operation operations[3];
     struct operations_node parameters = {current_context(), 3, operations, 0};
     void *node;
-    if (!describe(device, operations)) return NULL;
+    if (!describe(device, kernels, operations)) return NULL;
     CUresult result =
         REAL(cuGraphAddBatchMemOpNode, &node, graph, count ? earlier : NULL, count, &parameters);
     return result == SUCCESS ? node : NULL;
@@ -75,12 +77,16 @@ void set_barriers(int device, bool open) {
     if (page && page != pages[device]) page->open = true;  // it has just been given up
 }
 
-// One stream is enough, since the others may be waiting for that one.
-bool is_at_barrier(int device) {
+struct progress take_progress(int device) {
     struct page *page = pages[device];
-    for (int i = 0; page && i < FLAGS; i++)
-        if (atomic_load_explicit(&page->flags[i], memory_order_relaxed)) return true;
-    return false;
+    struct progress progress = {0};
+    for (int i = 0; page && i < FLAGS; i++) {
+        uint32_t flag = atomic_load_explicit(&page->flags[i], memory_order_relaxed);
+        progress.stopped |= flag == WAITING;
+        if (flag >= PASSED && atomic_compare_exchange_strong(&page->flags[i], &flag, 0))
+            progress.kernels += flag - PASSED;
+    }
+    return progress;
 }
 
 // The page stays mapped, since other threads may be reading it.

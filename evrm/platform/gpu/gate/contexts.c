@@ -32,6 +32,14 @@ CUresult cuCtxDestroy_v2(void *context) {
     return result;
 }
 
+static void *_Atomic primaries[CARDS];  // NULL if it was taken in some other way
+
+CUresult cuDevicePrimaryCtxRetain(void **context, int device) {
+    CUresult result = RUNG(cuDevicePrimaryCtxRetain, context, device);
+    if (result == SUCCESS && device < CARDS) primaries[device] = *context;
+    return result;
+}
+
 static CUresult may_end_primary(cuDevicePrimaryCtxRelease_type *real, int device) {
     uint flags;
     int active = 1;
@@ -41,7 +49,7 @@ static CUresult may_end_primary(cuDevicePrimaryCtxRelease_type *real, int device
     lock_streams(device);
     CUresult result = real(device);
     REAL(cuDevicePrimaryCtxGetState, device, &flags, &active);
-    if (result == SUCCESS && !active) forget(device, NULL);
+    if (result == SUCCESS && !active) forget(device, primaries[device]);
     unlock_streams(device);
     return result;
 }

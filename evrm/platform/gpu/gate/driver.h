@@ -117,6 +117,7 @@ struct operations_node {
     X(cuIpcOpenMemHandle_v2, handle *, struct ipc_handle, uint)                                  \
     X(cuMemExportToShareableHandle, void *, handle, int, unsigned long long)                     \
     X(cuMemImportFromShareableHandle, handle *, void *, int)                                     \
+    X(cuDevicePrimaryCtxRetain, void **, int)                                                    \
     X(cuCtxDestroy_v2, void *)                                                                   \
     X(cuDevicePrimaryCtxRelease, int)                                                            \
     X(cuDevicePrimaryCtxRelease_v2, int)                                                         \

@@ -107,7 +107,7 @@ struct launch {
 
 struct launch begin_launch(void *stream);
 void give_way(const struct launch *launch, int kernels);
-void end_launch(const struct launch *launch, int kernels);
+void end_launch(const struct launch *launch);
 bool steer(int device);
 bool is_launching(int device);
 int64_t next_look_ns(int device);  // how soon to ask again whether its work has ended
@@ -115,11 +115,16 @@ void tell_lapse(int device, enum lapse lapse);
 
 // barriers.c
 
+struct progress {
+    bool stopped;     // at a barrier. One stream is enough, since the others may wait for that one
+    int64_t kernels;  // that have run since the last time
+};
+
 bool has_barriers(int device);
-bool queue_barrier(int device, void *stream);
-void *add_barrier(int device, void *graph, void **earlier, size_t count);  // gives its node
+bool queue_barrier(int device, int kernels, void *stream);
+void *add_barrier(int device, int kernels, void *graph, void **earlier, size_t count);  // its node
 void set_barriers(int device, bool open);
-bool is_at_barrier(int device);
+struct progress take_progress(int device);
 void forget_barriers(int device, void *context);  // once that has ended; NULL for any
 
 // streams.c

@@ -94,20 +94,22 @@ static bool add_barriers(void *copy, const struct launch *launch) {
     size_t count = 0;
     void **nodes = nodes_of(copy, &count), *earlier[MOST_EDGES];
     bool whole = count;
-    for (size_t i = 0, since = launch->stride; whole && i < count; i++) {
+    for (size_t i = 0, since = launch->stride, kernels = 0; whole && i < count; i++) {
         if (!is_kernel(nodes[i])) continue;
         // This call refuses edges that let two kernels overlap, and those are best left alone.
         size_t edges = MOST_EDGES;
         if (since >= (size_t)launch->stride &&
             REAL(cuGraphNodeGetDependencies, nodes[i], earlier, &edges) == SUCCESS) {
             edges = least(edges, MOST_EDGES);
-            void *barrier = add_barrier(launch->device, copy, earlier, edges);
+            void *barrier = add_barrier(launch->device, kernels, copy, earlier, edges);
             whole = barrier && REAL(cuGraphAddDependencies, copy, &barrier, &nodes[i], 1) == SUCCESS;
             for (size_t edge = 0; edge < edges; edge++)
                 REAL(cuGraphRemoveDependencies, copy, &earlier[edge], &nodes[i], 1);
             since %= launch->stride;
+            kernels = 0;
         }
         since += WHOLE_KERNEL;
+        kernels++;
     }
     free(nodes);
     return whole;
@@ -170,7 +172,7 @@ static CUresult launch_graph(cuGraphLaunch_type *real, void *exec, void *given, 
         graph->last = chosen;
         graph->last_is_marked = may_change && REAL(cuEventRecord, graph->event, stream) == SUCCESS;
     }
-    end_launch(&launch, graph->kernels);
+    end_launch(&launch);
     return result;
 }
 

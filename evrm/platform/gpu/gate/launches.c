@@ -14,7 +14,7 @@ static struct launch begin_kernel(void *stream) {
     CUresult name parameters {                          \
         struct launch launch = begin_kernel(on_stream); \
         CUresult result = REAL(name, LIST arguments);   \
-        end_launch(&launch, 1);                         \
+        end_launch(&launch);                            \
         return result;                                  \
     }
 
@@ -46,7 +46,7 @@ CUresult cuLaunchCooperativeKernelMultiDevice(struct device_launch *launches, ui
         if (enter_context_of(launches[i].stream)) each[i] = begin_kernel(launches[i].stream);
     CUresult result = REAL(cuLaunchCooperativeKernelMultiDevice, launches, count, flags);
     for (int i = 0; i < known; i++)
-        if (enter_context_of(launches[i].stream)) end_launch(&each[i], 1);
+        if (enter_context_of(launches[i].stream)) end_launch(&each[i]);
     REAL(cuCtxSetCurrent, before);
     return result;
 }

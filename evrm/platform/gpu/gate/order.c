@@ -7,6 +7,7 @@
 #define CREDIT_NS (200 * MS)  // how far one may fall behind, and so how long its bursts go first
 #define BURST_NS (100 * MS)   // a ceiling that goes unused is saved up for this long
 #define HUNGER_NS (500 * MS)  // time beyond a minimum is remembered for this long
+#define LONGEST_GAP_NS (100 * MS)  // between two looks; after more, it was stopped and not working
 #define STARVING_PPM 20000    // what the lowest class gets in any case
 
 struct rivals {
@@ -62,7 +63,7 @@ int64_t charge(const struct place *place, int64_t since_ns, int64_t now) {
     const struct terms *terms = place->terms;
     struct account *account = account_of(place, terms);
     // The driver gives equal turns to all that have work.
-    int64_t elapsed_ns = least(now - since_ns, LONGEST_HOLD_NS);
+    int64_t elapsed_ns = least(now - since_ns, LONGEST_GAP_NS);
     int64_t used_ns = elapsed_ns / (find_rivals(place, now).running + 1);
     int64_t earliest_ns = since_ns - BURST_NS, latest_ns = now + LONGEST_HOLD_NS;
     place->seat->waited_ns += elapsed_ns - used_ns;

@@ -40,7 +40,9 @@ static void mark(struct card *card, struct stream *stream) {
         finish(card, stream);
 }
 
-static bool is_running(const struct stream *stream) {
+// One that must not be asked just now is taken to be running.
+static bool is_running(const struct stream *stream, bool capturing) {
+    if (capturing && stream->state == UNMARKED) return true;
     REAL(cuCtxSetCurrent, stream->context);
     return NOT_READY == (stream->state == MARKED ? REAL(cuEventQuery, stream->event)
                                                  : REAL(cuStreamQuery, stream->handle));
@@ -49,7 +51,8 @@ static bool is_running(const struct stream *stream) {
 static void look_at(struct card *card) {
     pthread_mutex_lock(&card->lock);
     EACH_STREAM(stream, card)
-        if (stream->state != FINISHED && (exiting || !is_running(stream))) finish(card, stream);
+        if (stream->state != FINISHED && (exiting || !is_running(stream, captures > 0)))
+            finish(card, stream);
     pthread_mutex_unlock(&card->lock);
 }
 
@@ -132,10 +135,10 @@ static void mark_now(void *handle) {
             if (stream->state != UNMARKED || (handle && stream->handle != handle)) continue;
             REAL(cuCtxSetCurrent, stream->context);
             // A late event on the legacy stream would make other streams wait for each other.
-            if (stream->handle <= LEGACY_STREAM)
-                finish(card, stream);
-            else
+            if (stream->handle > LEGACY_STREAM)
                 mark(card, stream);
+            else if (!is_running(stream, captures > 1))
+                finish(card, stream);
         }
         pthread_mutex_unlock(&card->lock);
     }

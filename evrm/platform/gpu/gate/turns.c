@@ -17,17 +17,17 @@ enum { COUNTER_BITS = 6 };
 // Each stream needs barriers of its own. Two that share a counter only get more of them.
 struct counter {
     _Atomic uintptr_t stream;
-    _Atomic int since_barrier;
+    _Atomic int since_barrier, kernels;  // the first is in parts, and carries a remainder
 };
 
 static struct turn {
     struct counter counters[1 << COUNTER_BITS];
-    _Atomic int64_t launched_ns, kernels;
+    _Atomic int64_t launched_ns;
     _Atomic int64_t began_ns, due_ns, pause_ns;  // its burst's start, likely end and longest pause
     _Atomic int stride, under_way;  // the last counts launches
     atomic_bool busy;
     // These need the lock.
-    int64_t looked_ns, open_ns, leeway_until_ns, work_ns;
+    int64_t looked_ns, open_ns, leeway_until_ns, work_ns, kernels;
     bool unfinished, held;
 } turns[CARDS];
 
@@ -95,17 +95,19 @@ bool steer(int device) {
     struct place place;
     pthread_mutex_lock(&lock);
     int64_t now = now_ns();
-    bool gated = is_gated(device, &place), was_busy = turn->busy, stopped = is_at_barrier(device);
+    bool gated = is_gated(device, &place), was_busy = turn->busy;
+    struct progress progress = take_progress(device);
+    turn->kernels += progress.kernels;
     bool launching = turn->under_way || is_launching(device), unfinished = has_unfinished(device);
     bool busy = gated && (launching || unfinished);
     enum verdict verdict = GO;
     if (gated) {
-        if (was_busy) count_time(turn, &place, stopped, now);
+        if (was_busy) count_time(turn, &place, progress.stopped, now);
         if (was_busy && !busy)
             note_burst(&place, now - turn->began_ns, most(turn->pause_ns, now - turn->launched_ns));
         if (busy && place.terms->yields) verdict = decide(turn, &place, now);
         if (!was_busy && !place.terms->yields) poll_ns = MS;
-        place.seat->running_until_ns = unfinished && !stopped ? now + STAMP_NS : 0;
+        place.seat->running_until_ns = unfinished && !progress.stopped ? now + STAMP_NS : 0;
         place.seat->wanting_until_ns = busy && verdict != CAPPED ? now + STAMP_NS : 0;
     }
     set_barriers(device, verdict == GO);
@@ -163,16 +165,17 @@ void give_way(const struct launch *launch, int kernels) {
     int since = counter->since_barrier;
     bool due = since >= launch->stride, held_on_card = has_barriers(launch->device);
     counter->since_barrier = (due ? since % launch->stride : since) + kernels * WHOLE_KERNEL;
-    if (held_on_card && (!due || queue_barrier(launch->device, launch->stream))) return;
+    int before = due ? atomic_exchange(&counter->kernels, 0) : 0;
+    counter->kernels += kernels;
+    if (held_on_card && (!due || queue_barrier(launch->device, before, launch->stream))) return;
     tell_lapse(launch->device, NO_BARRIERS);
     while (!steer(launch->device)) sleep_ns(PAUSE_NS);  // only new launches can be held
 }
 
-void end_launch(const struct launch *launch, int kernels) {
+void end_launch(const struct launch *launch) {
     if (!launch->gated) return;
     struct turn *turn = &turns[launch->device];
     turn->launched_ns = now_ns();
-    turn->kernels += kernels;
     bool was_unfinished = has_unfinished(launch->device);
     follow_launch(launch->device, launch->stream);
     turn->under_way--;
