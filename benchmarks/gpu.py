@@ -14,9 +14,10 @@ import time
 from collections import defaultdict
 
 from benchmarks.gpu_host import MPS, Program, open_host, ready, start_mps
-from benchmarks.gpu_tenant import PROGRAMS, REQUESTS_A_SECOND
+from benchmarks.gpu_tenant import PROGRAMS, REQUESTS_A_SECOND, STAND_IN_JOB_MIB
 from evrm.core.resources import MIB
 from tests.lab.base import wait_for
+from tests.lab.gpu import CONTEXT_MIB
 
 SERVICE, BATCH = 'class = "latency"', 'class = "best-effort"'
 FORMS = ("eager", "graph")
@@ -158,12 +159,12 @@ class Bench:
             peak_bytes = max(peak_bytes, job.peak_bytes())
             answer = job.answer()
         job.process.wait()
-        peak_mib = 2148 if self.host.stand_in else peak_bytes / MIB
+        peak_mib = STAND_IN_JOB_MIB + CONTEXT_MIB if self.host.stand_in else peak_bytes / MIB
         pool_mib = round(peak_mib / 0.65)
         self.host.reload(_JOBS, pool=f'gpu_memory = "{pool_mib}MiB"')
         status = self.host.daemon.status
         wait_for(lambda: status()["pool"]["gpu_memory:0"] == pool_mib * MIB, 5, "the new pool")
-        time.sleep(0.3)
+        time.sleep(0.3)  # for the gates to hear of it
         return answer["result"], answer["end_s"] - began_s, peak_mib
 
     def _crowd(self, low, high, form):

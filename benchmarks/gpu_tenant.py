@@ -15,7 +15,7 @@ import sys
 import time
 
 REQUESTS_A_SECOND = 60
-PIECE_MIB = 256
+PIECE_MIB, STAND_IN_JOB_MIB = 256, 2048
 
 
 class Transformer:
@@ -142,7 +142,7 @@ class StandIn:
         return lambda: self._run(50)
 
     def repeatable_step(self, form):
-        assert all(self.piece() for _ in range(8))
+        assert all(self.piece() for _ in range(STAND_IN_JOB_MIB // PIECE_MIB))
         return self.step(form)
 
     def result(self):

@@ -125,7 +125,9 @@ class SharedCard:
         if key not in self._present and not holder:
             return Report(dict.fromkeys((time, memory), NO_PROCESS))
         notes, lapses = list(self.room.notes.get(key, ())) if self.room else [], {}
-        notes += sorted({each.lapse for each in self._presences(key) if each.lapse})
+        presences = self._presences(key)
+        notes += sorted({each.lapse for each in presences if each.lapse})
+        allocated_bytes = sum(each.allocated_bytes for each in presences)
         limit_bytes = tenant.terms[memory].maximum or math.inf
         if why := next(filter(None, map(ungated.get, self._present.get(key, ()))), None):
             notes.append(why)
@@ -133,9 +135,7 @@ class SharedCard:
                 lapses[time] = why
             if limit_bytes < math.inf:
                 lapses[memory] = why
-        elif (
-            allocated_bytes := sum(p.allocated_bytes for p in self._presences(key))
-        ) > limit_bytes:
+        elif allocated_bytes > limit_bytes:
             size = show(MEMORY, allocated_bytes)
             lapses[memory] = f"it holds {size} from before its max, and gets no more"
         lapses = {

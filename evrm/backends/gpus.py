@@ -69,12 +69,11 @@ class Gpus(Device):
 
     def submit(self, pool: Mapping[Resource, float], tenants: Mapping[str, Tenant]) -> None:
         # A reload must not change the bounds of one that is paused.
-        paused = {
-            k: t.terms
-            for k, t in self._wishes.tenants.items()
-            if k in tenants and tenants[k].on_hold
+        before = self._wishes.tenants
+        tenants = {
+            key: replace(tenant, terms=before.get(key, tenant).terms) if tenant.on_hold else tenant
+            for key, tenant in tenants.items()
         }
-        tenants = {k: replace(t, terms=paused.get(k, t.terms)) for k, t in tenants.items()}
         folders = {
             key: folder
             for key, tenant in tenants.items()

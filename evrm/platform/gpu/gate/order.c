@@ -17,7 +17,7 @@ struct rivals {
 };
 
 static struct account *account_of(const struct place *place, const struct terms *terms) {
-    return &place->board->accounts[most(least(terms->account, SEATS), 0)];
+    return &place->board->accounts[within(terms->account, 0, SEATS)];
 }
 
 static bool has_tokens(int64_t due_ns, int64_t now) { return due_ns <= now - now % REFILL_NS; }
